@@ -1,0 +1,51 @@
+#!/bin/bash
+# Runs inside the guest's tree, from the directory that holds its sources.
+set -euo pipefail
+
+kernel=$(basename /lib/modules/*)
+make -s -C "/lib/modules/$kernel/build" M="$PWD/driver" modules
+install -D -m 644 driver/nvidia.ko "/lib/modules/$kernel/extra/nvidia.ko"
+depmod "$kernel"
+gcc -static -O2 -Wall -Wextra -Werror -s -o /usr/local/bin/gpu-probe gpu-probe.c
+
+# Every home gets the harness's key, and a root file system for containers that need no registry.
+install -D -m 600 key.pub /root/.ssh/authorized_keys
+install -D -m 600 key.pub /etc/skel/.ssh/authorized_keys
+install -D /usr/local/bin/gpu-probe /etc/skel/rootfs/gpu-probe
+groupadd --system gpu-admins
+useradd --create-home --shell /bin/bash --uid 1001 alice
+useradd --create-home --shell /bin/bash --uid 1002 bob
+useradd --create-home --shell /bin/bash --uid 1003 --groups gpu-admins carol
+rm -f /etc/update-motd.d/* /etc/resolv.conf
+systemd-machine-id-setup
+
+if [[ -x /usr/sbin/slurmd ]]; then
+    systemctl enable munge slurmctld slurmd
+else
+    rm -r /etc/slurm
+fi
+systemctl enable gpu-sim node-network ssh
+systemctl set-default multi-user.target
+
+# Scenarios that need these start them.
+for unit in condor.service docker.service docker.socket containerd.service jupyterhub.service \
+    podman.service podman.socket podman-auto-update.service podman-restart.service \
+    podman-clean-transient.service netavark-dhcp-proxy.service netavark-dhcp-proxy.socket \
+    netavark-firewalld-reload.service; do
+    rm -f /etc/systemd/{system,user}/*.wants/"$unit"
+done
+
+# These would only burn emulated CPU.
+rm -f /etc/systemd/system/timers.target.wants/* /etc/cron.{d,hourly,daily,weekly}/*
+systemctl mask e2scrub_reap.service getty-static.service getty@tty1.service \
+    serial-getty@ttyS0.service systemd-tmpfiles-clean.timer systemd-pstore.service \
+    systemd-binfmt.service ldconfig.service systemd-hwdb-update.service \
+    systemd-journal-catalog-update.service sys-kernel-debug.mount sys-kernel-tracing.mount \
+    sys-kernel-config.mount dev-hugepages.mount modprobe@efi_pstore.service
+mkdir -p /etc/systemd/system-generators
+for generator in ssh sysv gpt-auto hibernate-resume cryptsetup veritysetup integritysetup tpm2; do
+    ln -s /dev/null "/etc/systemd/system-generators/systemd-$generator-generator"
+done
+mkdir -p /etc/systemd/user-generators
+ln -s /dev/null /etc/systemd/system-generators/podman-system-generator
+ln -s /dev/null /etc/systemd/user-generators/podman-user-generator

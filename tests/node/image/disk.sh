@@ -1,0 +1,26 @@
+#!/bin/bash
+# The image's second layer: adds the guest's files and the driver to a package tree, and makes a disk.
+# Usage, as root: disk.sh TREE OUT
+set -euo pipefail
+tree=$1 out=$2 here=$(dirname "$0")
+root=$out/root
+
+# /usr is nearly all of the tree. Hard links spare copying it, so its files must only be replaced.
+mkdir -p "$root"
+cp -al "$tree/usr" "$root/"
+find "$tree" -mindepth 1 -maxdepth 1 ! -name usr -exec cp -a -t "$root" {} +
+cp -r --remove-destination "$here/guest/." "$root/"
+
+sources=$root/tmp/sources
+mkdir "$sources"
+cp -r "$here/driver" "$here/gpu-probe.c" "$here/configure.sh" "$out/key.pub" "$sources/"
+env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin chroot "$root" sh -c 'cd /tmp/sources && ./configure.sh'
+rm -r "$sources"
+
+mv "$root"/boot/vmlinuz-* "$out/vmlinuz"
+mv "$root"/boot/initrd.img-* "$out/initrd"
+# The compiler and the headers have done their job, and are a third of the disk.
+rm -rf "$root"/usr/src/* "$root"/usr/lib/gcc "$root"/usr/libexec/gcc "$root"/usr/include
+mke2fs -q -t ext4 -E lazy_itable_init=0 -d "$root" "$out/disk.raw" 6G
+rm -rf "$root"
+chown -R --reference="$out" "$out"

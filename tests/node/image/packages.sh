@@ -1,0 +1,43 @@
+#!/bin/bash
+# The image's first layer: a Debian tree with every package that the scenarios need.
+# Usage, as root: packages.sh RELEASE MIRROR TREE
+set -euo pipefail
+release=$1 mirror=$2 tree=$3
+
+packages=(
+    linux-image-cloud-amd64 linux-headers-cloud-amd64 initramfs-tools zstd kmod
+    gcc make libc6-dev
+    systemd systemd-sysv udev dbus dbus-user-session libpam-systemd login passwd
+    openssh-server openssh-sftp-server openssh-client cron at sudo
+    iproute2 procps psmisc less nano
+    python3 python3-dbus libnss-extrausers
+    podman crun uidmap
+)
+slurm=(slurmctld slurmd slurm-client munge libpam-slurm-adopt)
+case $release in
+    # Its slurmd cannot run on cgroup v2.
+    bullseye) packages+=(policykit-1) ;;
+    bookworm) packages+=(polkitd "${slurm[@]}") ;;
+    trixie) packages+=(polkitd "${slurm[@]}" condor minicondor docker.io docker-cli jupyterhub jupyter-notebook) ;;
+    forky) packages+=(polkitd "${slurm[@]}" condor minicondor) ;;
+    *) echo "unknown release $release: use bullseye, bookworm, trixie or forky" >&2; exit 2 ;;
+esac
+
+# The host's proxy and mirror settings apply to the guest's packages too.
+aptconf=$(mktemp)
+trap 'rm -f "$aptconf"' EXIT
+apt-config dump | grep -E '^Acquire::https?::' >"$aptconf" || true
+echo 'Acquire::Check-Valid-Until "false";' >>"$aptconf"
+
+# shellcheck disable=SC2016 # mmdebstrap gives each hook the tree as $1
+mmdebstrap --mode=root --variant=apt --include="${packages[*]}" \
+    --aptopt="$aptconf" \
+    --dpkgopt=force-unsafe-io \
+    --dpkgopt='path-exclude=/usr/share/doc/*' \
+    --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --essential-hook='mkdir -p "$1/etc/initramfs-tools/conf.d"' \
+    --essential-hook='printf "MODULES=list\nRESUME=none\n" >"$1/etc/initramfs-tools/conf.d/node"' \
+    --essential-hook='printf "%s\n" virtio_pci virtio_blk ext4 >"$1/etc/initramfs-tools/modules"' \
+    --dpkgopt=force-confold \
+    --customize-hook='rm "$1/etc/apt/apt.conf.d/99mmdebstrap" "$1/etc/dpkg/dpkg.cfg.d/99mmdebstrap"' \
+    "$release" "$tree" "deb $mirror $release main"

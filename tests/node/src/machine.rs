@@ -1,0 +1,174 @@
+//! The QEMU process behind a node. It outlives the program that started it.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use crate::spec::{Link, Spec, cache};
+use crate::ssh::Ssh;
+use crate::{Output, wait_for};
+
+const KERNEL_ARGS: &str = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 preempt=full \
+                           mitigations=off audit=0 no_timer_check cryptomgr.notests fsck.mode=skip";
+const KVM_BOOT: Duration = Duration::from_secs(45);
+pub(crate) const EMULATED_BOOT: Duration = Duration::from_secs(300);
+
+pub struct Machine {
+    spec: Spec,
+    dir: PathBuf,
+}
+
+impl Machine {
+    pub fn new(spec: Spec) -> Self {
+        let dir = cache().join("nodes").join(&spec.name);
+        fs::create_dir_all(&dir).expect("cannot make the node's directory");
+        Self { spec, dir }
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// Waits until no other thread or process is using this node.
+    pub(crate) fn lock(&self) -> File {
+        let file = File::create(self.dir.join("lock")).expect("cannot make the node's lock");
+        file.lock().expect("cannot lock the node");
+        file
+    }
+
+    pub fn is_running(&self) -> bool {
+        UnixStream::connect(self.dir.join("monitor")).is_ok()
+    }
+
+    /// An ssh command line for a person to use, without waiting for the node's lock.
+    pub fn login(&self, user: &str, terminal: bool) -> Command {
+        self.ssh().interactive(user, terminal)
+    }
+
+    pub(crate) fn ssh(&self) -> Ssh {
+        let port = fs::read_to_string(self.dir.join("port")).expect("the node has never run");
+        Ssh::new(port, self.dir.join("ssh"))
+    }
+
+    /// Leaves the node running as specified, replacing one with another image or other hardware.
+    pub(crate) fn ensure_running(&self) {
+        let image = self.spec.image();
+        let wanted = format!("{} {:?}", image.display(), self.spec);
+        let record = self.dir.join("booted");
+        if self.is_running()
+            && fs::read_to_string(&record).is_ok_and(|booted| booted == wanted)
+            && self.ssh().connect(Duration::from_secs(60))
+        {
+            return;
+        }
+        // A guest can hang at its start, most often under nested KVM, so there is a second try.
+        for kvm in [!self.spec.icount && has_kvm(), false] {
+            self.stop();
+            let how = if kvm { "KVM" } else { "emulation" };
+            eprintln!("Booting the node {} under {how}.", self.spec.name);
+            let started = self.start(&image, kvm);
+            if !kvm {
+                started.assert_success();
+            }
+            let limit = if kvm { KVM_BOOT } else { EMULATED_BOOT };
+            if started.success() && self.ssh().connect(limit) {
+                self.ssh().wait_for_boot();
+                fs::write(record, wanted).expect("cannot record the boot");
+                return;
+            }
+        }
+        self.stop();
+        panic!("the node did not boot: see {}/console", self.dir.display());
+    }
+
+    fn start(&self, image: &Path, kvm: bool) -> Output {
+        let (spec, dir, image) = (&self.spec, self.dir.display(), image.display());
+        let port = TcpListener::bind("127.0.0.1:0")
+            .and_then(|listener| listener.local_addr())
+            .expect("no free loopback port")
+            .port();
+        fs::write(self.dir.join("port"), port.to_string()).expect("cannot record the port");
+
+        let mut qemu = Command::new("qemu-system-x86_64");
+        let mut option = |name: &str, value: &str| {
+            qemu.args([name, value]);
+        };
+        let cpus = if spec.icount { 1 } else { spec.cpus };
+        if spec.icount {
+            option("-icount", "shift=0");
+        } else {
+            option("-accel", if kvm { "kvm" } else { "tcg,thread=multi" });
+        }
+        option("-cpu", if kvm { "host" } else { "Nehalem" });
+        option("-smp", &cpus.to_string());
+        option("-m", "3G");
+        option("-display", "none");
+        option("-kernel", &format!("{image}/vmlinuz"));
+        option("-initrd", &format!("{image}/initrd"));
+        option("-append", &format!("{KERNEL_ARGS} {}", spec.kernel_args));
+        // Writes go to a temporary overlay, which lasts through reboots and resets.
+        option(
+            "-drive",
+            &format!("file={image}/disk.raw,if=virtio,format=raw,snapshot=on"),
+        );
+        option("-device", "virtio-rng-pci");
+        option(
+            "-nic",
+            &format!("user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
+        );
+        if let Some(link) = spec.link {
+            let (role, port, mac) = match link {
+                Link::Listen(port) => ("listen", port, "52:54:00:00:01:01"),
+                Link::Connect(port) => ("connect", port, "52:54:00:00:01:02"),
+            };
+            option(
+                "-nic",
+                &format!("socket,model=virtio-net-pci,mac={mac},{role}=127.0.0.1:{port}"),
+            );
+        }
+        option("-serial", &format!("file:{dir}/console"));
+        option("-monitor", &format!("unix:{dir}/monitor,server,nowait"));
+        option("-pidfile", &format!("{dir}/pid"));
+        qemu.args(["-nodefaults", "-daemonize"])
+            .args(&spec.qemu_args);
+        Output::of(&mut qemu, "qemu-system-x86_64", &[])
+    }
+
+    /// Ends the node and discards what was written to its disk.
+    pub fn stop(&self) {
+        // The record is absent unless a boot finished.
+        let _ = fs::remove_file(self.dir.join("booted"));
+        if self.is_running() {
+            self.ssh().disconnect();
+            self.monitor("quit");
+            wait_for("QEMU to exit", || !self.dir.join("pid").exists());
+        }
+    }
+
+    /// Sends one command to QEMU's monitor.
+    pub(crate) fn monitor(&self, command: &str) {
+        let send = || {
+            let mut monitor = UnixStream::connect(self.dir.join("monitor"))?;
+            monitor.set_read_timeout(Some(Duration::from_secs(30)))?;
+            writeln!(monitor, "{command}")?;
+            // QEMU hangs up once it has read everything, and drops a command if we do so first.
+            monitor.shutdown(std::net::Shutdown::Write)?;
+            io::copy(&mut monitor, &mut io::sink())
+        };
+        if let Err(error) = send() {
+            assert!(!self.is_running(), "cannot tell QEMU to {command}: {error}");
+        }
+    }
+}
+
+/// Some sandboxes offer `/dev/kvm` on a CPU that cannot run a guest, which then hangs.
+fn has_kvm() -> bool {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let mut flags = cpuinfo.split_whitespace();
+    let device = File::options().read(true).write(true).open("/dev/kvm");
+    device.is_ok() && flags.any(|flag| flag == "vmx" || flag == "svm")
+}

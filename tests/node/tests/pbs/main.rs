@@ -1,0 +1,4 @@
+mod complex;
+#[test]
+#[ignore]
+fn boot() { complex::running(); }
