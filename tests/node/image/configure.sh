@@ -18,6 +18,12 @@ useradd --create-home --shell /bin/bash --uid 1002 bob
 useradd --create-home --shell /bin/bash --uid 1003 --groups gpu-admins carol
 rm -f /etc/update-motd.d/* /etc/resolv.conf
 systemd-machine-id-setup
+echo LANG=C >/etc/default/locale
+
+# Newer versions of sshd would shut the harness out for the connections that it gives up during boot.
+if grep -qi PerSourcePenalties /usr/sbin/sshd; then
+    echo 'PerSourcePenalties no' >>/etc/ssh/sshd_config.d/node.conf
+fi
 
 if [[ -x /usr/sbin/slurmd ]]; then
     systemctl enable munge slurmctld slurmd
@@ -37,13 +43,15 @@ done
 
 # These would only burn emulated CPU.
 rm -f /etc/systemd/system/timers.target.wants/* /etc/cron.{d,hourly,daily,weekly}/*
+rm -f /etc/systemd/user/sockets.target.wants/*
 systemctl mask e2scrub_reap.service getty-static.service getty@tty1.service \
     serial-getty@ttyS0.service systemd-tmpfiles-clean.timer systemd-pstore.service \
     systemd-binfmt.service ldconfig.service systemd-hwdb-update.service \
     systemd-journal-catalog-update.service sys-kernel-debug.mount sys-kernel-tracing.mount \
-    sys-kernel-config.mount dev-hugepages.mount modprobe@efi_pstore.service
+    sys-kernel-config.mount dev-hugepages.mount modprobe@efi_pstore.service \
+    modprobe@drm.service modprobe@configfs.service
 mkdir -p /etc/systemd/system-generators
-for generator in ssh sysv gpt-auto hibernate-resume cryptsetup veritysetup integritysetup tpm2; do
+for generator in getty ssh sysv gpt-auto hibernate-resume cryptsetup veritysetup integritysetup tpm2; do
     ln -s /dev/null "/etc/systemd/system-generators/systemd-$generator-generator"
 done
 mkdir -p /etc/systemd/user-generators

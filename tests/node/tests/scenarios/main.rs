@@ -1,0 +1,16 @@
+//! gpu-gate's rules, each checked on the test node. See `docs/testing.md`.
+//!
+//! GPUs are named by minor here, as in `/dev/nvidiaN`. In nvidia-smi's order the minors are
+//! 2, 3, 0, 1, 6, 7, 4, 5. Slow or wide tests are in modules named `long`.
+
+mod bad_input;
+mod daemon_down;
+mod grants;
+mod logins;
+mod race;
+mod reboot;
+mod slurm_conf;
+mod slurm_gres;
+mod slurm_jobs;
+mod support;
+mod ways_in;

@@ -1,0 +1,92 @@
+//! Setup on a slurm.conf as sites really write it.
+
+mod long {
+    use gpu_gate_node::{Guard, Node};
+
+    use crate::support::SLURM_CONF;
+
+    const RAN: &str = "/tmp/site-hook-ran";
+
+    /// Edits slurm.conf on a node that is not set up. The guards undo any setup, then the edit.
+    fn before_setup<'a>(node: &'a Node, sed: &str) -> [Guard<'a>; 3] {
+        node.install();
+        let restart = node.restart_slurm_later();
+        let edit = node.edit(SLURM_CONF, sed);
+        node.restart_slurm();
+        [node.defer("gpu-gate setup --undo --yes"), edit, restart]
+    }
+
+    fn site_hook<'a>(node: &'a Node, path: &str) -> Guard<'a> {
+        node.change(
+            &format!("printf '#!/bin/sh\\ntouch {RAN}\\n' | install -D /dev/stdin {path}"),
+            &format!("rm -rf /opt/site {RAN}"),
+        )
+    }
+
+    #[track_caller]
+    fn assert_setup_gives_exact_jobs(node: &Node) {
+        node.run("gpu-gate setup --yes");
+        assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1]);
+    }
+
+    #[track_caller]
+    fn assert_both_hooks_run(path: &str, sed: &str) {
+        let node = Node::ungated();
+        let _hook = site_hook(&node, path);
+        let _conf = before_setup(&node, sed);
+        assert_setup_gives_exact_jobs(&node);
+        node.run(&format!("test -e {RAN}"));
+    }
+
+    #[test]
+    fn a_sites_prolog_runs_beside_ours() {
+        assert_both_hooks_run("/opt/site/start", "$a Prolog=/opt/site/start");
+    }
+
+    #[test]
+    fn a_sites_glob_of_prologs_runs_beside_ours() {
+        assert_both_hooks_run("/opt/site/pre.d/a.sh", "$a Prolog=/opt/site/pre.d/*.sh");
+    }
+
+    #[test]
+    fn a_comment_or_a_task_prolog_is_not_a_prolog() {
+        assert_both_hooks_run(
+            "/opt/site/t",
+            "$a #Prolog=/opt/old\\nTaskProlog=/opt/site/t",
+        );
+    }
+
+    #[test]
+    fn an_included_file_may_hold_the_nodes_and_the_prolog() {
+        let node = Node::ungated();
+        let _hook = site_hook(&node, "/opt/site/start");
+        let nodes = node.run(&format!("grep ^NodeName= {SLURM_CONF}"));
+        let site = format!("Prolog=/opt/site/start\n{nodes}\n");
+        let _site = node.write("/etc/slurm/site.conf", &site);
+        let _conf = before_setup(&node, "s/^NodeName=.*/include site.conf/");
+        assert_setup_gives_exact_jobs(&node);
+        node.run(&format!("test -e {RAN}"));
+    }
+
+    #[test]
+    fn plugins_may_be_named_without_their_prefix() {
+        let node = Node::ungated();
+        let sed = "s/^TaskPlugin=.*/TaskPlugin=cgroup,affinity/; s/CPUs=16/CPUs=1/";
+        let _conf = before_setup(&node, sed);
+        assert_setup_gives_exact_jobs(&node);
+    }
+
+    #[test]
+    fn setup_stops_where_jobs_have_no_cgroup() {
+        let node = Node::ungated();
+        let _conf = before_setup(
+            &node,
+            "s,proctrack/cgroup,proctrack/linuxproc,; /^TaskPlugin/d",
+        );
+        let before = node.get(SLURM_CONF);
+        let message = node.try_run("gpu-gate setup --yes").refusal();
+        assert!(message.contains("proctrack/cgroup"), "{message}");
+        assert_eq!(node.get(SLURM_CONF), before);
+        assert_eq!(node.user("alice").opens(), gpu_gate_node::ALL);
+    }
+}
