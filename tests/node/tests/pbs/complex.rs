@@ -43,7 +43,11 @@ fn install(node: &Node) {
         "PBS_ROOT must hold what /opt/pbs does, and {root} has no sbin/pbs_mom"
     );
     let tree = ["--owner=0", "--group=0", "--exclude=*.a", "-c", "."];
-    unpack(node, "/opt/pbs", Command::new("tar").current_dir(root).args(tree));
+    unpack(
+        node,
+        "/opt/pbs",
+        Command::new("tar").current_dir(root).args(tree),
+    );
 
     let status = Path::new(env!("CARGO_TARGET_TMPDIR")).join("pbs-dpkg-status");
     fs::write(&status, node.get("/var/lib/dpkg/status")).expect("cannot save dpkg's status");
@@ -89,9 +93,9 @@ impl<'a> Job<'a> {
              ({script}) >$base.part 2>&1; mv $base.part $base.out
              until [ -e $base.end ]; do sleep 0.5; done"
         ));
-        let id = node.user(user).run(&format!(
-            "echo {script} | {BIN}/qsub -m n -k oe {options}"
-        ));
+        let id = node
+            .user(user)
+            .run(&format!("echo {script} | {BIN}/qsub -m n -k oe {options}"));
         let _guard = node.defer(&format!("{BIN}/qdel {id} || true; {}", until_gone(&id)));
         Self { id, node, _guard }
     }

@@ -1,0 +1,73 @@
+use gpu_gate_node::{NONE, Node, quote};
+
+use crate::complex::{self, BIN, Job};
+
+const EXPORT: &str = "export hook gpu_gate application/x-python default";
+const EVENTS: &str = "execjob_begin,execjob_launch,execjob_attach,execjob_end,execjob_abort";
+
+fn qmgr(command: &str) -> String {
+    format!("{BIN}/qmgr -c {}", quote(command))
+}
+
+#[track_caller]
+fn assert_wired(node: &Node) {
+    let hook = node.run(&qmgr("list hook gpu_gate"));
+    for wanted in EVENTS.split(',').chain(["enabled = true"]) {
+        assert!(hook.contains(wanted), "no {wanted} in:\n{hook}");
+    }
+    let shipped = include_str!("../../../../config/pbs/gpu_gate.py");
+    assert_eq!(node.run(&qmgr(EXPORT)), shipped.trim());
+    node.run("gpu-gate check");
+}
+
+/// Breaks the hook; `check` must then fail, naming `fault`, and `setup` must mend it.
+#[track_caller]
+fn assert_noticed(node: &Node, damage: &str, fault: &str) {
+    let mend = node.change(damage, "gpu-gate setup --yes");
+    let check = node.try_run("gpu-gate check");
+    let said = format!("{}{}", check.stdout, check.stderr);
+    assert!(!check.success() && said.contains(fault), "{check}");
+    drop(mend);
+    assert_wired(node);
+}
+
+#[test]
+#[ignore = "needs PBS_ROOT"]
+fn setup_imports_the_hook_and_undo_removes_it() {
+    let node = complex::gated();
+    assert_wired(&node);
+    node.ungate();
+    let refusal = node.try_run(&qmgr("list hook gpu_gate")).refusal();
+    assert!(refusal.contains("hook not found"), "{refusal}");
+    node.gate();
+    assert_wired(&node);
+}
+
+#[test]
+#[ignore = "needs PBS_ROOT"]
+fn a_hook_with_no_script_is_noticed() {
+    let create = format!("create hook gpu_gate event=\"{EVENTS}\"");
+    let damage = format!("{}; {}", qmgr("delete hook gpu_gate"), qmgr(&create));
+    assert_noticed(&complex::gated(), &damage, "no script");
+}
+
+#[test]
+#[ignore = "needs PBS_ROOT"]
+fn a_hook_with_a_missing_event_is_noticed() {
+    let damage = qmgr("set hook gpu_gate event -= execjob_launch");
+    assert_noticed(&complex::gated(), &damage, "execjob_launch");
+}
+
+#[test]
+#[ignore = "needs PBS_ROOT"]
+fn a_job_that_the_hook_never_saw_opens_no_gpu() {
+    let node = complex::gated();
+    let _grant = node.grant("alice", "/dev/nvidia5", "1h");
+    let _off = node.change(
+        &qmgr("set hook gpu_gate enabled=false"),
+        &qmgr("set hook gpu_gate enabled=true"),
+    );
+    node.wait_until("grep -q enabled=false /var/spool/pbs/mom_priv/hooks/gpu_gate.HK");
+    let job = Job::submit(&node, "alice", "-l select=1:ngpus=2", "gpu-probe");
+    assert_eq!(job.opened(), NONE);
+}
