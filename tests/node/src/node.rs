@@ -42,6 +42,7 @@ impl Node {
             _lock,
         };
         node.undo_leftovers();
+        node.undrain();
         node
     }
 

@@ -49,8 +49,9 @@ impl<'a> User<'a> {
 }
 
 /// A script that waits until the jobs that `squeue FILTER` lists have ended, Epilog included.
+/// It gives up by itself, since the harness's deadline ends only the ssh client.
 fn until_gone(filter: &str) -> String {
-    format!("while [[ $(squeue -h -o %i {filter}) ]]; do sleep 0.2; done")
+    format!("while [[ $(squeue -h -o %i {filter}) ]]; do ((SECONDS < 100)); sleep 0.2; done")
 }
 
 impl Node {
@@ -68,6 +69,15 @@ impl Node {
     #[track_caller]
     pub fn restart_slurm_later(&self) -> Guard<'_> {
         self.defer(RESTART)
+    }
+
+    /// A hook that failed in one test drains the node, and would leave every later job waiting.
+    pub(crate) fn undrain(&self) {
+        self.run(
+            "if systemctl -q is-active slurmctld && [[ $(sinfo -h -o %t) == drain* ]]; then
+                 scontrol update node=$HOSTNAME state=resume || true
+             fi",
+        );
     }
 
     /// A name for a new job, and a guard that ends the jobs of that name.
@@ -88,7 +98,10 @@ const RESTART: &str = "systemctl stop slurmd slurmctld
     rm -f /var/lib/slurm/slurmctld/node_state*
     systemctl reset-failed slurmctld 2>/dev/null || true
     systemctl start slurmctld slurmd
-    until [[ $(sinfo -h -o %t) == idle ]]; do systemctl -q is-active slurmd; sleep 0.2; done";
+    until [[ $(sinfo -h -o %t) == idle ]]; do
+        ((SECONDS < 100)) || { sinfo -R; exit 1; }
+        sleep 0.2
+    done";
 
 impl<'a> Step<'a> {
     #[track_caller]
