@@ -19,7 +19,7 @@ case $release in
     bullseye) packages+=(policykit-1) ;;
     bookworm) packages+=(polkitd "${slurm[@]}") ;;
     trixie) packages+=(polkitd "${slurm[@]}" condor minicondor docker.io docker-cli jupyterhub jupyter-notebook) ;;
-    forky) packages+=(polkitd "${slurm[@]}" condor minicondor) ;;
+    forky) packages+=(mount polkitd "${slurm[@]}" condor minicondor) ;;
     *) echo "unknown release $release: use bullseye, bookworm, trixie or forky" >&2; exit 2 ;;
 esac
 
