@@ -105,6 +105,7 @@ fn pbs_attach_gives_the_owners_process_the_jobs_gpus() {
     let node = complex::gated();
     let job = Job::submit(&node, "alice", "-l select=1:ngpus=2", PROBE);
     let gpus = job.opened();
+    assert_eq!(gpus.len(), 2);
     let attach = format!("{BIN}/pbs_attach -j {} /usr/local/bin/gpu-probe", job.id);
     assert_eq!(opened(&node.user("alice").run(&attach)), gpus);
 }
