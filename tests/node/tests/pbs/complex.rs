@@ -14,18 +14,13 @@ const STARTED: &str = "/var/lib/node/pbs-started";
 
 /// A node of its own, with OpenPBS running and gpu-gate left as it is.
 pub fn running() -> Node {
-    let node = Node::attach(Spec {
-        name: env::var("NODE_NAME").unwrap_or_else(|_| "pbs".into()),
-        ..Spec::from_env()
-    });
+    let node = Node::attach(Spec { name: env::var("NODE_NAME").unwrap_or_else(|_| "pbs".into()), ..Spec::from_env() });
     if !node.try_run(&format!("test -e {STARTED}")).success() {
         // A setup from before PBS was there knows nothing of it.
         node.ungate();
         install(&node);
     }
-    node.wait_until(&format!(
-        "{BIN}/pbsnodes $HOSTNAME | grep -q 'state = free'"
-    ));
+    node.wait_until(&format!("{BIN}/pbsnodes $HOSTNAME | grep -q 'state = free'"));
     node
 }
 
@@ -43,11 +38,7 @@ fn install(node: &Node) {
         "PBS_ROOT must hold what /opt/pbs does, and {root} has no sbin/pbs_mom"
     );
     let tree = ["--owner=0", "--group=0", "--exclude=*.a", "-c", "."];
-    unpack(
-        node,
-        "/opt/pbs",
-        Command::new("tar").current_dir(root).args(tree),
-    );
+    unpack(node, "/opt/pbs", Command::new("tar").current_dir(root).args(tree));
 
     let status = Path::new(env!("CARGO_TARGET_TMPDIR")).join("pbs-dpkg-status");
     fs::write(&status, node.get("/var/lib/dpkg/status")).expect("cannot save dpkg's status");
@@ -62,8 +53,7 @@ fn install(node: &Node) {
 
     node.put("/var/lib/node/pbs-start", include_str!("start.sh"));
     let start = format!("bash /var/lib/node/pbs-start; touch {STARTED}");
-    node.try_run_within(&start, Duration::from_secs(900))
-        .assert_success();
+    node.try_run_within(&start, Duration::from_secs(900)).assert_success();
 }
 
 /// Unpacks on the node the archive that a command on the host prints.
@@ -72,9 +62,7 @@ fn unpack(node: &Node, directory: &str, archiver: &mut Command) {
     let archive = archive.unwrap_or_else(|error| panic!("cannot run {archiver:?}: {error}"));
     assert!(archive.status.success(), "{archiver:?} failed");
     node.put("/tmp/pbs.tar", archive.stdout);
-    node.run(&format!(
-        "mkdir -p {directory}; tar -C {directory} --no-overwrite-dir -xf /tmp/pbs.tar; rm /tmp/pbs.tar"
-    ));
+    node.run(&format!("mkdir -p {directory}; tar -C {directory} --no-overwrite-dir -xf /tmp/pbs.tar; rm /tmp/pbs.tar"));
 }
 
 /// A batch job that runs a script, then stays until it is told to end. Deleted when dropped.
@@ -93,9 +81,7 @@ impl<'a> Job<'a> {
              ({script}) >$base.part 2>&1; mv $base.part $base.out
              until [ -e $base.end ]; do sleep 0.5; done"
         ));
-        let id = node
-            .user(user)
-            .run(&format!("echo {script} | {BIN}/qsub -m n -k oe {options}"));
+        let id = node.user(user).run(&format!("echo {script} | {BIN}/qsub -m n -k oe {options}"));
         let _guard = node.defer(&format!("{BIN}/qdel {id} || true; {}", until_gone(&id)));
         Self { id, node, _guard }
     }
@@ -118,15 +104,13 @@ impl<'a> Job<'a> {
     #[track_caller]
     pub fn finish(&self) {
         let id = &self.id;
-        self.node
-            .run(&format!("touch /tmp/pbs.{id}.end; {}", until_gone(id)));
+        self.node.run(&format!("touch /tmp/pbs.{id}.end; {}", until_gone(id)));
     }
 
     #[track_caller]
     pub fn qdel(&self) {
         let id = &self.id;
-        self.node
-            .run(&format!("{BIN}/qdel {id}; {}", until_gone(id)));
+        self.node.run(&format!("{BIN}/qdel {id}; {}", until_gone(id)));
     }
 }
 

@@ -63,10 +63,7 @@ fn a_hook_with_a_missing_event_is_noticed() {
 fn a_job_that_the_hook_never_saw_opens_no_gpu() {
     let node = complex::gated();
     let _grant = node.grant("alice", "/dev/nvidia5", "1h");
-    let _off = node.change(
-        &qmgr("set hook gpu_gate enabled=false"),
-        &qmgr("set hook gpu_gate enabled=true"),
-    );
+    let _off = node.change(&qmgr("set hook gpu_gate enabled=false"), &qmgr("set hook gpu_gate enabled=true"));
     node.wait_until("grep -q enabled=false /var/spool/pbs/mom_priv/hooks/gpu_gate.HK");
     let job = Job::submit(&node, "alice", "-l select=1:ngpus=2", "gpu-probe");
     assert_eq!(job.opened(), NONE);

@@ -50,10 +50,7 @@ mod long {
 
     #[test]
     fn a_comment_or_a_task_prolog_is_not_a_prolog() {
-        assert_both_hooks_run(
-            "/opt/site/t",
-            "$a #Prolog=/opt/old\\nTaskProlog=/opt/site/t",
-        );
+        assert_both_hooks_run("/opt/site/t", "$a #Prolog=/opt/old\\nTaskProlog=/opt/site/t");
     }
 
     #[test]
@@ -79,10 +76,7 @@ mod long {
     #[test]
     fn setup_stops_where_jobs_have_no_cgroup() {
         let node = Node::ungated();
-        let _conf = before_setup(
-            &node,
-            "s,proctrack/cgroup,proctrack/linuxproc,; /^TaskPlugin/d",
-        );
+        let _conf = before_setup(&node, "s,proctrack/cgroup,proctrack/linuxproc,; /^TaskPlugin/d");
         let before = node.get(SLURM_CONF);
         let message = node.try_run("gpu-gate setup --yes").refusal();
         assert!(message.contains("proctrack/cgroup"), "{message}");

@@ -11,10 +11,7 @@ const TWO: &str = "--gres=gpu:2";
 /// The guards restore the file and then restart Slurm.
 fn constrain_devices(node: &Node) -> [Guard<'_>; 2] {
     let restart = node.restart_slurm_later();
-    let edit = node.edit(
-        "/etc/slurm/cgroup.conf",
-        "s/^(ConstrainDevices)=no/\\1=yes/",
-    );
+    let edit = node.edit("/etc/slurm/cgroup.conf", "s/^(ConstrainDevices)=no/\\1=yes/");
     node.restart_slurm();
     [edit, restart]
 }
@@ -28,9 +25,7 @@ fn check_array(node: &Node) {
     let uuids = uuids(node);
     let array = node.user("alice").sbatch("--gres=gpu:2 --array=0-2");
     let job = array.submit(&format!("{REPORT}; exec sleep infinity"));
-    wait_for("three tasks to report", || {
-        job.outputs().concat().matches("visible=").count() == 3
-    });
+    wait_for("three tasks to report", || job.outputs().concat().matches("visible=").count() == 3);
     let mut taken = BTreeSet::new();
     for report in job.outputs() {
         let minors = opened_and_visible(&report, &uuids);
@@ -42,8 +37,7 @@ fn check_array(node: &Node) {
 
 /// bob takes the job's first GPUs while it is held, so a rule left from its first run would show.
 fn check_requeue(node: &Node) {
-    let script =
-        format!("{REPORT}; echo --; [ -n \"$SLURM_RESTART_COUNT\" ] || exec sleep infinity");
+    let script = format!("{REPORT}; echo --; [ -n \"$SLURM_RESTART_COUNT\" ] || exec sleep infinity");
     let job = node.user("alice").sbatch(TWO).submit(&script);
     let id = job.id;
     wait_for("the first run", || job.outputs().concat().contains("--"));
@@ -52,9 +46,7 @@ fn check_requeue(node: &Node) {
 
     let mut bob = node.user("bob").srun(TWO).shell();
     assert_eq!(bob.opens(), [0, 1]);
-    node.run(&format!(
-        "scontrol update job={id} StartTime=now; scontrol release {id}"
-    ));
+    node.run(&format!("scontrol update job={id} StartTime=now; scontrol release {id}"));
     let (output, uuids) = (job.wait().concat(), uuids(node));
     let runs: Vec<_> = output.split("--").collect();
     assert_eq!(opened_and_visible(runs[0], &uuids), [0, 1]);

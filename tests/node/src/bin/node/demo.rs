@@ -39,11 +39,7 @@ fn story(node: &Node) {
 
     say("3. The kernel now refuses her, even in the shell that she already had open.");
     assert_eq!(opened(&as_alice(&mut alice, PROBE)), NONE);
-    show(
-        "alice$",
-        "gpu-gate why",
-        &alice.try_run("gpu-gate why").stdout,
-    );
+    show("alice$", "gpu-gate why", &alice.try_run("gpu-gate why").stdout);
 
     say("4. A Slurm job gets exactly the GPUs that it asked for.");
     let job = as_alice(&mut alice, &format!("srun -Q --gres=gpu:2 {PROBE}"));
@@ -52,10 +48,7 @@ fn story(node: &Node) {
 
     say("5. The admin lends her GPU 0, which on this machine is /dev/nvidia2.");
     let _revoke = node.revoke_later("alice");
-    as_root(
-        node,
-        "gpu-gate grant alice --gpus 0 --for 15s --reason demo",
-    );
+    as_root(node, "gpu-gate grant alice --gpus 0 --for 15s --reason demo");
     assert_eq!(opened(&as_alice(&mut alice, PROBE)), [2]);
     as_root(node, "gpu-gate status");
 

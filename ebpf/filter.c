@@ -1,0 +1,331 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+//
+// The device filter. It runs on every permission check of a device node on the host.
+// src/policy/verdict.rs is the same decision in Rust, and src/filter/layout.rs mirrors these types.
+
+#include "kernel.h"
+
+enum { DENY, ALLOW };
+
+enum { NVIDIA_MAJOR = 195, LAST_GPU_MINOR = 247, MODESET_MINOR = 254, DRM_MAJOR = 226 };
+enum { FIRST_MIG_CAP = 3, LAST_MIG_CAP = 4322 };
+
+// Rights are numbered as in src/policy/rights.rs.
+enum { WHOLE_GPU_RIGHTS = 256, CAP_RIGHTS = 1024, RIGHT_WORDS = 84 };
+
+enum { MAX_DEPTH = 8, PATH_BYTES = 196, NAME_BYTES = 128, MAX_CLIMB = 4096 };
+enum { REPORTS_PER_SECOND = 200 };
+
+struct settings {
+	u32 audit;
+	u32 first_regular_uid;
+	u32 caps_major; // 0 while the driver is not loaded
+	u32 depth;      // of the deepest cgroup rule; no more of a path needs to be read
+};
+
+// Each component ends with a NUL, so that `job_1` is no prefix of `job_12`.
+struct path_key {
+	u32 bits;
+	char path[PATH_BYTES];
+};
+
+struct cgroup_rule {
+	u64 bound_id;  // if set, the rights hold only for the cgroup with this id...
+	u32 bound_top; // ...which is this component of the path
+	u32 exempts;   // if set, root and exempt_uid may open everything
+	u32 exempt_uid;
+	u32 padding;
+	u64 rights[RIGHT_WORDS];
+};
+
+struct device_key {
+	u32 major, minor;
+};
+
+struct uid_key {
+	u32 uid, right;
+};
+
+struct subuid_key {
+	u32 bits;
+	u8 uid[4]; // big-endian
+};
+
+struct allowance {
+	u64 second, reports;
+};
+
+struct denial {
+	u32 uid, pid, major, minor;
+	u32 audit;
+	char program[16];
+	struct path_key cgroup;
+};
+
+MAP(settings, MAP_ARRAY, u32, struct settings, 1, 0);
+MAP(cgroups, MAP_LPM_TRIE, struct path_key, struct cgroup_rule, 32768, NO_PREALLOC);
+MAP(devices, MAP_HASH, struct device_key, u32, 8192, NO_PREALLOC); // the right to its whole GPU
+MAP(uids, MAP_HASH, struct uid_key, u64, 131072, NO_PREALLOC);     // the deadline
+MAP(subuids, MAP_LPM_TRIE, struct subuid_key, u32, 131072, NO_PREALLOC); // the owner
+MAP(denied, MAP_ARRAY, u32, u64, 1, 0);
+MAP(allowances, MAP_LRU_HASH, u32, struct allowance, 1024, 0);
+
+struct {
+	int (*type)[MAP_RINGBUF];
+	int (*max_entries)[1 << 18]; // a multiple of every page size in use
+} denials SECTION(".maps");
+
+// This program can be preempted, and another caller can then run on the same CPU. So its working
+// data lives on the stack and never in a per-CPU map.
+struct caller {
+	struct cgroup *top[MAX_DEPTH]; // its cgroup's ancestors, from just below the root
+	struct path_key key;
+	// The stack has only 512 bytes, so whatever a helper needs for a moment shares this space.
+	union {
+		char overrun[NAME_BYTES]; // lets a name be copied to any offset of the key
+		void *pointer;
+		u64 id;
+		int level;
+		struct uid_key entry;
+		struct subuid_key subuid;
+		struct {
+			u32 uid;
+			struct allowance allowance;
+		} fresh;
+	} scratch;
+};
+
+// Computes an address afresh. The compiler would otherwise keep each in a stack slot of its own.
+#define FRESH(pointer) ({ typeof(pointer) opaque = (pointer); asm volatile("" : "+r"(opaque)); opaque; })
+
+// A kernel field's value. A failed read gives zero, and so does every read through a null pointer.
+#define POINTER(field) ({ READ(FRESH(caller)->scratch.pointer, field); (typeof(field))caller->scratch.pointer; })
+#define NUMBER(slot, field) ({ READ(FRESH(caller)->scratch.slot, field); caller->scratch.slot; })
+
+// Either right opens the device.
+struct wanted {
+	u32 own, whole;
+};
+
+// Fills `top`, and returns how much of it is valid or -1.
+INLINE int find_ancestors(struct caller *caller)
+{
+	struct css_set *set = POINTER(current_task()->cgroups);
+	struct cgroup *cgroup = POINTER(set->dfl_cgrp);
+
+	if (READ(FRESH(caller)->scratch.level, cgroup->level))
+		return -1;
+
+	int level = caller->scratch.level;
+
+	if (FIELD_EXISTS(cgroup->ancestors)) {
+		u64 count = (u32)level;
+
+		if (count > MAX_DEPTH)
+			count = MAX_DEPTH;
+		return read_kernel(caller->top, count * sizeof(cgroup), (char *)&cgroup->ancestors + sizeof(cgroup)) ? -1 : count;
+	}
+
+#pragma nounroll
+	for (int step = 0; step < MAX_CLIMB && level > MAX_DEPTH; step++) {
+		cgroup = (struct cgroup *)POINTER(cgroup->self.parent);
+		level = NUMBER(level, cgroup->level);
+	}
+	if (level > MAX_DEPTH || !cgroup)
+		return -1;
+#pragma nounroll
+	for (int i = MAX_DEPTH - 1; i >= 0; i--) {
+		if (i < level) {
+			caller->top[i] = cgroup;
+			cgroup = (struct cgroup *)POINTER(cgroup->self.parent);
+		}
+	}
+	return level;
+}
+
+// Writes as much of the caller's path as fits into its key.
+INLINE int read_path(struct caller *caller, u32 depth)
+{
+	u64 length = 0;
+
+#pragma nounroll
+	for (u64 i = 0; i < MAX_DEPTH && i < depth && length < PATH_BYTES; i++) {
+		struct kernfs_node *node = POINTER(caller->top[i]->kn);
+		const char *name = POINTER(node->name);
+		long copied = read_kernel_str(FRESH(caller)->key.path + length, NAME_BYTES, name);
+
+		if (copied <= 0)
+			return -1;
+		if (copied >= NAME_BYTES) {
+			// It may have been cut. With its NUL it would match a shorter name.
+			length += NAME_BYTES - 1;
+			break;
+		}
+		length += copied;
+	}
+	caller->key.bits = (length < PATH_BYTES ? length : PATH_BYTES) * 8;
+	return 0;
+}
+
+INLINE int has_right(const struct cgroup_rule *rule, u64 right)
+{
+	u64 word = right / 64;
+
+	asm volatile("" : "+r"(word));
+	return word < RIGHT_WORDS && (rule->rights[word] >> (right % 64) & 1);
+}
+
+INLINE int is_replaced(const struct cgroup_rule *rule, struct caller *caller)
+{
+	if (!rule->bound_id)
+		return 0;
+
+	// Linux 5.10 refuses to load from the stack at a variable offset, but its helpers can.
+	struct cgroup *cgroup = POINTER(caller->top[rule->bound_top % MAX_DEPTH]);
+	struct kernfs_node *node = POINTER(cgroup->kn);
+
+	return NUMBER(id, node->id) != rule->bound_id;
+}
+
+INLINE int has_entry(struct caller *caller, u32 uid, u32 right)
+{
+	caller->scratch.entry = (struct uid_key){ uid, right };
+
+	u64 *deadline = map_lookup(&uids, &FRESH(caller)->scratch.entry);
+
+	return deadline && boot_ns() < *deadline;
+}
+
+INLINE int user_may(struct caller *caller, u32 uid, struct wanted wanted)
+{
+	if (has_entry(caller, uid, wanted.whole) || has_entry(caller, uid, wanted.own))
+		return ALLOW;
+	caller->scratch.subuid = (struct subuid_key){ 32, { uid >> 24, uid >> 16, uid >> 8, uid } };
+
+	u32 *owner = map_lookup(&subuids, &caller->scratch.subuid);
+
+	return owner && (has_entry(caller, *owner, wanted.whole) || has_entry(caller, *owner, wanted.own));
+}
+
+INLINE int decide(struct caller *caller, int depth, const struct settings *set, struct wanted wanted)
+{
+	if (depth < 0 || read_path(caller, (u32)depth < set->depth ? depth : set->depth))
+		return DENY;
+
+	struct cgroup_rule *rule = map_lookup(&cgroups, &FRESH(caller)->key);
+
+	if (!rule) {
+		u32 uid = current_uid_gid();
+
+		return uid < set->first_regular_uid || user_may(caller, uid, wanted);
+	}
+	// A rule whose cgroup has been replaced acts as the scheduler's tree around it.
+	if (!is_replaced(rule, caller)) {
+		if (has_right(rule, wanted.whole) || has_right(rule, wanted.own))
+			return ALLOW;
+		if (rule->bound_id || !rule->exempts)
+			return DENY;
+	}
+
+	u32 uid = current_uid_gid();
+
+	return uid == 0 || uid == rule->exempt_uid;
+}
+
+// Keeps one user's flood from crowding the others out of the ring. Races only blur the limit.
+INLINE int may_report(struct caller *caller)
+{
+	struct allowance *fresh = &caller->scratch.fresh.allowance;
+
+	caller->scratch.fresh.uid = current_uid_gid();
+	*fresh = (struct allowance){ boot_ns() / 1000000000, 1 };
+
+	struct allowance *spent = map_lookup(&allowances, &caller->scratch.fresh.uid);
+
+	if (spent && spent->second == fresh->second)
+		return spent->reports++ < REPORTS_PER_SECOND;
+	map_update(&allowances, &caller->scratch.fresh.uid, fresh, 0);
+	return 1;
+}
+
+INLINE void report(const struct bpf_cgroup_dev_ctx *ctx, struct caller *caller, int depth, u32 audit)
+{
+	u32 zero = 0;
+	u64 *count = map_lookup(&denied, &zero);
+
+	if (count)
+		__sync_fetch_and_add(count, 1);
+	if (!may_report(caller))
+		return;
+	if (depth < 0 || read_path(caller, depth))
+		caller->key.bits = 0;
+
+	struct denial *denial = ring_reserve(&denials, sizeof(*denial), 0);
+
+	if (!denial)
+		return;
+	denial->uid = current_uid_gid();
+	denial->major = ctx->major;
+	denial->minor = ctx->minor;
+	denial->audit = audit;
+	READ(denial->pid, current_task()->tgid);
+	READ(denial->program, current_task()->comm);
+	READ(denial->cgroup, FRESH(caller)->key);
+	ring_submit(denial, 0);
+}
+
+INLINE u32 *whole_gpu_of(struct device_key device)
+{
+	return map_lookup(&devices, &device);
+}
+
+SECTION("cgroup/dev")
+int gpu_gate(struct bpf_cgroup_dev_ctx *ctx)
+{
+	if (ctx->major < NVIDIA_MAJOR)
+		return ALLOW;
+
+	const struct device_key device = { ctx->major, ctx->minor };
+	u32 access = ctx->access_type >> 16, zero = 0;
+
+	if ((u16)ctx->access_type != DEVICE_CHAR || access == ACCESS_MKNOD)
+		return ALLOW;
+
+	struct settings *set = map_lookup(&settings, &zero);
+	struct wanted wanted = { device.minor, device.minor };
+
+	if (!set)
+		return DENY;
+	if (device.major == NVIDIA_MAJOR) {
+		if (device.minor <= LAST_GPU_MINOR)
+			wanted.whole += WHOLE_GPU_RIGHTS;
+		else if (device.minor != MODESET_MINOR)
+			return ALLOW;
+	} else if (device.major == DRM_MAJOR) {
+		u32 *whole = whole_gpu_of(device);
+
+		if (!whole)
+			return ALLOW;
+		wanted.own = wanted.whole = *whole;
+	} else if (device.major == set->caps_major && device.minor >= FIRST_MIG_CAP && device.minor <= LAST_MIG_CAP) {
+		u32 *whole = whole_gpu_of(device);
+
+		wanted.own += CAP_RIGHTS;
+		wanted.whole = whole ? *whole : wanted.own;
+	} else {
+		return ALLOW;
+	}
+
+	struct caller stack = {}, *caller = &stack;
+	int depth = find_ancestors(caller);
+
+	if (decide(caller, depth, set, wanted))
+		return ALLOW;
+	// access(F_OK) asks for nothing, and is how a program finds out quietly what it may open.
+	if (access)
+		report(ctx, caller, depth, set->audit);
+	return set->audit ? ALLOW : DENY;
+}
+
+// The kernel lends its read helpers only to programs under a GPL-compatible licence, as MIT is.
+char licence[] SECTION("license") = "Dual MIT/GPL";

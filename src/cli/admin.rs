@@ -1,0 +1,140 @@
+//! `setup`, `pause`, `resume` and `check`.
+
+use std::io::{IsTerminal, Write};
+use std::path::Path;
+
+use super::args::{Format, Setup};
+use super::table::{BAD, BOLD, DOUBTFUL, GOOD, PLAIN, paint, wrap};
+use super::{complain, say, say_json};
+use crate::error::{Cannot, Error, Result};
+use crate::host::{self, users};
+use crate::policy::config::Mode;
+use crate::report::check::{self, Outcome};
+use crate::setup::{Plan, Removal};
+use crate::text::printable;
+use crate::{gate, store};
+
+pub fn setup(args: &Setup) -> Result<()> {
+    host::require_root()?;
+    if args.undo {
+        return undo(args);
+    }
+    let plan = Plan::make(args.audit)?;
+    if plan.is_empty() {
+        say("The gate is set up already; there is nothing to change.");
+    } else {
+        show_steps(&plan.shown()?);
+        let losers = plan.losers();
+        if !losers.is_empty() {
+            say(paint(BOLD, "\nThese keep what they have open, but lose the right to open a GPU:"));
+            for (summary, rule) in losers.iter().filter_map(|paragraph| paragraph.split_once('\n')) {
+                say(format!("  {}\n{rule}", wrap(summary, 2)));
+            }
+        }
+    }
+    plan.notes().iter().for_each(|note| say(paint(DOUBTFUL, format!("Note: {}", wrap(note, 6)))));
+    if plan.is_empty() || !confirmed(args)? {
+        return Ok(());
+    }
+    plan.apply()?;
+    say(match plan.mode() {
+        Mode::Enforce => "\nThe gate is set up. Test it with `gpu-gate check`; undo it with\n`gpu-gate setup --undo`.",
+        Mode::Audit => "\nThe gate is set up in audit mode. `gpu-gate denials` shows who would be refused.",
+    });
+    Ok(())
+}
+
+fn undo(args: &Setup) -> Result<()> {
+    let Some(removal) = Removal::make()? else {
+        say("The gate is not set up; there is nothing to undo.");
+        return Ok(());
+    };
+    show_steps(&removal.shown()?);
+    if confirmed(args)? {
+        removal.apply()?.into_iter().for_each(complain);
+        say("\nThe setup is undone, and every GPU is open to everyone.");
+    }
+    Ok(())
+}
+
+fn show_steps(steps: &str) {
+    for line in steps.lines() {
+        let style = match line.as_bytes() {
+            [b'+', b'+', b'+', ..] | [b'-', b'-', b'-', ..] => BOLD,
+            [b'+', ..] => GOOD,
+            [b'-', ..] => BAD,
+            _ => PLAIN,
+        };
+        say(paint(style, line));
+    }
+}
+
+/// Whether to go ahead. Declining is a failure, so that a script does not carry on.
+fn confirmed(args: &Setup) -> Result<bool> {
+    if args.dry_run {
+        say("\nThis was a dry run; nothing was changed.");
+        return Ok(false);
+    }
+    if args.yes {
+        return Ok(true);
+    }
+    if !std::io::stdin().is_terminal() {
+        return Err(
+            Error::failed("nothing was changed, because there is no terminal to ask on").fix("add --yes to go ahead")
+        );
+    }
+    let mut answer = String::new();
+    write!(std::io::stderr(), "\nGo ahead? [y/N] ")
+        .and_then(|()| std::io::stdin().read_line(&mut answer))
+        .cannot(|| "ask")?;
+    ["y", "yes"]
+        .contains(&answer.trim().to_lowercase().as_str())
+        .then_some(true)
+        .ok_or_else(|| Error::failed("nothing was changed"))
+}
+
+pub fn pause(reason: &str) -> Result<()> {
+    host::require_root()?;
+    gate::pause()?;
+    let (by, reason) = (users::operator(), printable(reason));
+    tracing::warn!(event = "pause", by = %by, gpus = "all", reason, "the gate is paused by {by}");
+    say("The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\nthe next boot.");
+    Ok(())
+}
+
+pub fn resume() -> Result<()> {
+    host::require_root()?;
+    let was_paused = store::PAUSED.is_set();
+    gate::resume()?;
+    if !was_paused {
+        say("The gate was not paused.");
+        return Ok(());
+    }
+    let by = users::operator();
+    tracing::info!(event = "resume", by = %by, gpus = "all", "the gate is resumed by {by}");
+    say("The gate is back. `gpu-gate reclaim` lists who opened a GPU meanwhile.");
+    Ok(())
+}
+
+pub fn check(config: Option<&Path>, job: bool, format: Format) -> Result<()> {
+    let findings = match config {
+        Some(path) => check::config_file(path),
+        None => host::require_root().map(|()| check::host(job))?,
+    };
+    if format.json {
+        say_json(&findings)?;
+    }
+    for finding in findings.iter().filter(|_| !format.json) {
+        let mark = match finding.outcome {
+            Outcome::Ok => paint(GOOD, "ok  "),
+            Outcome::Warning => paint(DOUBTFUL, "warn"),
+            Outcome::Failed => paint(BAD, "FAIL"),
+        };
+        say(format!("{mark}  {}: {}", finding.check, finding.message));
+        finding.fix.iter().flat_map(|fix| fix.lines()).for_each(|line| say(format!("      {line}")));
+    }
+    match findings.iter().filter(|finding| finding.outcome == Outcome::Failed).count() {
+        0 => Ok(()),
+        failed => Err(Error::failed(format!("{failed} of {} checks failed", findings.len()))),
+    }
+}

@@ -1,0 +1,292 @@
+//! The commands and their flags. The man pages and completions are made from this too.
+
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Args, Parser, Subcommand};
+
+/// Keep the GPUs of a shared server for batch jobs and for those they were lent to
+///
+/// A login gets no GPU, a Slurm, HTCondor or PBS job gets exactly the GPUs that it was allocated,
+/// and an admin can lend one for a while. The kernel does the refusing.
+#[derive(Parser)]
+#[command(
+    name = "gpu-gate",
+    version,
+    max_term_width = 100,
+    after_help = "\
+Examples:
+  sudo gpu-gate setup                           show the plan, ask, and gate this host
+  gpu-gate status                               see who has which GPU
+  gpu-gate why                                  find out why this shell has none
+  sudo gpu-gate grant alice --gpus 0 --for 2h   lend one
+
+Exit status: 0 done, 1 refused or failed, 2 wrong usage."
+)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Wire up PAM, the schedulers found and the units, and attach the filter
+    #[command(after_help = "\
+Examples:
+  gpu-gate setup --dry-run    see every change as a diff
+  gpu-gate setup --audit      refuse nothing, and record who would be refused
+  gpu-gate setup --yes        enforce, without asking
+  gpu-gate setup --undo       take it all out again")]
+    Setup(Setup),
+
+    /// Lift the filter until `resume` or the next boot; needs no daemon
+    #[command(after_help = "Example:\n  gpu-gate pause --reason 'driver test'")]
+    Pause {
+        /// Why, for the journal
+        #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+        reason: String,
+    },
+
+    /// Restore the filter after `pause`; needs no daemon
+    Resume,
+
+    /// Show each GPU: holder, time left, load, memory and processes
+    #[command(
+        after_help = "Examples:\n  gpu-gate status --watch\n  gpu-gate status --json | jq '.gpus[] | select(.idle)'"
+    )]
+    Status(Status),
+
+    /// Explain what a process may open, by which rule, and what to do
+    #[command(after_help = "Examples:\n  gpu-gate why\n  gpu-gate why $(pidof ollama)")]
+    Why {
+        /// The process; by default this one, which has the rights of its shell
+        pid: Option<u32>,
+        #[command(flatten)]
+        format: Format,
+    },
+
+    /// Lend GPUs to a user for a while
+    #[command(after_help = "\
+Examples:
+  gpu-gate grant alice --gpus 0,2 --for 2h --reason 'debugging a kernel'
+  gpu-gate grant alice --count 1 --until 17:00
+  gpu-gate grant alice --count 2 --for 3d --reserve")]
+    Grant(Grant),
+
+    /// Make a grant last longer
+    #[command(after_help = "Example:\n  gpu-gate extend 7 --by 1h")]
+    Extend(Extend),
+
+    /// End a grant now
+    #[command(after_help = "Examples:\n  gpu-gate revoke 7\n  gpu-gate revoke --user alice --reclaim")]
+    Revoke(Revoke),
+
+    /// List the grants
+    Grants(Format),
+
+    /// List the jobs and their GPUs
+    Jobs(Format),
+
+    /// Sum up refused opens by user, unit and program
+    #[command(after_help = "Example:\n  gpu-gate denials --since 1d")]
+    Denials {
+        /// How far back to look
+        #[arg(long, value_name = "DURATION", default_value = "30d", allow_hyphen_values = true)]
+        since: String,
+        #[command(flatten)]
+        format: Format,
+    },
+
+    /// Print metrics for Prometheus
+    #[command(after_help = "Example:\n  gpu-gate metrics --output /var/lib/prometheus/node-exporter/gpu-gate.prom")]
+    Metrics {
+        /// Replace this file in one step, as node_exporter's textfile collector needs
+        #[arg(long, value_name = "FILE", conflicts_with = "json")]
+        output: Option<PathBuf>,
+        #[command(flatten)]
+        format: Format,
+    },
+
+    /// List the processes that hold a GPU with no right to it, or end them
+    #[command(after_help = "Examples:\n  gpu-gate reclaim\n  gpu-gate reclaim --yes")]
+    Reclaim {
+        /// Send them SIGTERM and, after the grace period, SIGKILL
+        #[arg(short, long)]
+        yes: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+
+    /// Test the installation, and say how to mend what is wrong
+    #[command(after_help = "Examples:\n  sudo gpu-gate check --job\n  gpu-gate check --config new.toml")]
+    Check {
+        /// Validate only this file; needs no rights
+        #[arg(long, value_name = "FILE", conflicts_with = "job")]
+        config: Option<PathBuf>,
+        /// Also run a real one-GPU job through each scheduler
+        #[arg(long)]
+        job: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+
+    /// Tell the gate about the jobs of any other scheduler
+    #[command(subcommand)]
+    Job(JobCommand),
+
+    /// Serve D-Bus
+    #[command(hide = true)]
+    Daemon,
+    /// Attach the filter from stored answers alone, as early boot must
+    #[command(hide = true)]
+    Start,
+    /// Bring the filter up to date with the driver
+    #[command(hide = true)]
+    Sync,
+    /// Have the daemon read the config
+    #[command(hide = true)]
+    Reload,
+    /// Print NVML's readings
+    #[command(hide = true)]
+    Nvml,
+    /// Try to open each GPU
+    #[command(hide = true)]
+    Probe,
+    /// Write the files of a package below a directory
+    #[command(hide = true)]
+    InstallFiles { root: PathBuf },
+    /// Fail if a scheduler still runs one of our hooks
+    #[command(hide = true)]
+    CheckUnwired,
+}
+
+#[derive(Args)]
+pub struct Setup {
+    /// Do not ask
+    #[arg(short, long)]
+    pub yes: bool,
+    /// Show the changes and make none
+    #[arg(short = 'n', long)]
+    pub dry_run: bool,
+    /// Refuse nothing, and record who would be refused
+    #[arg(long, conflicts_with = "undo")]
+    pub audit: bool,
+    /// Take out everything that setup put in
+    #[arg(long)]
+    pub undo: bool,
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// Redraw every two seconds
+    #[arg(short, long)]
+    pub watch: bool,
+    /// Also list each GPU's node, PCI address and UUID, and every process
+    #[arg(long)]
+    pub wide: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("which").required(true)), group(ArgGroup::new("term").required(true)))]
+pub struct Grant {
+    /// A name that `getent passwd` knows
+    pub user: String,
+    /// nvidia-smi's indexes (0,2 or 0-3), GPU-<uuid>, MIG-<uuid>, /dev/nvidia3, a PCI address, or all
+    #[arg(long, value_name = "LIST", group = "which", allow_hyphen_values = true)]
+    pub gpus: Option<String>,
+    /// Any this many free GPUs
+    #[arg(long, value_name = "N", group = "which", value_parser = clap::value_parser!(u32).range(1..))]
+    pub count: Option<u32>,
+    /// For this long: 45s, 90m, 1h30m, 2d or 2-00:00:00
+    #[arg(long = "for", value_name = "DURATION", group = "term", allow_hyphen_values = true)]
+    pub length: Option<String>,
+    /// Until then: 17:00, "2031-03-04 17:00" or 2031-03-04T16:00:00Z
+    #[arg(long, value_name = "TIME", group = "term")]
+    pub until: Option<String>,
+    /// Why; every user of this host can read it
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    pub reason: String,
+    /// Share GPUs that a job or another grant holds
+    #[arg(long, conflicts_with = "count")]
+    pub force: bool,
+    /// Hold the GPUs in Slurm with a placeholder job, so that no job can take them
+    #[arg(long, conflicts_with = "gpus")]
+    pub reserve: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("term").required(true)))]
+pub struct Extend {
+    /// As `gpu-gate grants` shows it
+    pub id: u64,
+    /// By this long
+    #[arg(long, value_name = "DURATION", group = "term", allow_hyphen_values = true)]
+    pub by: Option<String>,
+    /// Until then
+    #[arg(long, value_name = "TIME", group = "term")]
+    pub until: Option<String>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("which").required(true)))]
+pub struct Revoke {
+    /// As `gpu-gate grants` shows it
+    #[arg(group = "which")]
+    pub id: Option<u64>,
+    /// All of this user's grants
+    #[arg(long, group = "which")]
+    pub user: Option<String>,
+    /// Also end the user's processes that still hold the GPUs
+    #[arg(long)]
+    pub reclaim: bool,
+    /// Why, for the journal
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    pub reason: String,
+}
+
+#[derive(Subcommand)]
+pub enum JobCommand {
+    /// Give a cgroup exactly these GPUs, and print its CUDA_VISIBLE_DEVICES
+    #[command(after_help = "\
+Example:
+  gpu-gate job start --scheduler local --id 7 --user alice \\
+      --cgroup system.slice/job-7.service --gpus 0,1")]
+    Start {
+        /// A name of your choice
+        #[arg(long, value_name = "NAME")]
+        scheduler: String,
+        /// The job's id; starting it again replaces its rule
+        #[arg(long)]
+        id: String,
+        /// The job's owner
+        #[arg(long)]
+        user: String,
+        /// The job's own cgroup, which need not exist yet
+        #[arg(long, value_name = "PATH")]
+        cgroup: String,
+        /// As for `grant`, or none
+        #[arg(long, value_name = "LIST")]
+        gpus: String,
+    },
+    /// Remove a job's rule
+    End {
+        /// As given to `job start`
+        #[arg(long, value_name = "NAME")]
+        scheduler: String,
+        /// As given to `job start`
+        #[arg(long)]
+        id: String,
+    },
+}

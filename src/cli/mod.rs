@@ -1,0 +1,131 @@
+//! The command line: parsing it, running what it asks for, and printing the result.
+
+#![forbid(unsafe_code)]
+
+mod admin;
+mod args;
+mod lending;
+mod listings;
+mod packaging;
+mod status;
+mod table;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use self::args::{Cli, Command, JobCommand};
+use crate::error::{Cannot, Error, Result};
+use crate::host::{self, journal};
+use crate::report::probe::Probe;
+use crate::scheduler::{self, generic};
+use crate::{daemon, gate, gpu, store};
+
+/// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
+pub fn main() -> ExitCode {
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    let name = arguments.first().and_then(|path| Path::new(path).file_name()).unwrap_or_default();
+    let hook = scheduler::hooks().find(|hook| name == hook.name);
+    if host::is_root() {
+        journal::connect();
+    }
+    let outcome = match hook {
+        // Schedulers drop a hook's output, so the journal is where its admin will look.
+        Some(hook) => (hook.run)(arguments.split_off(1)).inspect_err(|error| tracing::error!("{}: {error}", hook.name)),
+        None => run(Cli::parse_from(arguments).command),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            complain(error);
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Setup(args) => admin::setup(&args),
+        Command::Pause { reason } => admin::pause(&reason),
+        Command::Resume => admin::resume(),
+        Command::Check { config, job, format } => admin::check(config.as_deref(), job, format),
+        Command::Status(args) => status::status(&args),
+        Command::Why { pid, format } => status::why(pid, format),
+        Command::Grant(args) => lending::grant(&args),
+        Command::Extend(args) => lending::extend(&args),
+        Command::Revoke(args) => lending::revoke(&args),
+        Command::Reclaim { yes, format } => lending::reclaim(yes, format),
+        Command::Grants(format) => listings::grants(format),
+        Command::Jobs(format) => listings::jobs(format),
+        Command::Denials { since, format } => listings::denials(&since, format),
+        Command::Metrics { output, format } => listings::metrics(output.as_deref(), format),
+        Command::Job(command) => job(command),
+        Command::Daemon => daemon::run(),
+        Command::Start => start(),
+        Command::Sync if store::ENABLED.is_set() => gate::reconcile().map(drop),
+        Command::Sync => Ok(()),
+        Command::Reload => daemon::client::reload().map(|warnings| warnings.iter().for_each(complain)),
+        Command::Nvml => gpu::nvml::answer().map(say),
+        Command::Probe => serde_json::to_string(&Probe::run()?).cannot(|| "print the probe's answer").map(say),
+        Command::InstallFiles { root } => packaging::install_files(&root),
+        Command::CheckUnwired => scheduler::check_unwired(),
+    }
+}
+
+fn start() -> Result<()> {
+    host::require_root()?;
+    gate::require_enabled()?;
+    crate::filter::support::check()?;
+    if let Some(warning) = gate::standing::start()? {
+        complain(warning);
+    }
+    Ok(())
+}
+
+fn job(command: JobCommand) -> Result<()> {
+    host::require_root()?;
+    match command {
+        JobCommand::Start { scheduler, id, user, cgroup, gpus } => {
+            gate::require_enabled()?;
+            let job = generic::start(generic::key(&scheduler, &id)?, &user, &cgroup, &gpus)?;
+            let inventory = gate::surroundings().inventory;
+            let units = inventory.resolve_all(&job.gpus);
+            say(format!("CUDA_VISIBLE_DEVICES={}", inventory.visible_devices(&units, &units)));
+        }
+        JobCommand::End { scheduler, id } => {
+            if !gate::jobs::end(&generic::key(&scheduler, &id)?) {
+                complain(format!("{scheduler} job {id} has no rule, so there is nothing to end"));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Prints a line. Colours reach only a terminal that wants them, and a closed pipe ends the
+/// output without a word but not the work.
+pub fn say(line: impl Display) {
+    try_say(line);
+}
+
+/// Returns whether anyone is still reading.
+fn try_say(line: impl Display) -> bool {
+    match writeln!(anstream::stdout().lock(), "{line}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            complain(format!("cannot write the output: {error}"));
+            std::process::exit(1)
+        }
+        written => written.is_ok(),
+    }
+}
+
+pub fn complain(message: impl Display) {
+    let _ = writeln!(std::io::stderr(), "gpu-gate: {message}");
+}
+
+fn say_json(value: &impl serde::Serialize) -> Result<()> {
+    serde_json::to_string_pretty(value).map(say).map_err(|error| Error::failed(format!("cannot print JSON: {error}")))
+}

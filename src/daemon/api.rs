@@ -1,0 +1,185 @@
+//! `org.gpugate.Gate1`, as `systemd/org.gpugate.Gate1.xml` describes it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use zbus::message::Header;
+use zbus::object_server::SignalEmitter;
+use zbus::{Connection, interface};
+use zruntime::unblock;
+
+use super::callers::Callers;
+use super::denials::Log;
+use super::wire::{BusError, Dictionary, Options, dictionaries};
+use crate::error::{Cannot, Error, Result};
+use crate::gate::{self, grants, holders};
+use crate::host::{journal::OrWarn, users};
+use crate::policy::lending::{Request, Wanted};
+use crate::policy::select::GpuList;
+use crate::policy::world::World;
+use crate::report::status::Status;
+use crate::report::{GrantView, JobView};
+
+pub struct Gate {
+    pub callers: Arc<Callers>,
+    pub denials: Arc<Log>,
+}
+
+impl Gate {
+    /// Anyone may ask for these.
+    async fn report<T: Send + 'static>(
+        &self,
+        bus: &Connection,
+        header: &Header<'_>,
+        make: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T, BusError> {
+        let _call = self.callers.anyone(bus, header).await?;
+        let _turn = self.callers.reporting.lock().await;
+        Ok(unblock(make).await?)
+    }
+}
+
+/// The world, after any change of the driver or of MIG has reached the kernel.
+fn current() -> World {
+    let before = gate::look();
+    crate::gpu::nvml::learn_names(&before.inventory);
+    gate::reconcile_if_free().or_warn().flatten().unwrap_or(before)
+}
+
+fn json(value: &impl serde::Serialize) -> Result<String> {
+    serde_json::to_string(value).cannot(|| "encode the report")
+}
+
+fn grant(user: &str, gpus: &[String], seconds: u64, options: &Options, by: u32) -> Result<u64> {
+    let count = options.count("count")?;
+    let wanted = match count {
+        Some(_) if !gpus.is_empty() => return Err(Error::invalid("give either a list of GPUs or a count")),
+        Some(count) => Wanted::AnyFree(count),
+        None => Wanted::These(GpuList::parse(&gpus.join(","))?),
+    };
+    let request = Request {
+        user: users::require(user)?,
+        wanted,
+        length: Duration::from_secs(seconds),
+        by: users::by_uid(by),
+        reason: options.text("reason")?,
+        force: options.flag("force")?,
+    };
+    let made = match (options.flag("reserve")?, count) {
+        (false, _) => grants::make(&request),
+        (true, Some(count)) => grants::reserve(request, count),
+        (true, None) => {
+            Err(Error::invalid("the scheduler picks the GPUs that it reserves").fix("give a count instead of a list"))
+        }
+    };
+    made.map(|grant| grant.id)
+}
+
+#[interface(name = "org.gpugate.Gate1")]
+impl Gate {
+    #[zbus(out_args("id"))]
+    async fn grant(
+        &self,
+        user: String,
+        gpus: Vec<String>,
+        seconds: u64,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<u64, BusError> {
+        let call = self.callers.admin(bus, &header).await?;
+        let (options, by) = (Options::new(options, &["reason", "force", "count", "reserve"])?, call.person());
+        Ok(unblock(move || grant(&user, &gpus, seconds, &options, by)).await?)
+    }
+
+    async fn revoke(
+        &self,
+        id: u64,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<(), BusError> {
+        let call = self.callers.admin(bus, &header).await?;
+        let (options, by) = (Options::new(options, &["reason", "reclaim"])?, call.person());
+        let (reason, reclaim) = (options.text("reason")?, options.flag("reclaim")?);
+        Ok(unblock(move || grants::revoke(id, &users::by_uid(by), &reason, reclaim)).await?)
+    }
+
+    async fn extend(
+        &self,
+        id: u64,
+        seconds: u64,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<(), BusError> {
+        let call = self.callers.admin(bus, &header).await?;
+        let by = call.person();
+        Ok(unblock(move || grants::extend(id, Duration::from_secs(seconds), &users::by_uid(by)).map(drop)).await?)
+    }
+
+    #[zbus(out_args("signalled"))]
+    async fn reclaim(
+        &self,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<u64, BusError> {
+        let call = self.callers.admin(bus, &header).await?;
+        Options::new(options, &[])?;
+        let by = call.person();
+        Ok(unblock(move || holders::reclaim_all(&users::by_uid(by))).await? as u64)
+    }
+
+    #[zbus(out_args("grants"))]
+    async fn list_grants(
+        &self,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<Vec<Dictionary>, BusError> {
+        self.report(bus, &header, || dictionaries(&GrantView::all(&gate::look()))).await
+    }
+
+    #[zbus(out_args("jobs"))]
+    async fn list_jobs(
+        &self,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<Vec<Dictionary>, BusError> {
+        self.report(bus, &header, || dictionaries(&JobView::all(&gate::look()))).await
+    }
+
+    #[zbus(out_args("gpus"))]
+    async fn list_gpus(
+        &self,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<Vec<Dictionary>, BusError> {
+        self.report(bus, &header, || dictionaries(&Status::gather(&current(), true).gpus)).await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn status_json(
+        &self,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        self.report(bus, &header, || json(&Status::gather(&current(), true))).await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn denials_json(
+        &self,
+        seconds: u64,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let denials = self.denials.clone();
+        self.report(bus, &header, move || json(&denials.current().within(Duration::from_secs(seconds)))).await
+    }
+
+    #[zbus(signal)]
+    pub async fn grants_changed(emitter: &SignalEmitter<'_>) -> zbus::Result<()>;
+
+    #[zbus(signal)]
+    pub async fn jobs_changed(emitter: &SignalEmitter<'_>) -> zbus::Result<()>;
+}

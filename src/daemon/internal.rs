@@ -1,0 +1,101 @@
+//! Calls from our own module, units and hooks. This interface may change in any release.
+
+use std::sync::Arc;
+
+use zbus::message::Header;
+use zbus::{Connection, interface};
+use zruntime::unblock;
+
+use super::callers::Callers;
+use super::wire::BusError;
+use crate::error::{Error, Kind, Result};
+use crate::gate::{self, standing};
+use crate::host::process::Process;
+use crate::host::{journal::OrWarn, systemd, users};
+use crate::policy::cgroup::unit_of;
+use crate::report::advice::{is_login_unit, login_notice};
+use crate::{scheduler, store};
+
+pub struct Internal {
+    pub callers: Arc<Callers>,
+}
+
+#[interface(name = "org.gpugate.Gate1.Internal")]
+impl Internal {
+    /// A session is opening in the calling process. Returns the notice for its terminal.
+    async fn login(
+        &self,
+        user: String,
+        terminal: bool,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let call = self.callers.root(bus, &header).await?;
+        let mut process = Process::read(call.pid)?;
+        // Going by the unit spares a hub that opens sessions for many users from one process.
+        let is_stray = is_login_unit(unit_of(&process.cgroup));
+        if is_stray {
+            let name = user.clone();
+            let account = unblock(move || users::require(&name)).await?;
+            let scope = format!("gpu-gate-login-{}-{}.scope", process.id.pid, process.id.started);
+            let slice = format!("user-{}.slice", account.uid);
+            if systemd::start_scope(bus, &scope, &slice, &format!("Login of {account}"), call.pid)
+                .await
+                .or_warn()
+                .is_some()
+            {
+                process = Process::read(call.pid)?;
+            }
+        }
+        Ok(unblock(move || greet(&user, terminal, &process)).await?)
+    }
+
+    /// Gives the calling job its rule, and returns its `CUDA_VISIBLE_DEVICES`. The call carries
+    /// no data, since the caller is the job's owner. It is refused to a process in no such job.
+    async fn claim(
+        &self,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let call = self.callers.anyone(bus, &header).await?;
+        let process = Process::read(call.pid)?;
+        Ok(unblock(move || claim(&process)).await?)
+    }
+
+    /// Puts the config file in force, and returns warnings about it.
+    async fn reload(
+        &self,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<Vec<String>, BusError> {
+        let _call = self.callers.root(bus, &header).await?;
+        let reload = || {
+            let world = standing::reload().map_err(|error| error.within("the running rules stay"))?;
+            tracing::info!(event = "reload", "the config is reloaded");
+            super::upkeep::drop_finished_jobs();
+            Ok::<_, Error>(standing::unknown_names(&world).iter().map(Error::to_string).collect())
+        };
+        Ok(unblock(reload).await?)
+    }
+}
+
+fn greet(user: &str, terminal: bool, process: &Process) -> Result<String> {
+    standing::refresh_user(user).or_warn();
+    if !terminal || store::PAUSED.is_set() {
+        return Ok(String::new());
+    }
+    let caller = crate::policy::verdict::Caller { uid: users::require(user)?.uid, ..process.caller() };
+    Ok(login_notice(&caller, &gate::look()))
+}
+
+fn claim(caller: &Process) -> Result<String> {
+    let inventory = gate::surroundings().inventory;
+    for scheduler in scheduler::ALL {
+        if let Some(job) = scheduler.job_of(caller, &inventory)? {
+            gate::jobs::start(&job)?;
+            let units = inventory.resolve_all(&job.gpus);
+            return Ok(inventory.visible_devices(&units, &units));
+        }
+    }
+    Err(Error::new(Kind::NotAuthorized, "the caller is in no job's slot"))
+}

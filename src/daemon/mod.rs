@@ -1,0 +1,56 @@
+//! The daemon: the D-Bus interface, and the work that follows from time passing.
+//!
+//! It holds no state that enforcement depends on, and may be killed at any moment.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod callers;
+pub mod client;
+mod denials;
+mod internal;
+mod upkeep;
+mod wire;
+
+use std::sync::Arc;
+use std::thread;
+
+use sd_notify::NotifyState;
+
+use crate::error::{Cannot, Error, Result};
+use crate::host::{self, systemd};
+
+const NAME: &str = "org.gpugate.Gate1";
+const INTERNAL: &str = "org.gpugate.Gate1.Internal";
+const OBJECT: &str = "/org/gpugate/Gate1";
+
+/// Returns only on failure. When the bus goes away, systemd starts the daemon again.
+pub fn run() -> Result<()> {
+    host::require_root()?;
+    crate::gate::require_enabled()?;
+    let (callers, denials) = (Arc::new(callers::Callers::default()), denials::Log::start()?);
+    zbus::block_on(async {
+        let bus = systemd::bus()
+            .serve_at(OBJECT, api::Gate { callers: callers.clone(), denials })
+            .serve_at(OBJECT, internal::Internal { callers })
+            .name(NAME)
+            .build()
+            .await
+            .cannot(|| format!("take the name {NAME} on the system bus"))?;
+        let watcher = upkeep::Watcher::new(bus.clone())?;
+        spawn("watcher", move || watcher.run());
+        spawn("refresh", upkeep::refresh_forever);
+        sd_notify::notify(&[NotifyState::Ready]).cannot(|| "tell systemd that the daemon is ready")?;
+        bus.closed().await;
+        Err(Error::failed("the system bus has gone away"))
+    })
+}
+
+/// Starts a thread that never ends. If it does, so does the daemon, rather than run on without it.
+fn spawn(name: &'static str, work: impl FnOnce() + Send + 'static) {
+    thread::spawn(move || {
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        tracing::error!("the daemon's {name} thread has ended");
+        std::process::exit(1);
+    });
+}

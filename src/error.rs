@@ -1,0 +1,77 @@
+//! The one error type: what failed, on what, and what to do about it.
+
+use std::fmt::{self, Display};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The class of a failure. Each is a named error on D-Bus.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    InvalidArgument,
+    UnknownUser,
+    UnknownGpu,
+    UnknownGrant,
+    GpuBusy,
+    NotAuthorized,
+    LimitExceeded,
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    pub kind: Kind,
+    pub message: String,
+    pub fix: Option<String>,
+}
+
+impl Error {
+    pub fn new(kind: Kind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), fix: None }
+    }
+
+    pub fn failed(message: impl Into<String>) -> Self {
+        Self::new(Kind::Failed, message)
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Kind::InvalidArgument, message)
+    }
+
+    pub fn fix(self, fix: impl Into<String>) -> Self {
+        Self { fix: Some(fix.into()), ..self }
+    }
+
+    /// Puts the operation or the place in front of the message.
+    pub fn within(self, operation: impl Display) -> Self {
+        Self { message: format!("{operation}: {}", self.message), ..self }
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)?;
+        self.fix.iter().flat_map(|fix| fix.lines()).try_for_each(|line| write!(f, "\n  {line}"))
+    }
+}
+
+/// Names the operation that met another crate's error: `read(path).cannot(|| "read the file")`.
+pub trait Cannot<T> {
+    fn cannot<S: Display>(self, operation: impl FnOnce() -> S) -> Result<T>;
+}
+
+impl<T, E: std::error::Error> Cannot<T> for std::result::Result<T, E> {
+    fn cannot<S: Display>(self, operation: impl FnOnce() -> S) -> Result<T> {
+        self.map_err(|error| {
+            let mut message = format!("cannot {}", operation());
+            let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
+            for cause in causes.map(ToString::to_string) {
+                if !message.contains(&cause) {
+                    message = format!("{message}: {cause}");
+                }
+            }
+            Error::failed(message)
+        })
+    }
+}

@@ -1,0 +1,186 @@
+//! The reconciler: writes the difference between the wanted rules and the kernel's maps.
+
+use std::collections::BTreeMap;
+
+use aya::Pod;
+use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError};
+
+use super::Filter;
+use super::layout::{Prefix, Rule, Settings, path_prefix, trie_key};
+use crate::error::{Cannot, Result};
+use crate::policy::cgroup::{KEY_BYTES, Pattern};
+use crate::policy::rules::{CgroupRule, Rules};
+
+pub struct Maps {
+    settings: Array<MapData, Settings>,
+    cgroups: LpmTrie<MapData, [u8; KEY_BYTES], Rule>,
+    devices: HashMap<MapData, [u32; 2], u32>,
+    uids: HashMap<MapData, [u32; 2], u64>,
+    subuids: LpmTrie<MapData, [u8; 4], u32>,
+}
+
+/// What the maps hold, or should.
+pub struct Contents {
+    cgroups: BTreeMap<Prefix<KEY_BYTES>, Rule>,
+    devices: BTreeMap<[u32; 2], u32>,
+    uids: BTreeMap<[u32; 2], u64>,
+    subuids: BTreeMap<Prefix<4>, u32>,
+}
+
+impl From<&Rules> for Contents {
+    fn from(rules: &Rules) -> Self {
+        let nanoseconds = |deadline: std::time::Duration| deadline.as_nanos().try_into().unwrap_or(u64::MAX);
+        Self {
+            cgroups: rules.cgroups.iter().map(|(key, rule)| (path_prefix(key), rule.into())).collect(),
+            devices: rules.devices.iter().map(|(device, right)| ([device.major, device.minor], right.0)).collect(),
+            uids: rules
+                .uids
+                .iter()
+                .map(|((uid, right), entry)| ([*uid, right.0], nanoseconds(entry.deadline)))
+                .collect(),
+            subuids: rules
+                .subuids
+                .iter()
+                .map(|(block, owner)| ((block.bits, block.first.to_be_bytes()), *owner))
+                .collect(),
+        }
+    }
+}
+
+type Outcome<T = ()> = std::result::Result<T, MapError>;
+
+/// What hashes and tries have in common.
+trait Table<K: Ord, V: PartialEq> {
+    fn entries(&self) -> impl Iterator<Item = Outcome<(K, V)>>;
+    fn put(&mut self, key: &K, value: &V) -> Outcome;
+    fn delete(&mut self, key: &K) -> Outcome;
+
+    // A hook without the lock may delete an entry at any time, so a missing one is no error.
+    fn read(&self) -> Outcome<BTreeMap<K, V>> {
+        self.entries().filter(|entry| !is_gone(entry)).collect()
+    }
+
+    fn remove_stale(&mut self, present: &BTreeMap<K, V>, wanted: &BTreeMap<K, V>) -> Outcome {
+        let stale = present.keys().filter(|key| !wanted.contains_key(key));
+        stale.map(|key| self.delete(key)).filter(|deleted| !is_gone(deleted)).collect()
+    }
+
+    fn put_changed(&mut self, present: &BTreeMap<K, V>, wanted: &BTreeMap<K, V>) -> Outcome {
+        let mut changed = wanted.iter().filter(|(key, value)| present.get(key) != Some(value));
+        changed.try_for_each(|(key, value)| self.put(key, value))
+    }
+}
+
+fn is_gone<T>(outcome: &Outcome<T>) -> bool {
+    match outcome {
+        Err(MapError::KeyNotFound) => true,
+        Err(MapError::SyscallError(error)) => error.io_error.kind() == std::io::ErrorKind::NotFound,
+        _ => false,
+    }
+}
+
+impl<V: Pod + PartialEq> Table<[u32; 2], V> for HashMap<MapData, [u32; 2], V> {
+    fn entries(&self) -> impl Iterator<Item = Outcome<([u32; 2], V)>> {
+        self.iter()
+    }
+
+    fn put(&mut self, key: &[u32; 2], value: &V) -> Outcome {
+        self.insert(key, value, 0)
+    }
+
+    fn delete(&mut self, key: &[u32; 2]) -> Outcome {
+        self.remove(key)
+    }
+}
+
+impl<const N: usize, V: Pod + PartialEq> Table<Prefix<N>, V> for LpmTrie<MapData, [u8; N], V> {
+    fn entries(&self) -> impl Iterator<Item = Outcome<(Prefix<N>, V)>> {
+        self.iter().map(|entry| entry.map(|(key, value)| ((key.prefix_len(), key.data()), value)))
+    }
+
+    fn put(&mut self, key: &Prefix<N>, value: &V) -> Outcome {
+        self.insert(&trie_key(key), value, 0)
+    }
+
+    fn delete(&mut self, key: &Prefix<N>) -> Outcome {
+        self.remove(&trie_key(key))
+    }
+}
+
+pub(super) fn open<T: TryFrom<Map, Error = MapError>>(filter: &Filter, name: &str) -> Result<T> {
+    let path = filter.pin(name);
+    MapData::from_pin(&path)
+        .and_then(Map::from_map_data)
+        .and_then(T::try_from)
+        .cannot(|| format!("open {}", path.display()))
+}
+
+impl Maps {
+    pub(super) fn open(filter: &Filter) -> Result<Self> {
+        Ok(Self {
+            settings: open(filter, "settings")?,
+            cgroups: open(filter, "cgroups")?,
+            devices: open(filter, "devices")?,
+            uids: open(filter, "uids")?,
+            subuids: open(filter, "subuids")?,
+        })
+    }
+
+    pub fn read(&self) -> Result<Contents> {
+        let read = || {
+            let (cgroups, devices) = (self.cgroups.read()?, self.devices.read()?);
+            Outcome::Ok(Contents { cgroups, devices, uids: self.uids.read()?, subuids: self.subuids.read()? })
+        };
+        read().cannot(|| "read the filter's maps")
+    }
+
+    /// Leaves alone what is right already, so that it never flickers.
+    pub fn write(&mut self, present: &Contents, rules: &Rules) -> Result<()> {
+        let wanted = Contents::from(rules);
+        let mut write = || {
+            // What narrows goes first, so that no step on the way allows more than either end.
+            self.uids.remove_stale(&present.uids, &wanted.uids)?;
+            self.subuids.remove_stale(&present.subuids, &wanted.subuids)?;
+            self.devices.put_changed(&present.devices, &wanted.devices)?;
+            self.change_settings(rules.cgroups.values(), |settings| Settings {
+                audit: rules.audit.into(),
+                first_regular_uid: rules.first_regular_uid,
+                caps_major: rules.caps_major.unwrap_or(0),
+                ..settings
+            })?;
+            self.cgroups.put_changed(&present.cgroups, &wanted.cgroups)?;
+            self.cgroups.remove_stale(&present.cgroups, &wanted.cgroups)?;
+            self.devices.remove_stale(&present.devices, &wanted.devices)?;
+            self.subuids.put_changed(&present.subuids, &wanted.subuids)?;
+            self.uids.put_changed(&present.uids, &wanted.uids)
+        };
+        write().cannot(|| "write the filter's maps")
+    }
+
+    /// Also makes the filter read deep enough for `rules`. The depth never shrinks, because a hook
+    /// without the lock may have added a rule that the holder has not seen.
+    fn change_settings<'a>(
+        &mut self,
+        rules: impl Iterator<Item = &'a CgroupRule>,
+        change: impl FnOnce(Settings) -> Settings,
+    ) -> Outcome {
+        let present = self.settings.get(&0, 0)?;
+        let depth = rules.map(|rule| rule.pattern.depth() as u32).fold(present.depth, u32::max);
+        let wanted = Settings { depth, ..change(present) };
+        if wanted == present { Ok(()) } else { self.settings.set(0, wanted, 0) }
+    }
+
+    /// Writes these rules and touches no other.
+    pub fn put_alone(&mut self, rules: &[CgroupRule]) -> Result<()> {
+        let mut put = || {
+            self.change_settings(rules.iter(), |settings| settings)?;
+            rules.iter().try_for_each(|rule| self.cgroups.put(&path_prefix(&rule.pattern.key()), &rule.into()))
+        };
+        put().cannot(|| "write the job's rule")
+    }
+
+    pub fn delete_alone(&mut self, patterns: &[Pattern]) -> Result<()> {
+        let deleted = patterns.iter().map(|pattern| self.cgroups.delete(&path_prefix(&pattern.key())));
+        deleted.filter(|deleted| !is_gone(deleted)).collect::<Outcome>().cannot(|| "remove the job's rule")
+    }
+}

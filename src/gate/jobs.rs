@@ -1,0 +1,87 @@
+//! Starting and ending jobs. Neither needs the daemon, nor waits long for one that is stuck.
+
+use std::time::Duration;
+
+use super::Turn;
+use crate::error::{Error, Kind, Result};
+use crate::filter::Filter;
+use crate::host::journal::OrWarn;
+use crate::policy::records::{Job, JobKey};
+use crate::policy::rules::CgroupRule;
+use crate::policy::world::World;
+use crate::store;
+
+const HOOK_PATIENCE: Duration = Duration::from_secs(2);
+/// Leaves room in the filter for two paths a job, and for the config's rules.
+const MAX_JOBS: usize = 16_000;
+
+/// Puts a job's rule in place, replacing any earlier one of that job. Fails only if the job has
+/// GPUs and would not get them.
+pub fn start(job: &Job) -> Result<()> {
+    let started = save(job).and_then(|()| {
+        Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile()).map(drop).or_else(|error| {
+            tracing::warn!("{error}; writing only the rule of {job}");
+            write_alone(job)
+        })
+    });
+    match started {
+        Err(error) if !job.gpus.is_empty() => {
+            end(&job.key);
+            Err(error.within(format!("cannot give {job} its GPUs")))
+        }
+        other => {
+            other.or_warn();
+            Ok(())
+        }
+    }
+}
+
+/// Starts a job that must be checked against, or chosen among, what others hold at that moment.
+pub fn start_with(decide: impl FnOnce(&World) -> Result<Job>) -> Result<Job> {
+    let Ok(turn) = Turn::take() else {
+        // The holder is stuck, and so decides nothing meanwhile.
+        let job = decide(&super::look())?;
+        return start(&job).map(|()| job);
+    };
+    let job = decide(&super::look())?;
+    save(&job)?;
+    turn.reconcile().inspect_err(|_| drop(store::jobs::remove(&job.key)))?;
+    Ok(job)
+}
+
+fn save(job: &Job) -> Result<()> {
+    if store::jobs::count() >= MAX_JOBS && store::jobs::load(&job.key).is_none() {
+        let message = format!("there are {MAX_JOBS} jobs on this host already");
+        return Err(Error::new(Kind::LimitExceeded, message).fix("see `gpu-gate jobs`, and end those that are over"));
+    }
+    store::jobs::save(job)
+}
+
+fn write_alone(job: &Job) -> Result<()> {
+    Filter::of_host()?.maps()?.put_alone(&CgroupRule::of_job(job, &super::surroundings()))
+}
+
+/// Removes a job's rule, and returns whether it had one. It never fails: a rule that is left
+/// behind matches nothing, and goes with the next change.
+pub fn end(key: &JobKey) -> bool {
+    let Some(job) = store::jobs::load(key) else { return false };
+    store::jobs::remove(key).or_warn();
+    if Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile()).or_warn().is_none() {
+        Filter::of_host().and_then(|filter| filter.maps()?.delete_alone(&job.cgroups)).or_warn();
+    }
+    true
+}
+
+/// Ends jobs that were found to be over, unless they have started again since.
+pub fn end_unchanged(over: &[Job]) -> Result<()> {
+    let turn = Turn::take()?;
+    for job in over.iter().filter(|job| store::jobs::load(&job.key).as_ref() == Some(job)) {
+        store::jobs::remove(&job.key)?;
+    }
+    turn.reconcile().map(drop)
+}
+
+/// The records of jobs whose process is gone. They count for nothing, but take up room.
+pub fn abandoned() -> Vec<Job> {
+    store::jobs::load_all().into_iter().filter(super::has_lost_its_process).collect()
+}

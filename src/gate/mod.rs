@@ -1,0 +1,150 @@
+//! The one path from an event to the kernel: change a record, work out the rules, write the maps.
+//! Boot, reload, recovery, the daemon and the hooks all take it.
+
+#![forbid(unsafe_code)]
+
+pub mod grants;
+pub mod holders;
+pub mod jobs;
+pub mod standing;
+
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::filter::Filter;
+use crate::host::{self, journal::OrWarn, process};
+use crate::policy::config::Config;
+use crate::policy::records::{Grants, Job, Standing};
+use crate::policy::rules::Rules;
+use crate::policy::world::World;
+use crate::store::{self, Lock};
+use crate::{gpu, scheduler};
+
+/// Longer than any honest wait, even behind a hundred hooks on a busy host.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The world as it is now. Whatever cannot be read gives nobody a GPU.
+pub fn look() -> World {
+    let mut world = surroundings();
+    world.grants = store::GRANTS.load().unwrap_or_default().grants;
+    world.jobs = store::jobs::load_all();
+    world.jobs.retain(|job| !has_lost_its_process(job));
+    if !world.grants.is_empty() || !world.config.access.is_empty() || world.config.share_job_gpus {
+        world.subuids = host::users::subuids();
+    }
+    world
+}
+
+fn in_force() -> (Standing, Config) {
+    let standing = store::STANDING.load().unwrap_or_default();
+    let config = Config::parse(&standing.config, &scheduler::names()).unwrap_or_default();
+    (standing, config)
+}
+
+/// The world without its grants and jobs, which is quick to read however many there are.
+pub fn surroundings() -> World {
+    let (standing, config) = in_force();
+    World {
+        now: host::now(),
+        inventory: gpu::discover(&config),
+        config,
+        standing,
+        subuids: Vec::new(),
+        grants: Vec::new(),
+        jobs: Vec::new(),
+    }
+}
+
+fn has_lost_its_process(job: &Job) -> bool {
+    job.ends_with.is_some_and(|id| !process::is_running(id))
+}
+
+/// The lock, and the right to write the maps that comes with it.
+pub struct Turn {
+    _lock: Lock,
+}
+
+impl Turn {
+    pub fn take() -> Result<Self> {
+        Self::take_within(PATIENCE)
+    }
+
+    fn take_within(patience: Duration) -> Result<Self> {
+        if store::ENABLED.is_set() {
+            // Loading is slow, so it is done before the lock. A failure shows in `reconcile`.
+            let _ = Filter::of_host().and_then(|filter| filter.load());
+        }
+        Ok(Self { _lock: Lock::take(patience)? })
+    }
+
+    /// Makes the kernel agree with the records, and returns the world that they describe.
+    pub fn reconcile(&self) -> Result<World> {
+        if !store::ENABLED.is_set() {
+            return Ok(look());
+        }
+        let filter = Filter::of_host()?;
+        filter.load()?;
+        let mut maps = filter.maps()?;
+        // The maps are read before the records. A hook without the lock writes its record before
+        // its rule, so no rule is seen here without its record, and none is taken for stale.
+        let present = maps.read()?;
+        let world = look();
+        maps.write(&present, &Rules::of(&world))?;
+        if store::PAUSED.is_set() { filter.detach() } else { filter.attach() }?;
+        Ok(world)
+    }
+
+    /// Changes the grants on disk and then in the kernel. If `change` or either write fails, the
+    /// old state stands.
+    pub fn change_grants<T>(&self, change: impl FnOnce(&mut Grants, &World) -> Result<T>) -> Result<(T, World)> {
+        let old = store::GRANTS.load_or_set_aside()?;
+        let mut new = old.clone();
+        let outcome = change(&mut new, &look())?;
+        if new == old {
+            return Ok((outcome, self.reconcile()?));
+        }
+        store::GRANTS.save(&new)?;
+        let world = self.reconcile().inspect_err(|_| {
+            store::GRANTS.save(&old).and_then(|()| self.reconcile()).or_warn();
+        })?;
+        Ok((outcome, world))
+    }
+
+    /// Stores the grants' ends afresh if a reboot or a step of the wall clock has outdated them.
+    pub fn correct_ends(&self) -> Result<()> {
+        let correct = |grants: &mut Grants, world: &World| {
+            grants.correct_ends(&world.now);
+            Ok(())
+        };
+        self.change_grants(correct).map(drop)
+    }
+}
+
+pub fn reconcile() -> Result<World> {
+    Turn::take()?.reconcile()
+}
+
+/// Does nothing if the lock is taken: its holder is about to reconcile anyway.
+pub fn reconcile_if_free() -> Result<Option<World>> {
+    Turn::take_within(Duration::ZERO).ok().map(|turn| turn.reconcile()).transpose()
+}
+
+pub fn require_enabled() -> Result<()> {
+    let fix = "run `sudo gpu-gate setup`";
+    store::ENABLED.is_set().then_some(()).ok_or_else(|| Error::failed("the gate is not set up on this host").fix(fix))
+}
+
+/// Lifts the filter. This is the way out when all else is stuck, so it does not insist on the lock.
+pub fn pause() -> Result<()> {
+    require_enabled()?;
+    store::PAUSED.set(true)?;
+    let _lock = Lock::take(Duration::from_secs(2));
+    Filter::of_host()?.detach()
+}
+
+pub fn resume() -> Result<()> {
+    require_enabled()?;
+    let turn = Turn::take()?;
+    store::PAUSED.set(false)?;
+    turn.reconcile().map(drop)
+}

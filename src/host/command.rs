@@ -1,0 +1,124 @@
+//! Running other programs: never through a shell, with a fixed environment and a deadline.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use super::process::Handle;
+use crate::error::{Cannot, Error, Result};
+use crate::text::{printable, shorten};
+
+const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_LIMIT: Duration = Duration::from_secs(90);
+
+/// Looks for a program in the system's directories.
+pub fn find(name: &str) -> Option<PathBuf> {
+    PATH.split(':').map(|directory| Path::new(directory).join(name)).find(|path| path.is_file())
+}
+
+pub struct Program {
+    command: Command,
+    limit: Duration,
+}
+
+pub struct Finished {
+    pub success: bool,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Program {
+    pub fn new(program: impl AsRef<OsStr>) -> Self {
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", PATH).env("LC_ALL", "C").current_dir("/").stdin(Stdio::null()).process_group(0);
+        Self { command, limit: DEFAULT_LIMIT }
+    }
+
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.command.args(args);
+        self
+    }
+
+    pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Runs it as this user and group, with no other groups.
+    pub fn user(mut self, uid: u32, gid: u32) -> Self {
+        self.command.uid(uid).gid(gid);
+        self
+    }
+
+    pub fn within(self, limit: Duration) -> Self {
+        Self { limit, ..self }
+    }
+
+    fn shown(&self) -> String {
+        let words = std::iter::once(self.command.get_program()).chain(self.command.get_args());
+        format!("`{}`", printable(&words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")))
+    }
+
+    /// Runs it to its end, whatever its exit status.
+    pub fn finish(mut self) -> Result<Finished> {
+        let shown = self.shown();
+        let finished = self.capture().cannot(|| format!("run {shown}"))?;
+        finished.ok_or_else(|| Error::failed(format!("{shown} did not finish in {} s", self.limit.as_secs())))
+    }
+
+    /// Its standard output, if it succeeds.
+    pub fn run(self) -> Result<String> {
+        let shown = self.shown();
+        let Finished { success, stdout, stderr } = self.finish()?;
+        if !success {
+            let said = if stderr.trim().is_empty() { &stdout } else { &stderr };
+            let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
+            return Err(Error::failed(format!("{shown} failed: {}", shorten(&printable(&said), 600))));
+        }
+        Ok(stdout)
+    }
+
+    fn capture(&mut self) -> io::Result<Option<Finished>> {
+        // Unlike pipes, these need no reader meanwhile, and no wait for a daemon that inherits them.
+        let buffer = || memfd_create("output", MemfdFlags::CLOEXEC).map(File::from);
+        let (stdout, stderr) = (buffer()?, buffer()?);
+        let mut child = self.command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
+        if !Handle::open(child.id())?.ends_within(self.limit) {
+            let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
+            // One that is stuck in a driver dies only when the driver lets go.
+            std::thread::spawn(move || child.wait());
+            return Ok(None);
+        }
+        let text = |mut file: File| {
+            let mut bytes = Vec::new();
+            file.rewind()?;
+            file.read_to_end(&mut bytes)?;
+            io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
+        };
+        Ok(Some(Finished { success: child.wait()?.success(), stdout: text(stdout)?, stderr: text(stderr)? }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_carries_the_command_and_what_it_said() {
+        let failure = Program::new("sh").args(["-c", "echo no >&2; false"]).run().unwrap_err();
+        assert_eq!(failure.message, "`sh -c echo no >&2; false` failed: no");
+    }
+
+    #[test]
+    fn a_program_that_never_ends_is_given_up() {
+        let failure = Program::new("sleep").args(["infinity"]).within(Duration::ZERO).run().unwrap_err();
+        assert!(failure.message.contains("did not finish"), "{failure}");
+    }
+}

@@ -1,0 +1,56 @@
+//! What the rest of the program asks of the operating system.
+
+#![forbid(unsafe_code)]
+
+pub mod cgroups;
+pub mod command;
+pub mod journal;
+pub mod process;
+pub mod systemd;
+pub mod terminals;
+pub mod users;
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::error::{Error, Kind, Result};
+use crate::policy::time::Now;
+
+pub fn since_boot() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+}
+
+pub fn now() -> Now {
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    Now { since_boot: since_boot(), boot_id: boot_id.trim().to_owned(), utc: jiff::Timestamp::now() }
+}
+
+pub fn name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn require_root() -> Result<()> {
+    is_root()
+        .then_some(())
+        .ok_or_else(|| Error::new(Kind::NotAuthorized, "only root may do this").fix("run it again with sudo"))
+}
+
+/// Checks `done` until it holds or `limit` has passed, and returns whether it held.
+pub fn wait_until(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
+    let deadline = since_boot() + limit;
+    let mut pause = Duration::from_millis(1);
+    while !done() {
+        if since_boot() >= deadline {
+            return false;
+        }
+        std::thread::sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+    true
+}

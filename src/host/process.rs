@@ -1,0 +1,176 @@
+//! Processes, through `/proc` and pidfds.
+
+use std::collections::BTreeSet;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fs, io};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::error::{Error, Result};
+use crate::policy::inventory::Device;
+use crate::policy::records::ProcessId;
+use crate::policy::verdict::Caller;
+
+#[derive(Clone, Debug)]
+pub struct Process {
+    pub id: ProcessId,
+    pub parent: u32,
+    /// The real uid.
+    pub uid: u32,
+    /// Its owner's choice.
+    pub name: String,
+    /// In the v2 tree, with a leading slash.
+    pub cgroup: String,
+}
+
+fn read(pid: u32, file: &str) -> Option<String> {
+    fs::read(format!("/proc/{pid}/{file}")).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+}
+
+fn numbered(directory: &str) -> Vec<u32> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn pids() -> Vec<u32> {
+    numbered("/proc")
+}
+
+/// The name, the parent and the start time.
+fn parse_stat(stat: &str) -> Option<(&str, u32, u64)> {
+    // The name may hold anything, parentheses too, but the fields after it cannot.
+    let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
+    let mut fields = fields.split_whitespace();
+    Some((name, fields.nth(1)?.parse().ok()?, fields.nth(17)?.parse().ok()?))
+}
+
+pub fn is_running(id: ProcessId) -> bool {
+    read(id.pid, "stat").is_some_and(|stat| parse_stat(&stat).is_some_and(|(_, _, started)| started == id.started))
+}
+
+/// The processes of this name. A name proves nothing: check the uid and the executable.
+pub fn named(name: &str) -> impl Iterator<Item = Process> {
+    let has_name = move |&pid: &u32| read(pid, "comm").is_some_and(|comm| comm.trim_end() == name);
+    pids().into_iter().filter(has_name).filter_map(|pid| Process::read(pid).ok())
+}
+
+impl Process {
+    pub fn read(pid: u32) -> Result<Self> {
+        let read_all = || {
+            let stat = read(pid, "stat")?;
+            let (name, parent, started) = parse_stat(&stat)?;
+            let line =
+                |file, start| Some(read(pid, file)?.lines().find_map(|line| line.strip_prefix(start))?.to_owned());
+            Some(Self {
+                id: ProcessId { pid, started },
+                parent,
+                uid: line("status", "Uid:")?.split_whitespace().next()?.parse().ok()?,
+                name: name.to_owned(),
+                cgroup: line("cgroup", "0::").unwrap_or_default(),
+            })
+        };
+        read_all().ok_or_else(|| Error::invalid(format!("there is no process {pid}")))
+    }
+
+    pub fn caller(&self) -> Caller {
+        Caller { uid: self.uid, cgroup: self.cgroup.clone(), cgroup_ids: super::cgroups::ids(&self.cgroup) }
+    }
+
+    pub fn executable(&self) -> Option<PathBuf> {
+        let path = fs::read_link(format!("/proc/{}/exe", self.id.pid)).ok()?;
+        // After an upgrade the file of that name is the new one.
+        Some(path.to_str()?.trim_end_matches(" (deleted)").into())
+    }
+
+    pub fn arguments(&self) -> Vec<String> {
+        read(self.id.pid, "cmdline").unwrap_or_default().split_terminator('\0').map(str::to_owned).collect()
+    }
+
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let environment = read(self.id.pid, "environ")?;
+        environment.split('\0').find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    }
+
+    pub fn started_since_boot(&self) -> Duration {
+        Duration::from_millis(self.id.started * 1000 / rustix::param::clock_ticks_per_second())
+    }
+}
+
+/// The character devices that a process has open, under whatever names.
+pub fn open_devices(pid: u32) -> BTreeSet<Device> {
+    let mut directory = format!("/proc/{pid}/fd");
+    let mut descriptors = numbered(&directory);
+    if descriptors.is_empty() {
+        // Its first thread may have exited while others go on.
+        if let Some(thread) = numbered(&format!("/proc/{pid}/task")).into_iter().find(|&thread| thread != pid) {
+            directory = format!("/proc/{pid}/task/{thread}/fd");
+            descriptors = numbered(&directory);
+        }
+    }
+    let device = |descriptor| {
+        // Without DONT_SYNC, a file on a dead network mount would hang this.
+        let file = statx(CWD, format!("{directory}/{descriptor}"), AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
+        let is_device = FileType::from_raw_mode(file.stx_mode.into()) == FileType::CharacterDevice;
+        is_device.then_some(Device { major: file.stx_rdev_major, minor: file.stx_rdev_minor })
+    };
+    descriptors.into_iter().filter_map(device).collect()
+}
+
+/// A reference to one process that cannot come to mean another.
+pub struct Handle(OwnedFd);
+
+impl Handle {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(io::ErrorKind::InvalidInput)?;
+        Ok(Self(pidfd_open(pid, PidfdFlags::empty())?))
+    }
+
+    pub fn of(id: ProcessId) -> Option<Self> {
+        Self::open(id.pid).ok().filter(|_| is_running(id))
+    }
+
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        Ok(pidfd_send_signal(&self.0, signal)?)
+    }
+
+    pub fn ends_within(&self, limit: Duration) -> bool {
+        let deadline = super::since_boot().saturating_add(limit);
+        loop {
+            let left = deadline.saturating_sub(super::since_boot()).try_into().ok();
+            match poll(&mut [PollFd::new(&self.0, PollFlags::IN)], left.as_ref()) {
+                Err(rustix::io::Errno::INTR) => {}
+                ready => return ready == Ok(1),
+            }
+        }
+    }
+}
+
+/// Readable once the process has ended.
+impl AsFd for Handle {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_forge_the_fields_after_it() {
+        let stat = "7 (a) S 1 (\n) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 555 0";
+        assert_eq!(parse_stat(stat), Some(("a) S 1 (\n", 42, 555)));
+    }
+
+    #[test]
+    fn an_open_device_is_found_by_its_number() {
+        let full = Device { major: 1, minor: 7 };
+        assert!(!open_devices(std::process::id()).contains(&full));
+        let _open = fs::File::open("/dev/full").unwrap();
+        assert!(open_devices(std::process::id()).contains(&full));
+    }
+}

@@ -1,0 +1,105 @@
+//! A small world for unit tests: four GPUs whose minors are not in PCI order, the last in slices.
+
+use std::time::Duration;
+
+use proptest::test_runner::{Config as Runs, RngSeed};
+
+use super::cgroup::Pattern;
+use super::config::Config;
+use super::inventory::{DRM_MAJOR, Device, Gpu, Instance, Inventory, NVIDIA_MAJOR, PciAddress, Slice};
+use super::lending::{self, Request, Wanted};
+use super::records::{Account, Job, JobKey, Standing, Tree};
+use super::select::GpuList;
+use super::time::Now;
+use super::world::{Subuids, World};
+
+pub const ALICE: u32 = 1000;
+pub const BOB: u32 = 1001;
+pub const HOUR: Duration = Duration::from_secs(3600);
+pub const CAPS_MAJOR: u32 = 240;
+pub const SLURM_TREE: &str = "system.slice/slurmstepd.scope";
+
+pub fn seeded() -> Runs {
+    Runs { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Runs::default() }
+}
+
+pub fn account(uid: u32) -> Account {
+    let name = match uid {
+        0 => "root",
+        ALICE => "alice",
+        _ => "bob",
+    };
+    Account { uid, name: name.to_owned() }
+}
+
+pub fn inventory() -> Inventory {
+    let gpu = |(index, minor): (u32, u32)| Gpu {
+        pci: PciAddress::parse(&format!("0000:{:x}:00.0", 0x3b + index)).unwrap(),
+        uuid: Some(format!("GPU-7c1e{index}000-0000-4000-8000-000000000000")),
+        model: "NVIDIA A100-SXM4-80GB".to_owned(),
+        device: Device { major: NVIDIA_MAJOR, minor },
+        drm: [1 + index, 128 + index].map(|minor| Device { major: DRM_MAJOR, minor }).to_vec(),
+        slices: Vec::new(),
+    };
+    let slice = |gi, uuid: &str| Slice {
+        instance: Instance { gi, ci: 0 },
+        uuid: Some(uuid.to_owned()),
+        caps: [138 + 9 * gi, 139 + 9 * gi].map(|minor| Device { major: CAPS_MAJOR, minor }),
+    };
+    let mut gpus: Vec<Gpu> = (0..).zip([2, 3, 0, 1]).map(gpu).collect();
+    gpus[3].slices = vec![slice(1, "MIG-aaaa"), slice(2, "MIG-bbbb")];
+    Inventory { gpus, caps_major: Some(CAPS_MAJOR) }
+}
+
+pub fn world(config: &str) -> World {
+    let slurm = Tree {
+        title: "Slurm".to_owned(),
+        queue_command: "srun --gres=gpu:1 --pty bash".to_owned(),
+        cgroup: Pattern::parse(SLURM_TREE).ok(),
+        exempt_uid: 0,
+        left_to_scheduler: None,
+    };
+    World {
+        now: Now { since_boot: HOUR, boot_id: "first".to_owned(), utc: "2031-03-04T12:00:00Z".parse().unwrap() },
+        config: Config::parse(config, &["slurm"]).unwrap(),
+        standing: Standing {
+            users: [ALICE, BOB].map(account).map(|user| (user.name.clone(), user)).into(),
+            groups: [("lab".to_owned(), [account(BOB)].into())].into(),
+            trees: [("slurm".to_owned(), slurm)].into(),
+            ..Standing::default()
+        },
+        inventory: inventory(),
+        subuids: vec![Subuids { owner: "alice".to_owned(), range: 100_000..=165_535 }],
+        grants: Vec::new(),
+        jobs: Vec::new(),
+    }
+}
+
+pub fn request(uid: u32, gpus: &str) -> Request {
+    Request {
+        user: account(uid),
+        wanted: Wanted::These(GpuList::parse(gpus).unwrap()),
+        length: HOUR,
+        by: account(0),
+        reason: String::new(),
+        force: false,
+    }
+}
+
+/// Grants `gpus` for an hour.
+pub fn lend(world: &mut World, uid: u32, gpus: &str) {
+    let id = world.grants.len() as u64 + 1;
+    world.grants.push(lending::grant(&request(uid, gpus), id, world).unwrap());
+}
+
+/// Starts a Slurm job, and returns the cgroup of a task in it.
+pub fn start(world: &mut World, id: &str, uid: u32, gpus: &str) -> String {
+    let units = GpuList::parse(gpus).unwrap().resolve(&world.inventory).unwrap();
+    let cgroup = format!("/{SLURM_TREE}/job_{id}");
+    world.jobs.push(Job {
+        cgroups: vec![Pattern::parse(&cgroup).unwrap()],
+        gpus: units.into_iter().map(|unit| world.inventory.id(unit)).collect(),
+        ..Job::new(JobKey::new("slurm", id), "Slurm", account(uid), world.now.since_boot)
+    });
+    format!("{cgroup}/step_0/user/task_0")
+}

@@ -1,0 +1,239 @@
+//! The GPUs of this host, and the different numbers that they go by.
+
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+pub const NVIDIA_MAJOR: u32 = 195;
+pub const LAST_GPU_MINOR: u32 = 247;
+pub const MODESET: Device = Device { major: NVIDIA_MAJOR, minor: 254 };
+pub const DRM_MAJOR: u32 = 226;
+
+/// A character device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Device {
+    pub major: u32,
+    pub minor: u32,
+}
+
+/// A GPU's position in PCI order: the index that nvidia-smi shows to root. It is not the minor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Index(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PciAddress {
+    domain: u32,
+    bus: u8,
+    slot: u8,
+    function: u8,
+}
+
+impl PciAddress {
+    /// Reads the kernel's `0000:3b:00.0`, NVML's `00000000:3B:00.0` and lspci's `3b:00.0`.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (rest, function) = text.rsplit_once('.')?;
+        let (rest, slot) = rest.rsplit_once(':')?;
+        let (domain, bus) = rest.rsplit_once(':').unwrap_or(("0", rest));
+        let byte = |digits| u8::from_str_radix(digits, 16).ok();
+        Some(Self {
+            domain: u32::from_str_radix(domain, 16).ok()?,
+            bus: byte(bus)?,
+            slot: byte(slot)?,
+            function: byte(function)?,
+        })
+    }
+}
+
+impl Display for PciAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { domain, bus, slot, function } = self;
+        write!(f, "{domain:04x}:{bus:02x}:{slot:02x}.{function:x}")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Gpu {
+    pub pci: PciAddress,
+    /// Absent until the driver has read it from the card.
+    pub uuid: Option<String>,
+    pub model: String,
+    /// The node that stands for the GPU: `/dev/nvidiaN`, or an AMD GPU's render node.
+    pub device: Device,
+    /// Its card and render nodes.
+    pub drm: Vec<Device>,
+    pub slices: Vec<Slice>,
+}
+
+impl Gpu {
+    pub fn node(&self) -> String {
+        match self.device.major {
+            NVIDIA_MAJOR => format!("/dev/nvidia{}", self.device.minor),
+            _ => format!("/dev/dri/renderD{}", self.device.minor),
+        }
+    }
+
+    /// What records call it: its UUID, or its PCI address while it has none.
+    pub fn name(&self) -> String {
+        self.uuid.clone().unwrap_or_else(|| self.pci.to_string())
+    }
+
+    fn is_named(&self, name: &str) -> bool {
+        self.uuid.as_deref() == Some(name) || PciAddress::parse(name) == Some(self.pci)
+    }
+}
+
+/// A MIG slice's GPU instance and compute instance.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Instance {
+    pub gi: u32,
+    pub ci: u32,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Slice {
+    pub instance: Instance,
+    /// Only NVML knows it.
+    pub uuid: Option<String>,
+    /// The capability nodes of its GPU instance and its compute instance.
+    pub caps: [Device; 2],
+}
+
+/// Something that can be held, in one inventory: a whole GPU or a slice of one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Unit {
+    pub gpu: Index,
+    pub slice: Option<Instance>,
+}
+
+impl Unit {
+    pub fn whole(gpu: Index) -> Self {
+        Self { gpu, slice: None }
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.gpu == other.gpu && (self.slice == other.slice || self.slice.is_none() || other.slice.is_none())
+    }
+}
+
+/// `2`, or `2/1.0` for a slice.
+impl Display for Unit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.gpu.0)?;
+        self.slice.map_or(Ok(()), |Instance { gi, ci }| write!(f, "/{gi}.{ci}"))
+    }
+}
+
+/// A unit as records store it, which outlasts the driver's numbering.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuId {
+    pub gpu: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice: Option<Instance>,
+    /// If set, a later slice in the same place is not this one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice_uuid: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Inventory {
+    /// NVIDIA's in PCI order, then any others.
+    pub gpus: Vec<Gpu>,
+    /// The major of the MIG capability nodes, which changes when the driver reloads.
+    pub caps_major: Option<u32>,
+}
+
+impl Inventory {
+    pub fn gpu(&self, unit: Unit) -> &Gpu {
+        &self.gpus[unit.gpu.0]
+    }
+
+    pub fn slice(&self, unit: Unit) -> Option<&Slice> {
+        self.gpu(unit).slices.iter().find(|slice| Some(slice.instance) == unit.slice)
+    }
+
+    pub fn whole_gpus(&self) -> impl Iterator<Item = Unit> + use<> {
+        (0..self.gpus.len()).map(|index| Unit::whole(Index(index)))
+    }
+
+    /// Each GPU, followed by its slices.
+    pub fn units(&self) -> impl Iterator<Item = Unit> {
+        self.whole_gpus().flat_map(|whole| {
+            let slices = self.gpu(whole).slices.iter();
+            std::iter::once(whole).chain(slices.map(move |slice| Unit { slice: Some(slice.instance), ..whole }))
+        })
+    }
+
+    /// The id for a job's record. A running job keeps its slice in place, so this needs no NVML.
+    pub fn id(&self, unit: Unit) -> GpuId {
+        GpuId { gpu: self.gpu(unit).name(), slice: unit.slice, slice_uuid: None }
+    }
+
+    /// The id for a record that may outlast a repartitioning.
+    pub fn lasting_id(&self, unit: Unit) -> GpuId {
+        GpuId { slice_uuid: self.slice(unit).and_then(|slice| slice.uuid.clone()), ..self.id(unit) }
+    }
+
+    pub fn resolve(&self, id: &GpuId) -> Option<Unit> {
+        let gpu = Index(self.gpus.iter().position(|gpu| gpu.is_named(&id.gpu))?);
+        let unit = Unit { gpu, slice: id.slice };
+        if id.slice.is_none() {
+            return Some(unit);
+        }
+        let slice = self.slice(unit)?;
+        (id.slice_uuid.is_none() || id.slice_uuid == slice.uuid).then_some(unit)
+    }
+
+    /// Those of `ids` that are present.
+    pub fn resolve_all(&self, ids: &[GpuId]) -> Vec<Unit> {
+        ids.iter().filter_map(|id| self.resolve(id)).collect()
+    }
+
+    /// The narrowest unit that a device node belongs to. A GPU instance's capability is shared by
+    /// its slices, and so belongs to none.
+    pub fn owner_of(&self, device: Device) -> Option<Unit> {
+        self.units().find(|&unit| match self.slice(unit) {
+            Some(slice) => slice.caps[1] == device,
+            None => self.gpu(unit).device == device || self.gpu(unit).drm.contains(&device),
+        })
+    }
+
+    /// The nodes that it takes to use a unit.
+    pub fn devices(&self, unit: Unit) -> Vec<Device> {
+        let caps = self.slice(unit).into_iter().flat_map(|slice| slice.caps);
+        std::iter::once(self.gpu(unit).device).chain(caps).collect()
+    }
+
+    /// The path of the node that sets a unit apart from the others.
+    pub fn own_node(&self, unit: Unit) -> String {
+        self.slice(unit)
+            .map_or(self.gpu(unit).node(), |slice| format!("/dev/nvidia-caps/nvidia-cap{}", slice.caps[1].minor))
+    }
+
+    /// What `CUDA_VISIBLE_DEVICES` calls a unit.
+    pub fn uuid(&self, unit: Unit) -> Option<String> {
+        let parent = self.gpu(unit).uuid.clone();
+        match self.slice(unit) {
+            None => parent,
+            Some(Slice { uuid: Some(uuid), .. }) => Some(uuid.clone()),
+            Some(Slice { instance: Instance { gi, ci }, .. }) => Some(format!("MIG-{}/{gi}/{ci}", parent?)),
+        }
+    }
+
+    /// `CUDA_VISIBLE_DEVICES` for `chosen`, in a process that can open just `open`. CUDA numbers
+    /// only the GPUs that it can open, so a GPU with no UUID yet is named by its place among those.
+    pub fn visible_devices(&self, chosen: &[Unit], open: &[Unit]) -> String {
+        let uuids: Option<Vec<String>> = chosen.iter().map(|&unit| self.uuid(unit)).collect();
+        uuids.map_or_else(|| Self::ordinals(chosen, open), |uuids| uuids.join(","))
+    }
+
+    /// The places of `chosen` among `open`, in PCI order.
+    pub fn ordinals(chosen: &[Unit], open: &[Unit]) -> String {
+        let ordinal = |unit: &Unit| open.iter().filter(|other| *other < unit).count().to_string();
+        chosen.iter().map(ordinal).collect::<Vec<_>>().join(",")
+    }
+
+    /// `GPU 2 (/dev/nvidia0)`
+    pub fn describe(&self, unit: Unit) -> String {
+        format!("GPU {unit} ({})", self.gpu(unit).node())
+    }
+}

@@ -1,0 +1,18 @@
+//! Who may open what. Nothing here does I/O or reads a clock.
+
+#![forbid(unsafe_code)]
+
+pub mod cgroup;
+pub mod config;
+pub mod inventory;
+pub mod lending;
+pub mod records;
+pub mod rights;
+pub mod rules;
+pub mod select;
+pub mod time;
+pub mod verdict;
+pub mod world;
+
+#[cfg(test)]
+pub mod fixtures;

@@ -1,0 +1,233 @@
+//! The wanted contents of the kernel's maps, as a function of the world.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::cgroup::Pattern;
+use super::config::Mode;
+use super::inventory::{Device, Inventory, Unit};
+use super::records::{Account, Job, JobKey};
+use super::rights::Right;
+use super::world::World;
+use crate::error::{Error, Kind, Result};
+
+/// The sizes of the maps in `ebpf/filter.c`.
+const MAX_CGROUP_RULES: usize = 32_768;
+const MAX_UID_ENTRIES: usize = 131_072;
+
+/// Where a rule comes from. The kernel does not need it; people do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Job(JobKey),
+    /// A scheduler's tree, outside any job with a rule.
+    Tree(String),
+    /// A tree left to its scheduler.
+    LeftTo(String),
+    /// The `[[access]]` rule at this line of the config.
+    Access(usize),
+    Grant(u64),
+    /// A job whose GPUs its owner's logins share.
+    SharedJob(JobKey),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CgroupRule {
+    pub pattern: Pattern,
+    pub rights: BTreeSet<Right>,
+    /// If set, root and this uid may open everything. For a bound rule that holds only where the
+    /// cgroup has been replaced.
+    pub exempt_uid: Option<u32>,
+    pub bound_to: Option<u64>,
+    pub source: Source,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UidEntry {
+    /// Since boot.
+    pub deadline: Duration,
+    pub source: Source,
+}
+
+/// The uids that share their first `bits` bits with `first`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UidBlock {
+    pub bits: u32,
+    pub first: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Rules {
+    pub audit: bool,
+    pub first_regular_uid: u32,
+    pub caps_major: Option<u32>,
+    /// DRM and capability nodes, each with the right to its whole GPU.
+    pub devices: BTreeMap<Device, Right>,
+    /// By the key of their pattern.
+    pub cgroups: BTreeMap<Vec<u8>, CgroupRule>,
+    pub uids: BTreeMap<(u32, Right), UidEntry>,
+    /// Subordinate uids, each with its owner.
+    pub subuids: BTreeMap<UidBlock, u32>,
+}
+
+impl Rules {
+    pub fn of(world: &World) -> Self {
+        let mut rules = Self {
+            audit: world.config.mode == Mode::Audit,
+            first_regular_uid: world.first_regular_uid(),
+            caps_major: world.inventory.caps_major,
+            ..Self::default()
+        };
+        for gpu in &world.inventory.gpus {
+            let nodes = gpu.drm.iter().chain(gpu.slices.iter().flat_map(|slice| &slice.caps));
+            rules.devices.extend(nodes.map(|&node| (node, Right::whole(gpu.device))));
+        }
+        rules.add_cgroups(world);
+        rules.add_users(world);
+        rules
+    }
+
+    /// Refuses what the maps could not hold, so that the record that causes it is never stored.
+    pub fn check_size(&self) -> Result<()> {
+        let uids = self.uids.len().max(self.subuids.len());
+        for (count, limit, what) in
+            [(self.cgroups.len(), MAX_CGROUP_RULES, "cgroup rules"), (uids, MAX_UID_ENTRIES, "user entries")]
+        {
+            // Older kernels cannot replace an entry of a full trie.
+            if count >= limit {
+                let message = format!("the filter holds fewer than {limit} {what}, and this needs {count}");
+                return Err(Error::new(Kind::LimitExceeded, message)
+                    .fix("end some jobs or grants, or narrow an [[access]] rule"));
+            }
+        }
+        Ok(())
+    }
+
+    fn add_cgroups(&mut self, world: &World) {
+        let inventory = &world.inventory;
+        for access in &world.config.access {
+            for pattern in access.cgroups.iter().filter(|pattern| tree_around(world, pattern).is_none()) {
+                let rule = CgroupRule::new(pattern, Source::Access(access.line));
+                let rule = self.cgroups.entry(pattern.key()).or_insert(rule);
+                rule.rights.extend(rights(&world.access_units(access), inventory));
+            }
+        }
+        for (name, tree) in &world.standing.trees {
+            let Some(pattern) = &tree.cgroup else { continue };
+            let mut rule = CgroupRule::new(pattern, Source::Tree(name.clone()));
+            rule.exempt_uid = Some(tree.exempt_uid);
+            if let Some(managed) = &tree.left_to_scheduler {
+                rule.rights = rights(&inventory.resolve_all(managed), inventory);
+                rule.source = Source::LeftTo(name.clone());
+            }
+            self.cgroups.insert(pattern.key(), rule);
+        }
+        let jobs = world.jobs.iter().flat_map(|job| CgroupRule::of_job(job, world));
+        self.cgroups.extend(jobs.map(|rule| (rule.pattern.key(), rule)));
+    }
+
+    fn add_users(&mut self, world: &World) {
+        let inventory = &world.inventory;
+        let mut holders = BTreeSet::new();
+        let mut allow = |user: &Account, units: &[Unit], deadline, source: Source| {
+            holders.insert(user.clone());
+            for right in rights(units, inventory) {
+                if self.uids.get(&(user.uid, right)).is_none_or(|other| other.deadline < deadline) {
+                    self.uids.insert((user.uid, right), UidEntry { deadline, source: source.clone() });
+                }
+            }
+        };
+        for access in &world.config.access {
+            let units = world.access_units(access);
+            for user in world.access_accounts(access) {
+                allow(user, &units, Duration::MAX, Source::Access(access.line));
+            }
+        }
+        for grant in world.live_grants() {
+            let mut units = inventory.resolve_all(&grant.gpus);
+            units.retain(|&unit| world.suspended_by(grant, unit).is_none());
+            let deadline = world.now.since_boot.saturating_add(grant.end.left(&world.now));
+            allow(&grant.user, &units, deadline, Source::Grant(grant.id));
+        }
+        for job in world.jobs.iter().filter(|_| world.config.share_job_gpus) {
+            allow(&job.user, &inventory.resolve_all(&job.gpus), Duration::MAX, Source::SharedJob(job.key.clone()));
+        }
+        let uid_of: BTreeMap<String, u32> =
+            holders.into_iter().flat_map(|user| [(user.uid.to_string(), user.uid), (user.name, user.uid)]).collect();
+        for subuids in &world.subuids {
+            if let Some(&owner) = uid_of.get(&subuids.owner) {
+                self.subuids.extend(UidBlock::covering(&subuids.range).into_iter().map(|block| (block, owner)));
+            }
+        }
+    }
+}
+
+fn rights(units: &[Unit], inventory: &Inventory) -> BTreeSet<Right> {
+    units.iter().flat_map(|&unit| Right::of(unit, inventory)).collect()
+}
+
+/// The name of the scheduler in whose tree `pattern` lies.
+pub fn tree_around<'a>(world: &'a World, pattern: &Pattern) -> Option<&'a str> {
+    let mut trees = world.standing.trees.iter();
+    trees.find(|(_, tree)| tree.cgroup.as_ref().is_some_and(|top| top.contains(pattern))).map(|(name, _)| name.as_str())
+}
+
+impl CgroupRule {
+    fn new(pattern: &Pattern, source: Source) -> Self {
+        Self { pattern: pattern.clone(), rights: BTreeSet::new(), exempt_uid: None, bound_to: None, source }
+    }
+
+    /// One for each of the job's paths, or none where its scheduler does the enforcing.
+    pub fn of_job(job: &Job, world: &World) -> Vec<Self> {
+        let tree = world.standing.trees.get(&job.key.scheduler);
+        if tree.is_some_and(|tree| tree.left_to_scheduler.is_some()) {
+            return Vec::new();
+        }
+        let rule = |pattern| Self {
+            rights: rights(&world.inventory.resolve_all(&job.gpus), &world.inventory),
+            exempt_uid: job.cgroup_id.map(|_| tree.map_or(0, |tree| tree.exempt_uid)),
+            bound_to: job.cgroup_id,
+            ..Self::new(pattern, Source::Job(job.key.clone()))
+        };
+        job.cgroups.iter().map(rule).collect()
+    }
+}
+
+impl UidBlock {
+    /// The fewest aligned blocks that make up `range`.
+    fn covering(range: &std::ops::RangeInclusive<u32>) -> Vec<Self> {
+        let (mut first, end) = (u64::from(*range.start()), u64::from(*range.end()) + 1);
+        let mut blocks = Vec::new();
+        while first < end {
+            let spare = first.trailing_zeros().min((end - first).ilog2());
+            blocks.push(Self { bits: 32 - spare, first: first as u32 });
+            first += 1 << spare;
+        }
+        blocks
+    }
+
+    pub fn contains(self, uid: u32) -> bool {
+        (uid ^ self.first).leading_zeros() >= self.bits
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::policy::fixtures::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn blocks_cover_a_range_of_uids_and_nothing_else(first: u32, count in 0..200_000u32, near in -3..3i64) {
+            let range = first..=first.saturating_add(count);
+            let blocks = UidBlock::covering(&range);
+            for edge in [*range.start(), *range.end(), first.saturating_add(count / 2)] {
+                let uid = (i64::from(edge) + near).clamp(0, u32::MAX.into()) as u32;
+                prop_assert_eq!(blocks.iter().any(|block| block.contains(uid)), range.contains(&uid));
+            }
+        }
+    }
+}

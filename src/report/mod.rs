@@ -1,0 +1,139 @@
+//! What the gate knows, in the shapes that `--json` and D-Bus give it.
+//!
+//! These fields are a public interface: add to them, and never rename or remove one.
+
+#![forbid(unsafe_code)]
+
+pub mod advice;
+pub mod check;
+pub mod denials;
+pub mod metrics;
+pub mod probe;
+pub mod status;
+pub mod why;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::host::cgroups;
+use crate::policy::inventory::{GpuId, Index, Instance, Inventory, Unit};
+use crate::policy::records::{Grant, Job};
+use crate::policy::world::World;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GpuView {
+    /// Absent, like `node`, for a GPU that the driver does not show.
+    pub index: Option<Index>,
+    pub node: Option<String>,
+    pub uuid: Option<String>,
+    pub pci: Option<String>,
+    /// Present for a MIG slice.
+    pub slice: Option<Instance>,
+}
+
+impl GpuView {
+    pub fn of(unit: Unit, inventory: &Inventory) -> Self {
+        let gpu = inventory.gpu(unit);
+        Self {
+            index: Some(unit.gpu),
+            node: Some(gpu.node()),
+            uuid: inventory.uuid(unit),
+            pci: Some(gpu.pci.to_string()),
+            slice: unit.slice,
+        }
+    }
+
+    fn of_id(id: &GpuId, inventory: &Inventory) -> Self {
+        let missing = || {
+            let name = id.slice_uuid.clone().unwrap_or_else(|| id.gpu.clone());
+            let (uuid, pci) = if name.contains(':') { (None, Some(name)) } else { (Some(name), None) };
+            Self { index: None, node: None, uuid, pci, slice: id.slice }
+        };
+        inventory.resolve(id).map_or_else(missing, |unit| Self::of(unit, inventory))
+    }
+
+    /// `2`, `2/1.0`, or the name of one that is missing.
+    pub fn label(&self) -> String {
+        match self.index {
+            Some(gpu) => Unit { gpu, slice: self.slice }.to_string(),
+            None => format!("{} (missing)", self.uuid.as_ref().or(self.pci.as_ref()).map_or("", String::as_str)),
+        }
+    }
+}
+
+fn whole_seconds(time: Timestamp) -> Timestamp {
+    Timestamp::from_second(time.as_second()).unwrap_or(time)
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GrantView {
+    pub id: u64,
+    pub user: String,
+    pub uid: u32,
+    pub gpus: Vec<GpuView>,
+    /// Those of `gpus` that a job has taken for now.
+    pub suspended: Vec<GpuView>,
+    pub until: Timestamp,
+    pub seconds_left: u64,
+    pub granted_by: String,
+    pub granted_at: Timestamp,
+    pub reason: String,
+    /// The id of the job that holds its GPUs in the queue.
+    pub placeholder_job: Option<String>,
+}
+
+impl GrantView {
+    pub fn of(grant: &Grant, world: &World) -> Self {
+        let inventory = &world.inventory;
+        let suspended =
+            inventory.resolve_all(&grant.gpus).into_iter().filter(|&unit| world.suspended_by(grant, unit).is_some());
+        Self {
+            id: grant.id,
+            user: grant.user.name.clone(),
+            uid: grant.user.uid,
+            gpus: grant.gpus.iter().map(|id| GpuView::of_id(id, inventory)).collect(),
+            suspended: suspended.map(|unit| GpuView::of(unit, inventory)).collect(),
+            until: whole_seconds(grant.end.on_the_wall(&world.now)),
+            seconds_left: grant.end.seconds_left(&world.now),
+            granted_by: grant.granted_by.name.clone(),
+            granted_at: whole_seconds(grant.granted_at),
+            reason: grant.reason.clone(),
+            placeholder_job: grant.placeholder.as_ref().map(|job| job.id.clone()),
+        }
+    }
+
+    pub fn all(world: &World) -> Vec<Self> {
+        world.live_grants().map(|grant| Self::of(grant, world)).collect()
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobView {
+    pub scheduler: String,
+    pub id: String,
+    pub user: String,
+    pub uid: u32,
+    /// Absent on a hybrid cgroup host.
+    pub cgroup: Option<String>,
+    pub gpus: Vec<GpuView>,
+    pub seconds_running: u64,
+}
+
+impl JobView {
+    pub fn of(job: &Job, world: &World) -> Self {
+        let cgroup = job.cgroups.iter().find(|cgroup| cgroups::exists(cgroup.as_str())).or(job.cgroups.first());
+        Self {
+            scheduler: job.key.scheduler.clone(),
+            id: job.key.id.clone(),
+            user: job.user.name.clone(),
+            uid: job.user.uid,
+            cgroup: cgroup.map(ToString::to_string),
+            gpus: job.gpus.iter().map(|id| GpuView::of_id(id, &world.inventory)).collect(),
+            seconds_running: world.now.since_boot.saturating_sub(job.started).as_secs(),
+        }
+    }
+
+    pub fn all(world: &World) -> Vec<Self> {
+        world.jobs.iter().map(|job| Self::of(job, world)).collect()
+    }
+}

@@ -1,0 +1,50 @@
+//! Really opening each GPU, from wherever `check` has put this process.
+
+use std::fs::OpenOptions;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::gate;
+use crate::host::process::Process;
+use crate::policy::inventory::Unit;
+use crate::policy::rules::Rules;
+
+/// GPUs are named as `CUDA_VISIBLE_DEVICES` names them.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Probe {
+    pub opened: Vec<String>,
+    /// With EPERM, which is how a device filter refuses.
+    pub refused: Vec<String>,
+    /// What the rules allow here.
+    pub allowed: Vec<String>,
+    /// The GPUs of the job that this process is in, if it has a record.
+    pub allocated: Option<Vec<String>>,
+    pub visible: Option<String>,
+}
+
+impl Probe {
+    pub fn run() -> Result<Self> {
+        let world = gate::look();
+        let (inventory, rules) = (&world.inventory, Rules::of(&world));
+        let caller = Process::read(std::process::id())?.caller();
+        let name = |unit: Unit| inventory.uuid(unit).unwrap_or_else(|| unit.to_string());
+        let mut probe = Self { visible: std::env::var("CUDA_VISIBLE_DEVICES").ok(), ..Self::default() };
+        // A partitioned GPU is used through its slices.
+        for unit in inventory.units().filter(|&unit| unit.slice.is_some() || inventory.gpu(unit).slices.is_empty()) {
+            match OpenOptions::new().read(true).open(inventory.own_node(unit)) {
+                Ok(_) => probe.opened.push(name(unit)),
+                Err(error) if error.raw_os_error() == Some(libc::EPERM) => probe.refused.push(name(unit)),
+                Err(_) => {}
+            }
+            probe
+                .allowed
+                .extend(rules.decide_unit(&caller, unit, inventory, world.now.since_boot).allowed.then(|| name(unit)));
+        }
+        let by_cgroup = world.jobs.iter().rfind(|job| job.cgroups.iter().any(|cgroup| cgroup.matches(&caller.cgroup)));
+        // On a hybrid host jobs have no cgroup here, and the newest is the trial.
+        let job = by_cgroup.or(world.jobs.last().filter(|job| job.cgroups.is_empty()));
+        probe.allocated = job.map(|job| inventory.resolve_all(&job.gpus).into_iter().map(name).collect());
+        Ok(probe)
+    }
+}

@@ -1,0 +1,148 @@
+//! What one process may open, by which rule, and what its owner can do about it.
+
+use serde::Serialize;
+
+use super::GpuView;
+use super::advice::{access_rule, is_service, ways_to_a_gpu};
+use super::status::State;
+use crate::gate::grants::term_of;
+use crate::gate::standing::CONFIG;
+use crate::host::process::Process;
+use crate::policy::cgroup::unit_path;
+use crate::policy::inventory::Unit;
+use crate::policy::records::{Account, JobKey};
+use crate::policy::rules::{Rules, Source};
+use crate::policy::verdict::{Caller, Reason, Verdict};
+use crate::policy::world::World;
+
+#[derive(Debug, Serialize)]
+pub struct Why {
+    pub pid: u32,
+    pub program: String,
+    pub user: String,
+    pub uid: u32,
+    pub cgroup: String,
+    pub state: State,
+    pub gpus: Vec<Answer>,
+    pub advice: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Answer {
+    #[serde(flatten)]
+    pub gpu: GpuView,
+    /// What the rules say.
+    pub allowed: bool,
+    /// What the filter does, which differs while it is not enforcing.
+    pub opens: bool,
+    /// `job`, `scheduler_tree`, `left_to_scheduler`, `access`, `grant`, `shared_job`, `system_user` or `default`.
+    pub rule: &'static str,
+    pub explanation: String,
+}
+
+impl Why {
+    pub fn of(process: &Process, user: &Account, state: State, world: &World) -> Self {
+        let (caller, rules) = (process.caller(), Rules::of(world));
+        let answer = |unit| {
+            let verdict = rules.decide_unit(&caller, unit, &world.inventory, world.now.since_boot);
+            let (rule, explanation) = explain(&verdict, &caller, unit, world);
+            let allowed = verdict.allowed;
+            Answer {
+                gpu: GpuView::of(unit, &world.inventory),
+                allowed,
+                opens: allowed || state != State::Enforcing,
+                rule,
+                explanation,
+            }
+        };
+        let gpus: Vec<Answer> = world.inventory.units().map(answer).collect();
+        Self {
+            pid: process.id.pid,
+            program: process.name.clone(),
+            user: user.name.clone(),
+            uid: user.uid,
+            cgroup: process.cgroup.clone(),
+            state,
+            advice: if gpus.iter().all(|answer| answer.allowed) {
+                Vec::new()
+            } else {
+                advise(&caller, user, &rules, world)
+            },
+            gpus,
+        }
+    }
+}
+
+fn explain(verdict: &Verdict, caller: &Caller, unit: Unit, world: &World) -> (&'static str, String) {
+    let job = |key: &JobKey| world.job(key).map(ToString::to_string).unwrap_or_default();
+    let title = |name: &String| world.standing.trees.get(name).map_or(name.clone(), |tree| tree.title.clone());
+    let not = if verdict.allowed { "" } else { "not " };
+    match &verdict.reason {
+        Reason::Rule(Source::Job(key)) => ("job", format!("{not}allocated to {}", job(key))),
+        Reason::Rule(Source::Tree(name)) => {
+            ("scheduler_tree", format!("in {}'s cgroups, but in no job that was given GPUs", title(name)))
+        }
+        Reason::Rule(Source::LeftTo(name)) if verdict.allowed => {
+            ("left_to_scheduler", format!("left to {}, whose own filter decides", title(name)))
+        }
+        Reason::Rule(Source::LeftTo(name)) => ("left_to_scheduler", format!("not one that {} manages", title(name))),
+        Reason::Rule(Source::Access(line)) => {
+            ("access", format!("{not}named by the [[access]] rule at line {line} of the config"))
+        }
+        Reason::Rule(Source::Grant(id)) => {
+            let term = world.grants.iter().find(|grant| grant.id == *id).map(|grant| term_of(grant, world));
+            ("grant", format!("grant {id}, {}", term.unwrap_or_default()))
+        }
+        Reason::Rule(Source::SharedJob(key)) => ("shared_job", format!("shared from {}", job(key))),
+        Reason::SystemUser | Reason::NotGated => {
+            ("system_user", "root and system accounts may open every GPU".to_owned())
+        }
+        Reason::NoRule => {
+            let mut own = world.grants_on(unit).filter(|grant| grant.user.uid == caller.uid);
+            let suspended = own.find_map(|grant| {
+                Some(format!("grant {} is suspended while {} runs", grant.id, world.suspended_by(grant, unit)?))
+            });
+            (
+                "default",
+                suspended.unwrap_or_else(|| "outside a job, a GPU needs a grant or an [[access]] rule".to_owned()),
+            )
+        }
+    }
+}
+
+fn advise(caller: &Caller, user: &Account, rules: &Rules, world: &World) -> Vec<String> {
+    match rules.cgroup_rule(&caller.cgroup).map(|rule| &rule.source) {
+        Some(Source::Job(_) | Source::LeftTo(_)) => {
+            let example = ways_to_a_gpu(world).into_iter().filter(|_| !world.standing.trees.is_empty());
+            ["a job has exactly the GPUs that it asked for, whatever its owner was granted".to_owned()]
+                .into_iter()
+                .chain(example)
+                .collect()
+        }
+        Some(Source::Tree(_)) => {
+            vec!["the scheduler's hook has not run for this job; ask an admin to run `gpu-gate check`".to_owned()]
+        }
+        Some(_) => vec![format!("an admin can change that rule in {CONFIG}")],
+        None if is_service(&caller.cgroup) => {
+            vec![format!(
+                "an admin can add this to {CONFIG}:\n{}",
+                access_rule("", &unit_path(&caller.cgroup), &Default::default())
+            )]
+        }
+        None => {
+            let mut advice = ways_to_a_gpu(world);
+            if !world.standing.trees.is_empty() {
+                advice.push(format!("or ask an admin for a loan: gpu-gate grant {user} --count 1 --for 2h"));
+            }
+            if let Some(job) = world.jobs.iter().find(|job| job.user.uid == caller.uid && !job.gpus.is_empty()) {
+                advice.push(format!(
+                    "{job} has GPUs, but this process is outside it; start your program from within the job"
+                ));
+                if caller.cgroup.contains("podman") || caller.cgroup.contains("libpod") {
+                    advice.push("podman leaves a job's cgroup unless it is run as `podman --cgroup-manager=cgroupfs run --cgroups=disabled`".to_owned());
+                }
+            }
+            advice
+        }
+    }
+}

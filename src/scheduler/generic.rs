@@ -1,0 +1,66 @@
+//! Any other scheduler, through `gpu-gate job start` and `job end`.
+
+use std::os::unix::fs::MetadataExt;
+
+use crate::error::{Error, Result};
+use crate::gate;
+use crate::host::{self, cgroups, users};
+use crate::policy::cgroup::Pattern;
+use crate::policy::records::{Job, JobKey};
+use crate::policy::rules::tree_around;
+use crate::policy::select::GpuList;
+use crate::text::quoted;
+
+pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {
+    let is_word = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
+    if !(1..=32).contains(&scheduler.len()) || !scheduler.chars().all(is_word) {
+        return Err(Error::invalid(format!("{} cannot name a scheduler", quoted(scheduler)))
+            .fix("use up to 32 letters, digits, - and _"));
+    }
+    if !(1..=64).contains(&id.len()) || id.contains(char::is_control) {
+        return Err(
+            Error::invalid(format!("{} cannot be a job's id", quoted(id))).fix("use 1 to 64 printable characters")
+        );
+    }
+    Ok(JobKey::new(&scheduler.to_ascii_lowercase(), id))
+}
+
+pub fn start(key: JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<Job> {
+    let (user, cgroup, gpus) = (users::require(user)?, job_cgroup(cgroup)?, GpuList::parse(gpus)?);
+    let title = super::named(&key.scheduler).map_or(key.scheduler.as_str(), |known| known.title()).to_owned();
+    crate::gpu::nvml::learn_names(&gate::surroundings().inventory);
+    gate::jobs::start_with(|world| {
+        let refuse =
+            |why: String| Error::invalid(format!("the cgroup {cgroup} {why}")).fix("give each job a cgroup of its own");
+        let overlaps = |other: &Pattern| other.contains(&cgroup) || cgroup.contains(other);
+        if let Some(other) = world.jobs.iter().find(|job| job.key != key && job.cgroups.iter().any(overlaps)) {
+            return Err(refuse(format!("overlaps that of {other}")));
+        }
+        let holds_tree =
+            world.standing.trees.values().any(|tree| tree.cgroup.as_ref().is_some_and(|top| cgroup.contains(top)));
+        if holds_tree || tree_around(world, &cgroup).is_some_and(|name| name != key.scheduler) {
+            return Err(refuse("belongs to another scheduler".to_owned()));
+        }
+        let gpus = gpus.resolve(&world.inventory)?.into_iter().map(|unit| world.inventory.id(unit)).collect();
+        Ok(Job { cgroups: vec![cgroup.clone()], gpus, ..Job::new(key, &title, user, host::since_boot()) })
+    })
+}
+
+/// Refuses a path whose rule would reach processes that are not the job's.
+fn job_cgroup(text: &str) -> Result<Pattern> {
+    let cgroup = Pattern::parse(text)?;
+    let refuse = |why: &str| {
+        Error::invalid(format!("the cgroup {} {why}", quoted(text)))
+            .fix("name a cgroup that root makes for this job alone, like system.slice/job-7.scope")
+    };
+    let top = cgroup.as_str().split('/').next().unwrap_or_default();
+    if !top.ends_with(".slice") && !cgroups::exists(top) {
+        Err(refuse("is outside the cgroup tree"))
+    } else if cgroup.is_wildcard() || ["system.slice", "machine.slice", "init.scope"].contains(&cgroup.as_str()) {
+        Err(refuse("holds more than one job"))
+    } else if top == "user.slice" || cgroups::along(cgroup.as_str()).any(|directory| directory.uid() != 0) {
+        Err(refuse("lies in a tree that a user owns"))
+    } else {
+        Ok(cgroup)
+    }
+}

@@ -1,0 +1,310 @@
+//! What `setup` and `setup --undo` will do on this host, and doing it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::change::{Action, Change, Text, Undo};
+use super::ledger::{self, Entry, LEDGER, Ledger};
+use super::{Block, assets, impact, pam, without_ours};
+use crate::error::{Error, Result};
+use crate::filter::{Filter, support};
+use crate::gate::standing::{CONFIG, Loaded};
+use crate::host::journal::OrWarn;
+use crate::host::systemd::{self, systemctl};
+use crate::policy::config::Mode;
+use crate::policy::world::World;
+use crate::scheduler;
+use crate::{gate, store};
+
+const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
+const FILES: &str = "files";
+
+pub struct Plan {
+    /// The changes that are not in place, each with its part and how it is shown.
+    pending: Vec<(&'static str, Change, String)>,
+    /// Earlier changes that are no longer wanted.
+    obsolete: Vec<Entry>,
+    ledger: Ledger,
+    is_running: bool,
+    world: World,
+}
+
+/// The config as it will be. `--audit` overrides its mode with a block that a later setup removes.
+fn config_change(audit: bool) -> Result<(Loaded, Option<Change>)> {
+    let current = Loaded::from_host()?;
+    let text = without_ours(&Text::read(Path::new(CONFIG))?.map(|file| file.text).unwrap_or_default());
+    let own = Loaded::from_text(text.clone()).unwrap_or(current);
+    if !audit || own.config.mode == Mode::Audit {
+        return Ok((own, None));
+    }
+    let before_tables =
+        text.trim_start_matches('\u{feff}').lines().take_while(|line| !line.trim_start().starts_with('['));
+    let sets_mode = |line: &str| {
+        line.split('=').next().is_some_and(|key| key.trim().trim_matches(['"', '\'']).eq_ignore_ascii_case("mode"))
+    };
+    let block = Block {
+        lines: vec!["mode = \"audit\"  # `gpu-gate setup` without --audit starts enforcing".to_owned()],
+        disabled: before_tables.enumerate().filter(|(_, line)| sets_mode(line)).map(|(number, _)| number).collect(),
+        at_top: true,
+    };
+    Ok((Loaded::from_text(block.put_into(&text))?, Some(Change::Edit { path: CONFIG.into(), block })))
+}
+
+fn unit_change() -> Change {
+    let command = |verb: &str| ["systemctl", verb, "--no-reload"].into_iter().chain(UNITS).map(str::to_owned).collect();
+    Change::Action(Action {
+        shown: format!("run systemctl enable {}", UNITS.join(" ")),
+        is_done: UNITS.into_iter().all(systemd::is_enabled),
+        run: Box::new(move || Undo::Run(command("enable")).run()),
+        undo: vec![Undo::Run(command("disable"))],
+    })
+}
+
+impl Plan {
+    /// Looks, and changes nothing.
+    pub fn make(audit: bool) -> Result<Self> {
+        support::check()?;
+        if !Filter::of_host()?.is_loaded() {
+            support::try_loading()?;
+        }
+        let (config, config_change) = config_change(audit)?;
+        let world = config.preview()?;
+        let ledger = LEDGER.load()?;
+        let is_ours = |change: &Change| ledger.entries.iter().any(|entry| entry.undo == change.undo());
+
+        // Files that a package put there are the package's to change and to remove.
+        let mut files = assets::under(Path::new("/"))?;
+        files.retain(|change| is_ours(change) || change.path().is_some_and(|path| path.symlink_metadata().is_err()));
+        let mut parts = vec![(FILES, files), ("config", config_change.into_iter().collect())];
+        for scheduler in scheduler::in_use() {
+            parts.push((scheduler.name(), scheduler.wiring(&world.config, &world.inventory)?));
+        }
+        if pam::module_is_installed() {
+            parts.push(("pam", pam::changes(Path::new(pam::DIRECTORY))));
+        }
+        parts.push(("units", vec![unit_change()]));
+
+        let is_obsolete = |entry: &&Entry| {
+            parts
+                .iter()
+                .any(|(part, wanted)| *part == entry.part && wanted.iter().all(|change| change.undo() != entry.undo))
+        };
+        let obsolete = ledger.entries.iter().filter(is_obsolete).cloned().collect();
+        let mut pending = Vec::new();
+        for (part, change) in
+            parts.into_iter().flat_map(|(part, wanted)| wanted.into_iter().map(move |change| (part, change)))
+        {
+            pending.extend(change.pending()?.map(|shown| (part, change, shown)));
+        }
+        let is_shut = store::PAUSED.is_set() || Filter::of_host()?.is_attached();
+        let is_running = store::ENABLED.is_set()
+            && is_shut
+            && config.is_in_force(&gate::surroundings())
+            && systemd::is_active(UNITS[1]);
+        Ok(Self { pending, obsolete, ledger, is_running, world })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty() && self.obsolete.is_empty() && self.is_running
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.world.config.mode
+    }
+
+    /// The schedulers that must reread their configuration. Before the first attach that is all of
+    /// them, since lines that the admin added may not be in force yet.
+    fn to_reload(&self) -> Vec<&'static dyn scheduler::Scheduler> {
+        let is_changed = |name| self.pending.iter().any(|(part, ..)| *part == name);
+        scheduler::in_use().filter(|scheduler| !store::ENABLED.is_set() || is_changed(scheduler.name())).collect()
+    }
+
+    pub fn shown(&self) -> Result<String> {
+        let mut shown: Vec<String> = self.pending.iter().map(|(.., shown)| shown.clone()).collect();
+        for step in self.obsolete.iter().flat_map(|entry| &entry.undo) {
+            shown.push(step.shown()?);
+        }
+        shown.extend(self.to_reload().iter().map(|scheduler| {
+            format!("have {} reread its configuration; running jobs keep their GPUs\n", scheduler.title())
+        }));
+        let how = if self.mode() == Mode::Audit {
+            "in audit mode, refusing nothing"
+        } else {
+            "refusing GPUs to all but jobs and grants"
+        };
+        shown.push(format!("attach the filter, {how}, and start {}\n", UNITS[1]));
+        Ok(shown.concat())
+    }
+
+    /// Who would be refused, and the rule that would spare each.
+    pub fn losers(&self) -> Vec<String> {
+        impact::describe(&self.world)
+    }
+
+    /// What the admin should know, though nothing stops the setup.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes: Vec<String> = gate::standing::unknown_names(&self.world).iter().map(Error::to_string).collect();
+        if !pam::module_is_installed() {
+            notes.push(format!(
+                "{} is not installed. GPUs are gated all the same, but logins get no notice, and \
+                 [[access]] rules miss group members that the group does not list. The package and `make install` include it.",
+                pam::MODULE
+            ));
+        }
+        if self.world.inventory.gpus.is_empty() {
+            notes.push("No GPU was found. NVIDIA's are gated from the moment that their driver loads.".to_owned());
+        }
+        if self.world.standing.trees.is_empty() {
+            notes.push(
+                "No scheduler was found, so GPUs come only by grant, [[access]] rule or `gpu-gate job start`."
+                    .to_owned(),
+            );
+        }
+        if store::PAUSED.is_set() {
+            notes.push("The gate is paused, and stays so until `gpu-gate resume`.".to_owned());
+        }
+        notes
+    }
+
+    /// Makes every change, or if one fails, leaves the host as it was.
+    pub fn apply(&self) -> Result<()> {
+        let was_enabled = store::ENABLED.is_set();
+        let touched = self.pending.iter().filter_map(|(_, change, _)| change.path());
+        let touched = touched.chain(self.obsolete.iter().flat_map(|entry| &entry.undo).filter_map(Undo::path));
+        let backups: Vec<_> = touched.filter_map(Backup::of).collect();
+        let mut ledger = self.ledger.clone();
+        let outcome = self.make_changes(&mut ledger);
+        store::SETTING_UP.set(false).or_warn();
+        let Err(error) = outcome else {
+            tracing::info!(event = "setup", by = %crate::host::users::operator(), "the gate is set up");
+            return Ok(());
+        };
+        let mut roll_back = || {
+            if !was_enabled {
+                switch_off()?;
+            }
+            backups.iter().try_for_each(Backup::restore)?;
+            ledger.entries.retain(|entry| !self.ledger.entries.contains(entry));
+            ledger::undo(&ledger.entries)?;
+            if was_enabled {
+                LEDGER.save(&self.ledger).and_then(|()| gate::standing::reload().map(drop))
+            } else {
+                forget()
+            }
+        };
+        let state = match roll_back() {
+            Ok(()) => "everything that setup had changed is as it was".to_owned(),
+            Err(second) => format!("rolling back failed too ({}); run `gpu-gate setup --undo`", second.message),
+        };
+        let fix = error.fix.iter().cloned().chain([state]).collect::<Vec<_>>().join("\n");
+        Err(error.fix(fix))
+    }
+
+    fn make_changes(&self, ledger: &mut Ledger) -> Result<()> {
+        let schedulers = self.to_reload();
+        store::SETTING_UP.set(true)?;
+        for (part, change, _) in &self.pending {
+            let entry = Entry { part: (*part).to_owned(), undo: change.undo() };
+            if !ledger.entries.contains(&entry) {
+                ledger.entries.push(entry);
+                LEDGER.save(ledger)?;
+            }
+            change.make()?;
+        }
+        ledger::undo(&self.obsolete)?;
+        ledger.entries.retain(|entry| !self.obsolete.contains(entry));
+        LEDGER.save(ledger)?;
+
+        // From here every new job gets its record from a hook. The older ones get theirs now.
+        for scheduler in schedulers {
+            scheduler.reload()?;
+            for job in scheduler.running_jobs(&self.world.inventory)? {
+                if store::jobs::load(&job.key).is_none() {
+                    store::jobs::save(&job)?;
+                }
+            }
+        }
+        gate::standing::reload()?;
+        store::ENABLED.set(true)?;
+        gate::reconcile()?;
+        if self.pending.iter().any(|(part, ..)| *part == FILES) {
+            systemctl(&["daemon-reload"])?;
+            systemctl(&["reload", "dbus.service"])?;
+        }
+        let _ = systemctl(&["reset-failed", UNITS[1]]);
+        systemctl(&["restart", UNITS[1]]).map(drop).map_err(|error| error.fix("see `journalctl -u gpu-gate`"))
+    }
+}
+
+struct Backup(PathBuf, Vec<u8>, u32);
+
+impl Backup {
+    fn of(path: &Path) -> Option<Self> {
+        use std::os::unix::fs::PermissionsExt;
+        let path = fs::canonicalize(path).ok()?;
+        let (content, mode) = (fs::read(&path).ok()?, fs::metadata(&path).ok()?.permissions().mode());
+        Some(Self(path, content, mode))
+    }
+
+    fn restore(&self) -> Result<()> {
+        let Self(path, content, mode) = self;
+        if fs::read(path).is_ok_and(|now| now == *content) { Ok(()) } else { store::replace(path, content, *mode) }
+    }
+}
+
+/// Stops the daemon and takes the filter out of the kernel.
+fn switch_off() -> Result<()> {
+    store::ENABLED.set(false)?;
+    // The units may not be installed, or systemd not running.
+    let _ = systemctl(&["stop", UNITS[0], UNITS[1]]);
+    let _ = systemctl(&["disable", "--no-reload", "--now", "gpu-gate-metrics.timer"]);
+    let _lock = store::Lock::take(std::time::Duration::from_secs(5));
+    Filter::of_host().map_or(Ok(()), |filter| filter.unload())
+}
+
+/// Drops what only a working gate can keep true. Grants and past denials stay.
+fn forget() -> Result<()> {
+    let _ = fs::remove_dir_all(store::RUNTIME);
+    store::remove(store::STANDING.path())?;
+    store::remove(LEDGER.path())?;
+    let _ = fs::remove_dir(store::STATE);
+    Ok(())
+}
+
+/// What `setup --undo` will do.
+pub struct Removal(Ledger);
+
+impl Removal {
+    /// `None` if there is nothing to undo.
+    pub fn make() -> Result<Option<Self>> {
+        let ledger = LEDGER.load().map_err(|error| {
+            error
+                .fix("`gpu-gate pause` lifts the filter; our lines in other files stand between BEGIN and END gpu-gate")
+        })?;
+        let is_attached = Filter::of_host().is_ok_and(|filter| filter.is_attached());
+        Ok((!ledger.entries.is_empty() || store::ENABLED.is_set() || is_attached).then_some(Self(ledger)))
+    }
+
+    pub fn shown(&self) -> Result<String> {
+        let steps = self.0.entries.iter().rev().flat_map(|entry| &entry.undo).map(Undo::shown);
+        Ok(format!("stop {}, and detach the filter\n{}", UNITS[1], steps.collect::<Result<String>>()?))
+    }
+
+    /// Returns what went wrong without stopping it.
+    pub fn apply(&self) -> Result<Vec<Error>> {
+        switch_off()?;
+        let mut warnings: Vec<Error> = gate::grants::release_placeholders().err().into_iter().collect();
+        // The hooks must stay for as long as lines that the admin added run them.
+        let (files, others): (Vec<Entry>, Vec<Entry>) =
+            self.0.entries.iter().cloned().partition(|entry| entry.part == FILES);
+        warnings.extend(ledger::undo(&others)?);
+        if !files.is_empty() {
+            LEDGER.save(&Ledger { entries: files.clone() })?;
+            scheduler::check_unwired()?;
+            ledger::undo(&files)?;
+            systemctl(&["daemon-reload"]).or_warn();
+        }
+        tracing::info!(event = "undo", by = %crate::host::users::operator(), "the gate's setup is undone");
+        forget().map(|()| warnings)
+    }
+}

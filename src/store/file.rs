@@ -1,0 +1,179 @@
+//! One record file: JSON with a format number, replaced whole and durably.
+
+use std::fs::{self, File, Permissions};
+use std::io::{ErrorKind, Write};
+use std::marker::PhantomData;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Cannot, Error, Result};
+
+const FORMAT: u32 = 1;
+pub const DAMAGED: &str = ".damaged-";
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    format: u32,
+    #[serde(flatten)]
+    content: T,
+}
+
+#[derive(Deserialize)]
+struct Header {
+    format: u32,
+}
+
+enum Found<T> {
+    Good(T),
+    Absent,
+    Damaged(serde_json::Error),
+}
+
+fn find<T: DeserializeOwned>(path: &Path) -> Result<Found<T>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Found::Absent),
+        other => other.cannot(|| format!("read {}", path.display()))?,
+    };
+    match serde_json::from_slice::<Envelope<T>>(&bytes) {
+        Ok(Envelope { format: ..=FORMAT, content }) => Ok(Found::Good(content)),
+        other => match (serde_json::from_slice::<Header>(&bytes), other) {
+            (Ok(Header { format }), _) if format > FORMAT => {
+                let message = format!("{} has format {format}, and this gpu-gate reads up to {FORMAT}", path.display());
+                Err(Error::failed(message)
+                    .fix("install the newer gpu-gate again, or move the file away to start afresh"))
+            }
+            (_, other) => Ok(other.err().map_or(Found::Absent, Found::Damaged)),
+        },
+    }
+}
+
+pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    match find(path)? {
+        Found::Good(content) => Ok(Some(content)),
+        Found::Absent => Ok(None),
+        Found::Damaged(error) => Err(Error::failed(format!("{} is damaged: {error}", path.display()))
+            .fix("`systemctl restart gpu-gate` sets it aside")),
+    }
+}
+
+pub fn write<T: Serialize>(path: &Path, content: &T) -> Result<()> {
+    let envelope = Envelope { format: FORMAT, content };
+    let mut bytes = serde_json::to_vec_pretty(&envelope).cannot(|| format!("write {}", path.display()))?;
+    bytes.push(b'\n');
+    replace(path, &bytes, 0o644)
+}
+
+/// Renames a damaged file, so that nothing overwrites it. One of a newer format is an error.
+fn set_aside_if_damaged<T: DeserializeOwned>(path: &Path) -> Result<()> {
+    if let Found::Damaged(error) = find::<T>(path)? {
+        let aside = format!("{}{DAMAGED}{}", path.display(), jiff::Timestamp::now().as_nanosecond());
+        fs::rename(path, &aside).cannot(|| format!("set the damaged {} aside", path.display()))?;
+        tracing::error!(event = "damaged", "{} was damaged ({error}), and is now {aside}", path.display());
+    }
+    Ok(())
+}
+
+/// The file at a fixed path that holds a `T`.
+pub struct Stored<T>(&'static str, PhantomData<T>);
+
+impl<T: Serialize + DeserializeOwned + Default> Stored<T> {
+    pub const fn at(path: &'static str) -> Self {
+        Self(path, PhantomData)
+    }
+
+    pub fn path(&self) -> &'static Path {
+        Path::new(self.0)
+    }
+
+    /// The default if there is no file.
+    pub fn load(&self) -> Result<T> {
+        Ok(load(self.path())?.unwrap_or_default())
+    }
+
+    /// As `load`, but a damaged file is set aside and counts as none.
+    pub fn load_or_set_aside(&self) -> Result<T> {
+        self.load().or_else(|_| set_aside_if_damaged::<T>(self.path()).and_then(|()| self.load()))
+    }
+
+    pub fn save(&self, content: &T) -> Result<()> {
+        set_aside_if_damaged::<T>(self.path())?;
+        write(self.path(), content)
+    }
+}
+
+/// Makes a directory and its parents, readable by all whatever the umask.
+pub fn make_directory(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), make_directory)?;
+    match fs::create_dir(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755))),
+    }
+    .cannot(|| format!("make {}", path.display()))
+}
+
+/// After a crash or a power cut the file is either as it was or as given.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let directory = path.parent().unwrap_or(Path::new("/"));
+    make_directory(directory)?;
+    let write = || {
+        let mut file = tempfile::Builder::new().prefix(".gpu-gate-").tempfile_in(directory)?;
+        file.as_file_mut().write_all(bytes)?;
+        file.as_file().set_permissions(Permissions::from_mode(mode))?;
+        if let Ok(old) = fs::metadata(path) {
+            use std::os::unix::fs::{MetadataExt, fchown};
+            fchown(file.as_file(), Some(old.uid()), Some(old.gid()))?;
+        }
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        File::open(directory)?.sync_all()
+    };
+    write().cannot(|| format!("write {}", path.display()))
+}
+
+/// Succeeds if the file is absent.
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other.cannot(|| format!("remove {}", path.display())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::records::Grants;
+
+    fn stored(content: &str) -> (tempfile::TempDir, Stored<Grants>) {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("grants.json");
+        fs::write(&path, content).unwrap();
+        (directory, Stored::at(path.display().to_string().leak()))
+    }
+
+    #[test]
+    fn a_damaged_file_is_set_aside_and_never_overwritten() {
+        let (directory, grants) = stored("{\"format\": 1, \"last_");
+        assert!(grants.load().unwrap_err().message.contains("damaged"));
+        grants.save(&Grants { last_id: 3, grants: Vec::new() }).unwrap();
+        assert_eq!(grants.load().unwrap().last_id, 3);
+        let files =
+            fs::read_dir(directory.path()).unwrap().map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
+        assert!(files.into_iter().any(|content| content.ends_with("\"last_")));
+    }
+
+    #[test]
+    fn a_newer_format_is_refused_untouched() {
+        for newer in ["{\"format\": 2}", "{\"format\": 2, \"last_id\": 1, \"grants\": []}"] {
+            let (_directory, grants) = stored(newer);
+            assert!(grants.load_or_set_aside().unwrap_err().message.contains("has format 2"));
+            assert!(grants.save(&Grants::default()).is_err());
+            assert_eq!(fs::read_to_string(grants.path()).unwrap(), newer);
+        }
+    }
+}

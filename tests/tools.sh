@@ -1,0 +1,30 @@
+#!/bin/bash
+# Installs what a make target needs and this Debian or Ubuntu machine lacks. Usage: tools.sh SET...
+set -euo pipefail
+
+packages=()
+for set in "$@"; do
+    case $set in
+        build) packages+=(clang gcc libc6-dev libpam0g-dev) ;;
+        deb) packages+=(binutils debian-archive-keyring mmdebstrap) ;;
+        node) packages+=(debian-archive-keyring e2fsprogs mmdebstrap openssh-client qemu-system-x86) ;;
+        lint) packages+=(python3-venv shellcheck) ;;
+        *) echo "unknown set of tools: $set" >&2; exit 2 ;;
+    esac
+done
+
+if ! command -v dpkg-query >/dev/null; then
+    echo "this is no Debian system, so install the likes of these yourself: ${packages[*]}" >&2
+    exit 0
+fi
+missing=()
+for package in "${packages[@]}"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+done
+if ((${#missing[@]})); then
+    as_root=(env DEBIAN_FRONTEND=noninteractive)
+    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+    echo "installing ${missing[*]}"
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
+fi
