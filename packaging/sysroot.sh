@@ -16,7 +16,7 @@ mkdir -p "$(dirname "$sysroot")"
 mmdebstrap --quiet --variant=extract --include=libc6-dev,libpam0g-dev,libgcc-s1 \
     --aptopt='Acquire::Check-Valid-Until "false"' bullseye "$sysroot.new" "deb $mirror bullseye main"
 # Absolute links would lead back to the host's libraries.
-find "$sysroot.new"/{lib,usr/lib} -type l -lname '/*' -print0 | while IFS= read -r -d '' link; do
+find "$sysroot.new"/{lib*,usr/lib} -type l -lname '/*' -print0 | while IFS= read -r -d '' link; do
     ln -sfr "$sysroot.new$(readlink "$link")" "$link"
 done
 mv "$sysroot.new" "$sysroot"
