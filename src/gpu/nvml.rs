@@ -7,6 +7,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Cannot, Result};
@@ -103,10 +104,17 @@ pub(super) fn name_slices(inventory: &mut Inventory) {
 
 /// The child's whole work: its answer as JSON.
 pub fn answer() -> Result<String> {
-    serde_json::to_string(&read_all().map_err(|error| error.to_string())).cannot(|| "print NVML's readings")
+    serde_json::to_string(&read_all().map_err(describe)).cannot(|| "print NVML's readings")
 }
 
-fn read_all() -> std::result::Result<Vec<Reading>, nvml_wrapper::error::NvmlError> {
+fn describe(error: NvmlError) -> String {
+    match error {
+        NvmlError::LibloadingError(_) => "libnvidia-ml.so.1 does not load".to_owned(),
+        other => other.to_string(),
+    }
+}
+
+fn read_all() -> Result<Vec<Reading>, NvmlError> {
     let nvml = Nvml::init()?;
     let mut readings = Vec::new();
     // A GPU that has fallen off the bus, or that we may not open, costs only its own figures.

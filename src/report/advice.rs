@@ -16,10 +16,12 @@ pub fn is_login_unit(unit: &str) -> bool {
     ["ssh", "sshd", "getty", "autovt", "serial-getty", "console-getty", "container-getty"].contains(&name)
 }
 
-/// Whether a cgroup belongs to one system service, rather than to whoever logs in or has a crontab.
+/// Whether a cgroup belongs to one system service, rather than to a scheduler, or to whoever logs
+/// in or has a crontab.
 pub fn is_service(cgroup: &str) -> bool {
     let unit = unit_of(cgroup);
-    let runs_for_anyone = ["cron", "crond", "atd", "jupyterhub", "tailscaled", "slurmd", "condor", "pbs"];
+    let runs_for_anyone =
+        ["cron", "crond", "atd", "jupyterhub", "tailscaled", "slurmd", "slurmctld", "slurmdbd", "condor", "pbs"];
     let name = unit.strip_suffix(".service");
     name.is_some_and(|name| !name.starts_with("user@") && !runs_for_anyone.contains(&name)) && !is_login_unit(unit)
 }

@@ -196,7 +196,8 @@ fn wiring(scheduler: &dyn Scheduler, world: &World) -> Result<String> {
             );
         }
     }
-    scheduler.tree().map(|_| "runs our hooks".to_owned())
+    let stopped = || Error::failed(format!("{} is wired, but is not running", scheduler.title())).fix("start it");
+    scheduler.tree()?.cgroup.map(|_| "runs our hooks".to_owned()).ok_or_else(stopped)
 }
 
 fn trial(scheduler: &dyn Scheduler) -> Result<String> {

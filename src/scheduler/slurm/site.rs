@@ -25,7 +25,10 @@ pub struct Site {
 pub fn running_slurmd() -> Option<Process> {
     let is_daemon = |process: &Process| {
         let is_query = process.arguments().iter().any(|argument| ["-G", "-V", "-C"].contains(&argument.as_str()));
-        process.uid == 0 && !is_query && process.executable().is_some_and(|path| path.ends_with("slurmd"))
+        // Debian's is `slurmd-wlm`.
+        let is_slurmd =
+            |path: PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"slurmd"));
+        process.uid == 0 && !is_query && process.executable().is_some_and(is_slurmd)
     };
     process::named("slurmd").filter(is_daemon).min_by_key(|process| process.id.started)
 }
