@@ -46,6 +46,12 @@ impl Program {
         self
     }
 
+    /// Sets the name that it sees itself started under.
+    pub fn named(mut self, name: &str) -> Self {
+        self.command.arg0(name);
+        self
+    }
+
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.command.env(name, value);
         self

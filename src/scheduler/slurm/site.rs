@@ -83,7 +83,8 @@ impl Site {
 
     /// A second slurmd that sees the node as the running one does.
     pub fn slurmd_query(&self) -> Program {
-        let mut program = Program::new(&self.executable).args(["-f"]).args([&self.conf_path]);
+        // Slurm's library goes by this name to know which daemon it is in.
+        let mut program = Program::new(&self.executable).named("slurmd").args(["-f"]).args([&self.conf_path]);
         if let Some(slurmd) = &self.slurmd {
             for name in ["-N", "--conf"] {
                 program = program.args(option(slurmd, name).into_iter().flat_map(|value| [name.to_owned(), value]));
