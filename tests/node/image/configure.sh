@@ -7,6 +7,8 @@ make -s -C "/lib/modules/$kernel/build" M="$PWD/driver" modules
 install -D -m 644 driver/nvidia.ko "/lib/modules/$kernel/extra/nvidia.ko"
 depmod "$kernel"
 gcc -static -O2 -Wall -Wextra -Werror -s -o /usr/local/bin/gpu-probe gpu-probe.c
+gcc -shared -fPIC -O2 -Wall -Wextra -Werror -s -Wl,-soname,libnvidia-ml.so.1 \
+    -o /usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1 nvml.c
 
 # Every home gets the harness's key, and a root file system for containers that need no registry.
 install -D -m 600 key.pub /root/.ssh/authorized_keys

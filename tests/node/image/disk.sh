@@ -13,7 +13,7 @@ cp -r --remove-destination "$here/guest/." "$root/"
 
 sources=$root/tmp/sources
 mkdir "$sources"
-cp -r "$here/driver" "$here/gpu-probe.c" "$here/configure.sh" "$out/key.pub" "$sources/"
+cp -r "$here/driver" "$here"/*.c "$here/configure.sh" "$out/key.pub" "$sources/"
 # The kernel's objtool reads /proc. In a namespace, the mount cannot outlive a failure.
 env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin unshare --mount-proc=/proc --root="$root" \
     --wd=/tmp/sources ./configure.sh
