@@ -42,7 +42,6 @@ all:
 install: $(if $(shell command -v $(CARGO)),all)
 	@test -x $(TARGET)/release/gpu-gate || { echo 'run `make` first, as a user who has cargo' >&2; exit 1; }
 	$(call stage,$(DESTDIR))
-	$(if $(DESTDIR),,! test -d /run/systemd/system || systemctl daemon-reload)
 	$(if $(DESTDIR),,sh packaging/debian/postinst configure)
 
 uninstall:

@@ -67,7 +67,7 @@ impl Log {
 
     fn drained(&self) -> MutexGuard<'_, Inner> {
         let mut inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_our_check = |denial: &Denial| denial.uid == NOBODY && denial.program == "gpu-gate";
+        let is_our_check = |denial: &Denial| [0, NOBODY].contains(&denial.uid) && denial.program == "gpu-gate";
         let denials: Vec<Denial> = inner.ring.by_ref().take(4096).filter(|denial| !is_our_check(denial)).collect();
         if !denials.is_empty() {
             let world = crate::gate::surroundings();

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::process::Handle;
 use crate::error::{Cannot, Error, Result};
@@ -41,14 +42,19 @@ impl Program {
         Self { command, limit: DEFAULT_LIMIT }
     }
 
-    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
-        self.command.args(args);
-        self
+    /// For a program that needs all of root's rights. From within the daemon's sandbox, systemd
+    /// runs it, and it gets none of our environment.
+    pub fn unconfined(program: &Path) -> Self {
+        let is_confined = capabilities(None).is_ok_and(|sets| !sets.effective.contains(CapabilitySet::SETGID));
+        if !super::is_root() || !is_confined {
+            return Self::new(program);
+        }
+        let limit = format!("--property=RuntimeMaxSec={}", DEFAULT_LIMIT.as_secs());
+        Self::new("systemd-run").args(["--wait", "--pipe", "--quiet", "--collect", &limit, "--"]).args([program])
     }
 
-    /// Sets the name that it sees itself started under.
-    pub fn named(mut self, name: &str) -> Self {
-        self.command.arg0(name);
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.command.args(args);
         self
     }
 

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
 use std::marker::PhantomData;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -125,8 +125,9 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
         let mut file = tempfile::Builder::new().prefix(".gpu-gate-").tempfile_in(directory)?;
         file.as_file_mut().write_all(bytes)?;
         file.as_file().set_permissions(Permissions::from_mode(mode))?;
-        if let Ok(old) = fs::metadata(path) {
-            use std::os::unix::fs::{MetadataExt, fchown};
+        let is_record = path.starts_with(super::STATE) || path.starts_with(super::RUNTIME);
+        // Our own records are root's, and the daemon's sandbox forbids the call.
+        if !is_record && let Ok(old) = fs::metadata(path) {
             fchown(file.as_file(), Some(old.uid()), Some(old.gid()))?;
         }
         file.as_file().sync_all()?;

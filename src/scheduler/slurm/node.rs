@@ -14,7 +14,7 @@ use crate::host::{self, cgroups, journal::OrWarn, process};
 use crate::policy::cgroup::Pattern;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Account, Job, JobKey, ProcessId};
-use crate::store::Stored;
+use crate::store::{self, Stored};
 
 const CACHE: Stored<Cache> = Stored::at("/run/gpu-gate/slurm.json");
 
@@ -63,7 +63,7 @@ impl Node {
             constrains_devices: site.constrains_devices()?,
             scope: scope(&site)?,
         };
-        if host::is_root() && crate::store::ENABLED.is_set() {
+        if host::is_root() && (store::ENABLED.is_set() || store::SETTING_UP.is_set()) {
             CACHE.save(&Cache { node: Some(node.clone()) }).or_warn();
         }
         Ok(node)

@@ -48,7 +48,9 @@ fn option(process: &Process, name: &str) -> Option<String> {
 impl Site {
     pub fn find() -> Result<Self> {
         let slurmd = running_slurmd();
-        let executable = slurmd.as_ref().and_then(Process::executable).or_else(|| command::find("slurmd"));
+        // Slurm's library knows which daemon it is in by this name.
+        let running = slurmd.as_ref().and_then(Process::executable).map(|path| path.with_file_name("slurmd"));
+        let executable = running.or_else(|| command::find("slurmd"));
         let executable = executable.ok_or_else(|| Error::failed("slurmd is not installed"))?;
         let named = slurmd.as_ref().and_then(|slurmd| match option(slurmd, "--conf-server") {
             Some(_) => Some(CONFIGLESS.to_owned()),
@@ -83,8 +85,7 @@ impl Site {
 
     /// A second slurmd that sees the node as the running one does.
     pub fn slurmd_query(&self) -> Program {
-        // Slurm's library goes by this name to know which daemon it is in.
-        let mut program = Program::new(&self.executable).named("slurmd").args(["-f"]).args([&self.conf_path]);
+        let mut program = Program::unconfined(&self.executable).args(["-f"]).args([&self.conf_path]);
         if let Some(slurmd) = &self.slurmd {
             for name in ["-N", "--conf"] {
                 program = program.args(option(slurmd, name).into_iter().flat_map(|value| [name.to_owned(), value]));
@@ -96,7 +97,7 @@ impl Site {
 
     /// Year and month.
     pub fn version(&self) -> Result<(u32, u32)> {
-        let printed = Program::new(&self.executable).args(["-V"]).run()?;
+        let printed = self.client("scontrol").args(["--version"]).run()?;
         let mut numbers =
             printed.split_whitespace().last().unwrap_or_default().split('.').map(|number| number.parse().ok());
         let version = numbers.next().flatten().zip(numbers.next().flatten());

@@ -4,13 +4,17 @@
 //! 2, 3, 0, 1, 6, 7, 4, 5. Slow or wide tests are in modules named `long`.
 
 mod bad_input;
+mod cluster;
 mod daemon_down;
 mod grants;
 mod logins;
+mod other_schedulers;
 mod race;
 mod reboot;
+mod reserve;
 mod slurm_conf;
 mod slurm_gres;
 mod slurm_jobs;
+mod slurm_site;
 mod support;
 mod ways_in;

@@ -4,17 +4,11 @@ use std::collections::BTreeSet;
 
 use gpu_gate_node::{Guard, NONE, Node, wait_for};
 
-use crate::support::{REPORT, listing, opened_and_visible, uuids};
+use crate::support::{REPORT, constrain_devices, listing, opened_and_visible, uuids};
 
 const TWO: &str = "--gres=gpu:2";
 
 /// The guards restore the file and then restart Slurm.
-fn constrain_devices(node: &Node) -> [Guard<'_>; 2] {
-    let restart = node.restart_slurm_later();
-    let edit = node.edit("/etc/slurm/cgroup.conf", "s/^(ConstrainDevices)=no/\\1=yes/");
-    node.restart_slurm();
-    [edit, restart]
-}
 
 fn check_sbatch(node: &Node) {
     let output = node.user("alice").sbatch(TWO).submit(REPORT).wait();

@@ -43,3 +43,60 @@ pub fn opened_and_visible(report: &str, uuids: &[String]) -> Vec<u32> {
     assert_eq!(visible, expected, "in:\n{report}");
     minors
 }
+
+/// Puts a config in force until the guards are dropped.
+pub fn configure<'a>(node: &'a Node, config: &str) -> [Guard<'a>; 2] {
+    let reload = node.defer("systemctl reload gpu-gate");
+    node.run("mkdir -p /etc/gpu-gate");
+    let file = node.write(CONFIG, config);
+    node.run("systemctl reload gpu-gate");
+    [file, reload]
+}
+
+pub fn constrain_devices(node: &Node) -> [Guard<'_>; 2] {
+    let restart = node.restart_slurm_later();
+    let edit = node.edit("/etc/slurm/cgroup.conf", "s/ConstrainDevices=no/ConstrainDevices=yes/");
+    node.restart_slurm();
+    [edit, restart]
+}
+
+/// Kills the daemon, and keeps it down until the guard is dropped.
+pub fn stop_daemon(node: &Node) -> Guard<'_> {
+    node.change("systemctl stop gpu-gate", "systemctl start gpu-gate")
+}
+
+/// The fenced block that follows `<!-- example: NAME -->` in a page of the docs.
+#[track_caller]
+pub fn example(page: &str, name: &str) -> String {
+    let text = std::fs::read_to_string(format!("{}/../../docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let (_, rest) = text.split_once(&format!("<!-- example: {name} -->")).expect("the page has this example");
+    let block = rest.split("```").nth(1).and_then(|block| block.split_once('\n'));
+    block.expect("a fenced block follows").1.to_owned()
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    let flowing = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    for part in parts {
+        assert!(text.contains(part) || flowing.contains(part), "{part:?} is not in:\n{text}");
+    }
+}
+
+/// Opens a device in a shell's background, and returns the pid that holds it.
+pub fn hold(shell: &mut gpu_gate_node::Shell, device: &str) -> String {
+    shell.run(&format!(
+        "gpu-probe --hold {device} >/dev/null 2>&1 & disown; \
+         until ls -l /proc/$!/fd | grep -q {device}; do kill -0 $! || break; done; echo $!"
+    ))
+}
+
+pub fn is_alive(node: &Node, pid: &str) -> bool {
+    node.try_run(&format!("grep -q '^State:.[^Z]' /proc/{pid}/status")).success()
+}
+
+/// The settings that `setup` asks an admin to add to slurm.conf.
+pub fn lines_to_add(refusal: &str) -> String {
+    let lines: Vec<&str> = refusal.lines().map(str::trim).filter(|line| line.contains("log=/")).collect();
+    assert_eq!(lines.len(), 3, "{refusal}");
+    lines.join("\n")
+}
