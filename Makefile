@@ -14,9 +14,13 @@ SYSROOT := $(CACHE)/sysroot-$(MULTIARCH)
 OLD_LIBRARIES := -C link-arg=--sysroot=$(SYSROOT) -C link-arg=-B$(SYSROOT)/usr/lib/$(MULTIARCH) \
 	-C link-arg=-L$(SYSROOT)/usr/lib/$(MULTIARCH) -C link-arg=-L$(SYSROOT)/lib/$(MULTIARCH)
 
+export PATH := $(PATH):$(CACHE)/bin
+
 NODE := $(CARGO) run -q -p gpu-gate-node --
 SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
-ON_NODE := tests/node/with-node.sh
+ON_export PATH := $(PATH):$(CACHE)/bin
+
+NODE := tests/node/with-node.sh
 
 .PHONY: all install uninstall deb demo lint test test-unit test-node test-long clean
 
@@ -71,9 +75,17 @@ $(VENV):
 	$@.new/bin/python -m pip install -q mypy ruff
 	mv $@.new $@
 
+# Unpacked rather than installed, since in Debian 12 its package would start a server.
+$(CACHE)/bin/promtool:
+	apt-cache show prometheus >/dev/null 2>&1 || apt-get update -qq
+	mkdir -p $(@D)
+	cd $$(mktemp -d) && { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && \
+		dpkg-deb -x ./*.deb . && install usr/bin/promtool $@ && rm -r "$$PWD"
+
 lint:
 	tests/tools.sh build lint
-	$(MAKE) -s $(VENV)
+	$(MAKE) -s $(VENV) $(CACHE)/bin/promtool
+	promtool check rules config/alerts.yml
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh' -- ':!*.rs' ':!*.md' | xargs shellcheck
@@ -90,6 +102,7 @@ test-unit:
 
 test-node: deb
 	tests/tools.sh node
+	$(MAKE) -s $(CACHE)/bin/promtool
 	$(ON_NODE) $(SCENARIOS) --skip long::
 
 test-long: deb

@@ -4,6 +4,7 @@
 //! 2, 3, 0, 1, 6, 7, 4, 5. Slow or wide tests are in modules named `long`.
 
 mod bad_input;
+mod check;
 mod cluster;
 mod daemon_down;
 mod grants;
@@ -11,7 +12,10 @@ mod logins;
 mod other_schedulers;
 mod race;
 mod reboot;
+mod reclaim;
 mod reserve;
+mod seeing;
+mod setup;
 mod slurm_conf;
 mod slurm_gres;
 mod slurm_jobs;

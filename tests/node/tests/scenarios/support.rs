@@ -100,3 +100,9 @@ pub fn lines_to_add(refusal: &str) -> String {
     assert_eq!(lines.len(), 3, "{refusal}");
     lines.join("\n")
 }
+
+/// The newest journal entry of a kind, with all its fields.
+#[track_caller]
+pub fn journal_entry(node: &Node, event: &str) -> Value {
+    node.json(&format!("journalctl --sync; journalctl -n 1 -o json GPU_GATE_EVENT={event}"))
+}

@@ -1,0 +1,175 @@
+//! Trying the gate safely, and taking it out again.
+
+use gpu_gate_node::{ALL, NONE, Node};
+
+use crate::support::*;
+
+/// Every file that setup could touch, with its mode and content, and what is pinned in the kernel.
+const SNAPSHOT: &str = "cd /; find etc/pam.d etc/slurm etc/gpu-gate etc/systemd/system usr/share/pam-configs \
+                            var/lib/pam sys/fs/bpf -printf '%p %m %l\\n' 2>/dev/null | sort
+                        cat etc/pam.d/* etc/slurm/* var/lib/pam/* | cksum";
+
+fn installed_only() -> Node {
+    let node = Node::ungated();
+    node.install();
+    node.run("rmdir /etc/gpu-gate 2>/dev/null || true");
+    node
+}
+
+fn gpu_service(node: &Node) -> gpu_gate_node::Guard<'_> {
+    node.change(
+        "systemd-run --unit=inference -p User=bob -p Type=exec gpu-probe --hold /dev/nvidia3",
+        "systemctl stop inference; systemctl reset-failed",
+    )
+}
+
+#[test]
+fn setup_previews_asks_changes_once_and_undoes_byte_for_byte() {
+    let node = installed_only();
+    let _service = gpu_service(&node);
+    let mut alice = node.user("alice").shell();
+    let pid = hold(&mut alice, "/dev/nvidia2");
+    let _kill = node.defer(&format!("kill {pid}"));
+    let before = node.run(SNAPSHOT);
+
+    let plan = node.run("gpu-gate setup --dry-run");
+    assert_has(&plan, &["+++ /etc/slurm/slurm.conf", "\n+Prolog=", "+++ /etc/pam.d/common-session", "pam-auth-update"]);
+    assert_has(&plan, &[&format!("gpu-probe (pid {pid}) of alice"), "users = [\"alice\"]\n    gpus = \"0\""]);
+    assert_has(
+        &plan,
+        &["of bob in inference.service", "cgroups = [\"system.slice/inference.service\"]\n    gpus = \"1\""],
+    );
+    assert_has(&node.try_run("gpu-gate setup </dev/null").refusal(), &["--yes"]);
+    assert_eq!((node.run(SNAPSHOT), alice.opens()), (before.clone(), ALL.to_vec()));
+
+    let _undo = node.defer("gpu-gate setup --undo --yes");
+    assert_has(&node.run("echo y | script -qec 'gpu-gate setup' /dev/null"), &["Go ahead?", "The gate is set up"]);
+    assert_eq!(alice.opens(), NONE);
+    let after = node.run(SNAPSHOT);
+    assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
+    assert_eq!(node.run(SNAPSHOT), after);
+
+    node.run("gpu-gate setup --undo --yes");
+    assert_eq!((node.run(SNAPSHOT), alice.opens()), (before, ALL.to_vec()));
+}
+
+#[test]
+fn pause_and_resume_need_no_daemon_and_a_pause_is_plain_to_see() {
+    let node = Node::shared();
+    let mut alice = node.user("alice").shell();
+    let _down = stop_daemon(&node);
+    let paused = node.change("gpu-gate pause --reason 'driver test'", "gpu-gate resume");
+    assert_eq!(alice.opens(), ALL);
+    assert_has(&alice.run("gpu-gate status; gpu-gate metrics"), &["PAUSED", "gpu_gate_state{state=\"paused\"} 1"]);
+    assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  filter: the gate is paused", "gpu-gate resume"]);
+    node.run("systemctl start gpu-gate");
+    assert_eq!(alice.opens(), ALL, "a restart does not end a pause");
+    node.run("systemctl stop gpu-gate");
+    drop(paused);
+    assert_eq!(alice.opens(), NONE);
+    assert_has(
+        &journal_entry(&node, "pause").to_string(),
+        &["\"GPU_GATE_BY\":\"root\"", "\"GPU_GATE_REASON\":\"driver test\""],
+    );
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn declining_or_a_failure_midway_leaves_the_host_as_it_was() {
+        let node = installed_only();
+        let _broken = node.change(
+            "mkdir -p /run/systemd/system/gpu-gate.service.d
+             printf '[Service]\\nExecStartPre=/bin/false\\n' >/run/systemd/system/gpu-gate.service.d/fail.conf
+             systemctl daemon-reload",
+            "rm -r /run/systemd/system/gpu-gate.service.d; systemctl daemon-reload",
+        );
+        let before = node.run(SNAPSHOT);
+        assert!(!node.try_run("echo n | script -qec 'gpu-gate setup' /dev/null").success());
+        assert_has(&node.try_run("gpu-gate setup --yes").refusal(), &["systemctl restart", "is as it was"]);
+        assert_eq!(node.run(SNAPSHOT), before);
+        assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), ALL);
+    }
+
+    #[test]
+    fn audit_mode_refuses_nothing_and_denials_are_summed_up_in_both_modes() {
+        let node = installed_only();
+        let _undo = node.defer("gpu-gate setup --undo --yes");
+        node.run("rm -f /var/lib/gpu-gate/denials.json; gpu-gate setup --audit --yes");
+        let mut alice = node.user("alice").shell();
+        assert_eq!(alice.opens(), ALL);
+        node.run("systemd-run --wait --unit=inference -p User=bob gpu-probe /dev/nvidia3");
+        assert_has(&alice.run("gpu-gate why"), &["audit mode", "refused"]);
+
+        node.run(&format!("gpu-gate setup --yes; test ! -e {CONFIG}"));
+        assert_eq!(alice.opens(), NONE);
+        let rows = node.json("gpu-gate denials --since 1d --json");
+        let row =
+            |n: usize| ["user", "unit", "program", "refused", "audited"].map(|key| rows[n][key].to_string()).join(" ");
+        assert_eq!(
+            [row(0), row(1)],
+            [r#""alice" "login" "gpu-probe" 8 8"#, r#""bob" "inference.service" "gpu-probe" 0 1"#]
+        );
+
+        let shown = node.run("gpu-gate denials");
+        let _config = configure(&node, &shown[shown.find("[[access]]").expect("a rule to paste")..]);
+        let opened = node.run("systemd-run -q --wait --pipe --unit=inference -p User=bob gpu-probe");
+        assert_eq!(gpu_gate_node::opened(&opened), [3]);
+    }
+
+    #[test]
+    fn removing_the_package_keeps_the_admins_later_edits_and_drains_no_node() {
+        let node = installed_only();
+        let _restart = node.restart_slurm_later();
+        let _files = [SLURM_CONF, "/etc/pam.d/common-session"].map(|path| node.preserve(path));
+        let edit = format!("echo '# later' >>{SLURM_CONF}; sed -i '/pam_systemd/s/^/#/' /etc/pam.d/common-session");
+        let expected = node.run(&format!(
+            "cp -a {SLURM_CONF} /etc/pam.d/common-session /tmp; {edit}; ({SNAPSHOT})
+             cp -a /tmp/slurm.conf /etc/slurm; cp -a /tmp/common-session /etc/pam.d"
+        ));
+        node.run(&format!("gpu-gate setup --yes; {edit}"));
+        let job = node.user("alice").srun("--gres=gpu:1").shell();
+        node.run("apt-get remove -y gpu-gate; ! command -v gpu-gate");
+        drop(job);
+        let without_records = |snapshot: &str| snapshot.lines().rev().skip(1).collect::<Vec<_>>().join("\n");
+        assert_eq!(without_records(&node.run(SNAPSHOT)), without_records(&expected));
+        assert_eq!(
+            node.run(&format!("cat {SLURM_CONF} /etc/pam.d/common-session")),
+            node.run("cat /tmp/slurm.conf; echo '# later'; sed '/pam_systemd/s/^/#/' /tmp/common-session")
+        );
+        assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), ALL);
+        node.wait_until("[[ $(sinfo -h -o %t) == idle ]]");
+    }
+
+    #[test]
+    fn a_stack_that_pam_auth_update_no_longer_manages_gets_the_line_in_its_service_files() {
+        let node = installed_only();
+        let _edited = without_pam_systemd(&node);
+        let files = "cat /etc/pam.d/* | cksum";
+        let before = node.run(files);
+        let undo = node.change("gpu-gate setup --yes", "gpu-gate setup --undo --yes");
+        assert_has(&node.user("alice").run("cat /proc/self/cgroup"), &["/user.slice/user-1001.slice/"]);
+        assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
+        drop(undo);
+        assert_eq!(node.run(files), before);
+    }
+
+    #[test]
+    fn a_binary_alone_installs_itself_and_says_what_is_missing() {
+        let node = installed_only();
+        let _binary = node.change(
+            "install -D -o alice /usr/bin/gpu-gate /home/alice/.cargo/bin/gpu-gate; dpkg -r gpu-gate",
+            "/home/alice/.cargo/bin/gpu-gate setup --undo --yes; rm -r /home/alice/.cargo",
+        );
+        assert_has(&node.run("/home/alice/.cargo/bin/gpu-gate setup --yes"), &["pam_gpu_gate.so is not installed"]);
+        assert_eq!(node.run("stat -c '%U %a' /usr/bin/gpu-gate"), "root 755");
+        assert_eq!(node.user("alice").opens(), NONE);
+        assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1]);
+        assert_has(&node.run("/usr/bin/gpu-gate check"), &["warn  pam"]);
+        node.user("carol").run("gpu-gate grant bob --gpus 0 --for 1h; gpu-gate revoke --user bob");
+        node.run(
+            "/usr/bin/gpu-gate setup --undo --yes; ! ls -d /usr/bin/gpu-gate /usr/*/gpu-gate 2>/dev/null | grep .",
+        );
+    }
+}
