@@ -18,9 +18,7 @@ export PATH := $(PATH):$(CACHE)/bin
 
 NODE := $(CARGO) run -q -p gpu-gate-node --
 SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
-ON_export PATH := $(PATH):$(CACHE)/bin
-
-NODE := tests/node/with-node.sh
+ON_NODE := tests/node/with-node.sh
 
 .PHONY: all install uninstall deb demo lint test test-unit test-node test-long clean
 

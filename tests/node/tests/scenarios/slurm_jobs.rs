@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gpu_gate_node::{Guard, NONE, Node, wait_for};
+use gpu_gate_node::{NONE, Node, wait_for};
 
 use crate::support::{REPORT, constrain_devices, listing, opened_and_visible, uuids};
 
