@@ -10,9 +10,10 @@ mod packaging;
 mod status;
 mod table;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -28,7 +29,9 @@ use crate::{daemon, gate, gpu, store};
 /// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
 pub fn main() -> ExitCode {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
-    let name = arguments.first().and_then(|path| Path::new(path).file_name()).unwrap_or_default();
+    // Not the first argument: HTCondor gives a wrapper its job's name there.
+    let executed = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
+    let name = Path::new(executed).file_name().unwrap_or_default();
     let hook = scheduler::hooks().find(|hook| name == hook.name);
     if host::is_root() {
         journal::connect();

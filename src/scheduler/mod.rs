@@ -5,7 +5,9 @@
 #![forbid(unsafe_code)]
 
 pub mod generic;
+mod htcondor;
 mod slurm;
+mod trial;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -19,7 +21,7 @@ use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
 use crate::setup::Change;
 
-pub static ALL: &[&dyn Scheduler] = &[&slurm::Slurm];
+pub static ALL: &[&dyn Scheduler] = &[&slurm::Slurm, &htcondor::HtCondor];
 
 /// Holds a link to the binary for each hook. The path is the same on every node of a cluster.
 pub const HOOK_DIRECTORY: &str = "/usr/libexec/gpu-gate";

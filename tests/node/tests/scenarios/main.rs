@@ -8,6 +8,8 @@ mod check;
 mod cluster;
 mod daemon_down;
 mod grants;
+mod htcondor;
+mod htcondor_pool;
 mod logins;
 mod other_schedulers;
 mod race;

@@ -1,0 +1,113 @@
+//! From a process to its job's record, by way of nothing that the job's owner can write.
+
+use std::os::unix::fs::MetadataExt;
+
+use super::site::{self, Site, is_daemon};
+use super::slots::{self, Slot};
+use super::{NAME, TITLE};
+use crate::error::Result;
+use crate::host::process::{self, Process};
+use crate::host::{self, cgroups, users};
+use crate::policy::cgroup::Pattern;
+use crate::policy::inventory::Inventory;
+use crate::policy::records::{Job, JobKey, ProcessId};
+use crate::store;
+
+/// Bounds the walk up from a caller, whose ancestors may come and go meanwhile.
+const MAX_ANCESTORS: usize = 256;
+
+/// A process that descends from the starter of a slot.
+struct Member {
+    starter: ProcessId,
+    /// The account that the starter gave the job.
+    uid: u32,
+    /// The cgroups on its path whose names root chose, each with its id. The owner is given the
+    /// slot's cgroup, and may make others with any name below it.
+    cgroups: Vec<(String, u64)>,
+}
+
+impl Member {
+    fn of(process: &Process) -> Option<Self> {
+        let parent = |process: &Process| Process::read(process.parent).ok();
+        let mut uid = process.uid;
+        let starter = std::iter::successors(parent(process), parent).take(MAX_ANCESTORS).find(|ancestor| {
+            uid = if ancestor.uid == 0 { uid } else { ancestor.uid };
+            is_daemon(ancestor, site::STARTER)
+        })?;
+        // The schedd starts those of the local universe, which have no slot.
+        parent(&starter).filter(|startd| is_daemon(startd, site::STARTD))?;
+
+        let mut named_by_root = Vec::new();
+        for (name, directory) in process.cgroup.split('/').skip(1).zip(cgroups::along(&process.cgroup)) {
+            named_by_root.push((name.to_owned(), directory.ino()));
+            if directory.uid() != 0 {
+                break;
+            }
+        }
+        Some(Self { starter: starter.id, uid, cgroups: named_by_root })
+    }
+
+    fn is_covered_by(&self, job: &Job) -> bool {
+        job.ends_with == Some(self.starter) && self.cgroups.iter().any(|(_, id)| job.cgroup_id == Some(*id))
+    }
+
+    fn job(&self, slots: &[Slot], inventory: &Inventory) -> Result<Option<Job>> {
+        let found = self.cgroups.iter().enumerate().find_map(|(depth, (name, id))| {
+            let slot = slots.iter().filter(|slot| slot.is_named_by(name)).max_by_key(|slot| slot.name().len())?;
+            Some((depth, *id, slot))
+        });
+        // With its starter gone, the slot may be another job's already.
+        let Some((depth, id, slot)) = found.filter(|_| process::is_running(self.starter)) else { return Ok(None) };
+        let names: Vec<&str> = self.cgroups.iter().map(|(name, _)| name.as_str()).collect();
+        let key = JobKey::new(NAME, &record_id(slot.job_id(), slot.name(), &names[depth..]));
+        Ok(Some(Job {
+            cgroups: vec![Pattern::parse(&names[..=depth].join("/"))?],
+            gpus: slot.units(inventory)?.into_iter().map(|unit| inventory.id(unit)).collect(),
+            cgroup_id: Some(id),
+            ends_with: Some(self.starter),
+            ..Job::new(key, TITLE, users::by_uid(self.uid), host::since_boot())
+        }))
+    }
+}
+
+/// Job ids are unique only within one schedd, so the slot is part of ours. From 24.8 the sshd of
+/// `condor_ssh_to_job` runs beside the job's `.slice`, and needs a record of its own.
+fn record_id(job: Option<&str>, slot: &str, from_top: &[&str]) -> String {
+    let is_beside = matches!(from_top, [top, "sshd.slice", ..] if !top.ends_with(".slice"));
+    let slot = slot.split('@').next().unwrap_or(slot);
+    format!("{}@{slot}{}", job.unwrap_or_default(), if is_beside { "+ssh" } else { "" })
+}
+
+pub fn of(caller: &Process, inventory: &Inventory) -> Result<Option<Job>> {
+    let Some(member) = Member::of(caller) else { return Ok(None) };
+    // A job that repeats the call costs the startd nothing.
+    match store::jobs::load_all().into_iter().find(|job| member.is_covered_by(job)) {
+        Some(job) => Ok(Some(job)),
+        None => member.job(&slots::ask(&Site::find()?)?, inventory),
+    }
+}
+
+pub fn running(inventory: &Inventory) -> Result<Vec<Job>> {
+    let starters: Vec<u32> = site::daemons(site::STARTER).map(|starter| starter.id.pid).collect();
+    let processes = process::pids().into_iter().filter_map(|pid| Process::read(pid).ok());
+    let members: Vec<Member> =
+        processes.filter(|process| starters.contains(&process.parent)).filter_map(|child| Member::of(&child)).collect();
+    if members.is_empty() {
+        return Ok(Vec::new());
+    }
+    let slots = slots::ask(&Site::find()?)?;
+    members.iter().filter_map(|member| member.job(&slots, inventory).transpose()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_sshd_beside_the_job_has_a_record_of_its_own() {
+        let id = |from_top: &[&str]| record_id(Some("7.0"), "slot1_2@gpu01", from_top);
+        assert_eq!(id(&["condor_x_slot1_2@gpu01"]), "7.0@slot1_2");
+        assert_eq!(id(&["_x_slot1_2@gpu01.slice", "sshd.slice"]), "7.0@slot1_2");
+        assert_eq!(id(&["_x_slot1_2@gpu01", "sshd.slice"]), "7.0@slot1_2+ssh");
+    }
+}

@@ -1,0 +1,128 @@
+//! HTCondor. No hook of a job runs as root, so the job's wrapper only asks, and the daemon finds
+//! out for itself which slot the caller is in and what the startd gave that slot.
+
+mod jobs;
+mod site;
+mod slots;
+mod wiring;
+mod wrapper;
+
+use std::time::Duration;
+
+use self::site::Site;
+use super::trial::Trial;
+use super::{Hook, Scheduler};
+use crate::error::{Error, Result};
+use crate::host::process::Process;
+use crate::host::{systemd, users};
+use crate::policy::cgroup::{Pattern, unit_of, unit_path};
+use crate::policy::config::Config;
+use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::records::{Job, Tree};
+use crate::setup::Change;
+
+const NAME: &str = "htcondor";
+const TITLE: &str = "HTCondor";
+const UNIT: &str = "condor.service";
+
+pub struct HtCondor;
+
+impl Scheduler for HtCondor {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn title(&self) -> &'static str {
+        TITLE
+    }
+
+    fn hooks(&self) -> &'static [Hook] {
+        std::slice::from_ref(&wrapper::HOOK)
+    }
+
+    fn is_in_use(&self) -> bool {
+        if !systemd::is_enabled(UNIT) && site::daemons(site::MASTER).next().is_none() {
+            return false;
+        }
+        let starts_startd = |site: Site| {
+            let list = site.value("DAEMON_LIST").ok().flatten().unwrap_or_default();
+            list.split([',', ' ', '\t']).any(|daemon| daemon.eq_ignore_ascii_case("STARTD"))
+        };
+        site::daemons(site::STARTD).next().is_some() || Site::find().is_ok_and(starts_startd)
+    }
+
+    /// The whole unit, since transfer plugins and other code of a job's run outside its slot.
+    fn tree(&self) -> Result<Tree> {
+        let path = match site::daemons(site::MASTER).next() {
+            // Started by hand, it shares its unit with what is not HTCondor's.
+            Some(master) => unit_of(&master.cgroup).contains("condor").then(|| unit_path(&master.cgroup)),
+            None => Some(format!("system.slice/{UNIT}")),
+        };
+        Ok(Tree {
+            title: TITLE.to_owned(),
+            queue_command: "condor_submit -interactive request_gpus=1".to_owned(),
+            cgroup: path.as_deref().map(Pattern::parse).transpose()?,
+            exempt_uid: users::find("condor")?.map_or(0, |account| account.uid),
+            left_to_scheduler: None,
+        })
+    }
+
+    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<Unit>> {
+        let site = Site::find()?;
+        if !site.hides_gpus()? {
+            return Err(Error::invalid("HTCondor's own device filter is off")
+                .fix("set STARTER_HIDE_GPU_DEVICES = true, which takes HTCondor 23.9 or later"));
+        }
+        let slots = slots::ask(&site)?;
+        Ok(slots.iter().map(|slot| slot.units(inventory)).collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    fn wiring(&self, config: &Config, _inventory: &Inventory) -> Result<Vec<Change>> {
+        wiring::changes(&Site::find()?, config)
+    }
+
+    /// A new starter reads the files for itself. One that is still fetching its job's input would
+    /// start that job without the wrapper.
+    fn reload(&self) -> Result<()> {
+        site::daemons(site::STARTER).for_each(|starter| site::reconfigure(&starter));
+        Ok(())
+    }
+
+    fn running_jobs(&self, inventory: &Inventory) -> Result<Vec<Job>> {
+        jobs::running(inventory)
+    }
+
+    /// Each record ends with its starter.
+    fn finished(&self, _jobs: Vec<Job>) -> Result<Vec<Job>> {
+        Ok(Vec::new())
+    }
+
+    fn run_trial(&self, program: &[&str]) -> Result<String> {
+        let site = Site::find()?;
+        let machine = site.required("FULL_HOSTNAME")?;
+        let trial = Trial::with_file("job", |directory| {
+            format!(
+                "executable = {}\narguments = {}\ntransfer_executable = false\nshould_transfer_files = yes\n\
+                 initialdir = {directory}\noutput = out\nlog = log\nrequest_gpus = 1\n\
+                 requirements = Machine == \"{machine}\"\nqueue\n",
+                program[0],
+                program[1..].join(" ")
+            )
+        })?;
+        let submitted = trial.run(site.tool("condor_submit"), &["-terse", &trial.path("job")])?;
+        let wait = site.tool("condor_wait").within(Duration::from_secs(150));
+        if let Err(error) = trial.run(wait, &["-wait", "120", &trial.path("log")]) {
+            trial.run(site.tool("condor_rm"), &[submitted.split_whitespace().next().unwrap_or_default()])?;
+            return Err(error);
+        }
+        trial.read("out")
+    }
+
+    fn leftovers(&self) -> Option<Error> {
+        wiring::leftovers(&Site::find().ok()?)
+    }
+
+    fn job_of(&self, caller: &Process, inventory: &Inventory) -> Result<Option<Job>> {
+        jobs::of(caller, inventory)
+    }
+}

@@ -1,0 +1,97 @@
+//! This host's HTCondor: its daemons, its tools and its configuration.
+
+use std::fs;
+use std::path::PathBuf;
+
+use rustix::process::Signal;
+
+use crate::error::{Error, Result};
+use crate::host::command::{self, Program};
+use crate::host::process::{self, Handle, Process};
+
+pub const MASTER: &str = "condor_master";
+pub const STARTD: &str = "condor_startd";
+pub const STARTER: &str = "condor_starter";
+const CONFIG_VAL: &str = "condor_config_val";
+
+/// A user can give any name to a setuid program, so the executable counts too. Only root can see
+/// it, and only root decides anything.
+pub fn is_daemon(process: &Process, name: &str) -> bool {
+    let is_the_program = || process.executable().is_some_and(|path| path.ends_with(name));
+    process.uid == 0 && process.name == name && (!crate::host::is_root() || is_the_program())
+}
+
+pub fn daemons(name: &'static str) -> impl Iterator<Item = Process> {
+    process::named(name).filter(move |process| is_daemon(process, name))
+}
+
+/// Has a daemon reread its configuration. One too young to catch the signal has yet to read it.
+pub fn reconfigure(daemon: &Process) {
+    let status = fs::read_to_string(format!("/proc/{}/status", daemon.id.pid)).unwrap_or_default();
+    let caught = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
+    if let Some(handle) = Handle::of(daemon.id).filter(|_| caught.is_some_and(|signals| signals & 1 != 0)) {
+        // It may have ended since.
+        let _ = handle.signal(Signal::HUP);
+    }
+}
+
+pub struct Site {
+    tools: PathBuf,
+    /// `CONDOR_CONFIG`, where the daemons were started with one.
+    config: Option<String>,
+}
+
+impl Site {
+    pub fn find() -> Result<Self> {
+        let master = daemons(MASTER).next();
+        let beside_master = || Some(master.as_ref()?.executable()?.parent()?.with_file_name("bin").join(CONFIG_VAL));
+        let tool = beside_master().filter(|path| path.is_file()).or_else(|| command::find(CONFIG_VAL));
+        let tools = tool.and_then(|tool| Some(tool.parent()?.to_owned())).ok_or_else(|| {
+            Error::failed(format!("cannot find {CONFIG_VAL}"))
+                .fix("start HTCondor, or link its tools into /usr/local/bin")
+        })?;
+        Ok(Self { tools, config: master.and_then(|master| master.variable("CONDOR_CONFIG")) })
+    }
+
+    pub fn tool(&self, name: &str) -> Program {
+        let program = Program::new(self.tools.join(name));
+        self.config.iter().fold(program, |program, config| program.env("CONDOR_CONFIG", config))
+    }
+
+    /// `None` if it is unset or empty.
+    pub fn value(&self, name: &str) -> Result<Option<String>> {
+        self.look_up(&[name])
+    }
+
+    /// As a starter sees it, for which `STARTER.name` comes before `name`.
+    pub fn starters_value(&self, name: &str) -> Result<Option<String>> {
+        self.look_up(&["-subsystem", "STARTER", name])
+    }
+
+    pub fn required(&self, name: &str) -> Result<String> {
+        let unset = || Error::failed(format!("HTCondor's {name} is not set")).fix("set it, and restart HTCondor");
+        self.value(name)?.ok_or_else(unset)
+    }
+
+    pub fn hides_gpus(&self) -> Result<bool> {
+        Ok(self.starters_value("STARTER_HIDE_GPU_DEVICES")?.is_some_and(|value| is_true(&value)))
+    }
+
+    fn look_up(&self, arguments: &[&str]) -> Result<Option<String>> {
+        let found = self.tool(CONFIG_VAL).args(arguments).finish()?;
+        let said = format!("{}{}", found.stderr, found.stdout);
+        if !found.success && !said.contains("Not defined") {
+            return Err(Error::failed(format!(
+                "cannot read HTCondor's configuration: {}",
+                crate::text::printable(said.trim())
+            ))
+            .fix(format!("mend it until `{CONFIG_VAL} {}` works", arguments.join(" "))));
+        }
+        Ok(Some(found.stdout.trim().to_owned()).filter(|value| found.success && !value.is_empty()))
+    }
+}
+
+/// An expression, which only HTCondor can work out, is taken for true.
+pub fn is_true(value: &str) -> bool {
+    !["false", "f", "no", "0"].iter().any(|word| value.eq_ignore_ascii_case(word))
+}

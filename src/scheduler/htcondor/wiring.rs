@@ -1,0 +1,108 @@
+//! The file that makes HTCondor's starters run our wrapper.
+//!
+//! It sets only names with the prefix `STARTER.`. Those win over the plain names in whichever file
+//! a site sets them, and leave the site's values for us to read.
+
+use std::path::Path;
+
+use super::NAME;
+use super::site::{Site, is_true};
+use super::wrapper::{HOOK, SITE_WRAPPER};
+use crate::error::{Error, Result};
+use crate::host::{cgroups, command::Program};
+use crate::policy::config::Config;
+use crate::setup::{Block, Change};
+
+const FILE: &str = "99-gpu-gate.conf";
+const WRAPPER: &str = "USER_JOB_WRAPPER";
+const HIDE: &str = "STARTER_HIDE_GPU_DEVICES";
+
+pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
+    let is_left = config.left_to_scheduler.contains(NAME);
+    check_cgroups(site, is_left)?;
+    let directories = site.required("LOCAL_CONFIG_DIR")?;
+    let path = Path::new(directories.rsplit([',', ' ']).next().unwrap_or_default()).join(FILE);
+
+    let mut lines = vec![
+        format!("# This runs the plain {WRAPPER} next. After changing that, run `gpu-gate setup` again."),
+        format!("STARTER.{WRAPPER} = {}", HOOK.path()),
+    ];
+    if site.value(HIDE)?.is_some_and(|value| is_true(&value)) && hiding_takes_a_jobs_gpus(site)? {
+        if is_left {
+            return Err(Error::failed("HTCondor's own device filter would take each job's GPUs away")
+                .fix("run condor_gpu_discovery with -properties and without -not-nested, or remove enforced_by"));
+        }
+        lines.push("# Turned off: with no nested GPU properties, HTCondor would hide a job's own GPUs too.".to_owned());
+        lines.push(format!("STARTER.{HIDE} = false"));
+    }
+
+    let (plain, in_effect) = (site.value(WRAPPER)?, site.starters_value(WRAPPER)?);
+    let is_ours = |wrapper: &String| *wrapper == HOOK.path();
+    if !in_effect.as_ref().is_some_and(is_ours) && in_effect != plain {
+        return Err(Error::failed(format!("HTCondor's configuration sets STARTER.{WRAPPER}, which the gate needs"))
+            .fix(format!("set plain {WRAPPER} instead, and it runs after ours; `condor_config_val -v STARTER.{WRAPPER}` says where")));
+    }
+    let link =
+        plain.filter(|own| !is_ours(own)).map(|own| Change::Link { path: SITE_WRAPPER.into(), target: own.into() });
+    // As a block, the file goes before the starters reread their configuration on undo.
+    Ok(link.into_iter().chain([Change::Edit { path, block: Block { lines, ..Block::default() } }]).collect())
+}
+
+fn check_cgroups(site: &Site, is_left: bool) -> Result<()> {
+    if site.starters_value("BASE_CGROUP")?.is_none() {
+        return Err(Error::failed("HTCondor's BASE_CGROUP is empty, so its jobs have no cgroup to match")
+            .fix("set BASE_CGROUP = htcondor, and restart HTCondor when no job runs"));
+    }
+    if cgroups::is_hybrid() && !is_left {
+        return Err(Error::failed(
+            "on this hybrid cgroup host, HTCondor's jobs are in v1 trees that the filter cannot see",
+        )
+        .fix(
+            "set enforced_by = \"scheduler\" under [htcondor] in /etc/gpu-gate/config.toml;\n\
+             or boot with systemd.unified_cgroup_hierarchy=1",
+        ));
+    }
+    Ok(())
+}
+
+/// The starter spares the GPUs whose UUIDs it finds in nested ads, and finding none, hides them all.
+/// This runs the site's discovery, since the startd need not be up.
+fn hiding_takes_a_jobs_gpus(site: &Site) -> Result<bool> {
+    if let Some(listed) = site.value("MACHINE_RESOURCE_GPUs")? {
+        return Ok(listed != "0");
+    }
+    let Some(discovery) = site.value("MACHINE_RESOURCE_INVENTORY_GPUs")? else { return Ok(false) };
+    let mut words = discovery.split_whitespace().map(|word| word.trim_matches('"'));
+    let printed = Program::new(words.next().unwrap_or_default()).args(words).run();
+    Ok(lacks_nested_uuids(
+        &printed.map_err(|error| error.fix("mend MACHINE_RESOURCE_INVENTORY_GPUs in HTCondor's configuration"))?,
+    ))
+}
+
+fn lacks_nested_uuids(discovered: &str) -> bool {
+    let pairs =
+        || discovered.lines().filter_map(|line| line.split_once('=')).map(|(key, value)| (key.trim(), value.trim()));
+    let has_gpus = pairs().any(|(key, value)| key == "DetectedGPUs" && !["0", "\"\""].contains(&value));
+    has_gpus && !pairs().any(|(_, value)| value.starts_with('[') && value.contains("DeviceUuid"))
+}
+
+pub fn leftovers(site: &Site) -> Option<Error> {
+    (site.starters_value(WRAPPER).ok()?? == HOOK.path()).then(|| {
+        Error::failed(format!("HTCondor still runs {}, and starts no job without it", HOOK.path()))
+            .fix(format!("remove the line that `condor_config_val -v -subsystem STARTER {WRAPPER}` shows"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hiding_is_safe_only_with_nested_uuids_or_no_gpus() {
+        let detected = "DetectedGPUs=\"GPU-a0\"\n";
+        assert!(!lacks_nested_uuids(&format!("{detected}GPU_a0=[ id=\"GPU-a0\"; DeviceUuid=\"a0\"; ]")));
+        assert!(lacks_nested_uuids(&format!("{detected}GPU_a0DeviceUuid=\"a0\"")));
+        assert!(lacks_nested_uuids(detected));
+        assert!(!lacks_nested_uuids("DetectedGPUs=0\n"));
+    }
+}
