@@ -20,7 +20,7 @@ NODE := $(CARGO) run -q -p gpu-gate-node --
 SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
 ON_NODE := tests/node/with-node.sh
 
-.PHONY: all install uninstall deb demo lint test test-unit test-node test-long clean
+.PHONY: all install uninstall deb demo lint test test-unit test-node test-long test-pbs clean
 
 # $(call build,LINKER FLAGS)
 define build
@@ -106,6 +106,11 @@ test-node: deb
 test-long: deb
 	tests/tools.sh node
 	$(ON_NODE) $(SCENARIOS) long::
+
+test-pbs: deb
+	@test -n '$(PBS_ROOT)' || { echo 'name an installed OpenPBS tree: make test-pbs PBS_ROOT=DIR' >&2; exit 1; }
+	tests/tools.sh node
+	PBS_ROOT='$(abspath $(PBS_ROOT))' NODE_NAME=$${NODE_NAME:-pbs} $(ON_NODE) $(CARGO) test -p gpu-gate-node --test pbs -- --ignored
 
 clean:
 	$(CARGO) clean

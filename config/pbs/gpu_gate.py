@@ -11,6 +11,9 @@ import pbs
 
 COMMAND = "/usr/libexec/gpu-gate/pbs-hook"
 
+# What the command prints at the launch of a job that it gave no GPU list, not even an empty one.
+UNGATED = "ungated"
+
 # Under the hook's alarm of 30 s, so that a hang is reported by us and the command is killed.
 TIMEOUT_SECONDS = 25
 
@@ -71,8 +74,9 @@ def handle(event: "pbs._event") -> None:
     elif event.type == pbs.EXECJOB_LAUNCH:
         # Our parent is MoM's job starter, which waits for us and then becomes the job.
         uuids = gate("launch", job, "--pid", str(os.getppid()))
-        # PBS ends a variable at a bare comma.
-        event.env["CUDA_VISIBLE_DEVICES"] = uuids.replace(",", "\\,")
+        if uuids != UNGATED:
+            # PBS ends a variable at a bare comma.
+            event.env["CUDA_VISIBLE_DEVICES"] = uuids.replace(",", "\\,")
     elif event.type == pbs.EXECJOB_ATTACH:
         gate("attach", job, "--pid", str(event.pid))
     elif event.type in (pbs.EXECJOB_END, pbs.EXECJOB_ABORT):

@@ -11,6 +11,9 @@ use crate::policy::cgroup::unit_of;
 
 /// Fixed, because `DBUS_SYSTEM_BUS_ADDRESS` may come from a user.
 const SYSTEM_BUS: &str = "unix:path=/run/dbus/system_bus_socket";
+const NAME: &str = "org.freedesktop.systemd1";
+const OBJECT: &str = "/org/freedesktop/systemd1";
+const MANAGER: &str = "org.freedesktop.systemd1.Manager";
 
 pub fn bus() -> zbus::connection::Builder<'static> {
     zbus::connection::Builder::address(SYSTEM_BUS)
@@ -26,21 +29,52 @@ pub fn is_active(unit: &str) -> bool {
 
 /// Moves a process into a new scope, and returns once it is there.
 pub async fn start_scope(bus: &Connection, scope: &str, slice: &str, description: &str, pid: u32) -> Result<()> {
-    let properties = vec![
+    start(bus, scope, scope_properties(slice, description, pid)).await.cannot(|| format!("start {scope}"))?;
+    arrival(scope, pid).await
+}
+
+/// Moves a process into a scope that others may have started, and returns once it is there.
+pub async fn join_scope(bus: &Connection, scope: &str, slice: &str, description: &str, pid: u32) -> Result<()> {
+    // Another may be starting the scope, or its last process ending, between the two calls.
+    let deadline = super::since_boot() + Duration::from_secs(3);
+    loop {
+        let mut properties = scope_properties(slice, description, pid);
+        // systemd adds processes only to a delegated unit.
+        properties.push(("Delegate", Variant::from(true)));
+        let joined = match start(bus, scope, properties).await {
+            Err(zbus::Error::MethodError(name, ..)) if name.ends_with(".UnitExists") => {
+                let body = (scope, "", vec![pid]);
+                bus.call_method(Some(NAME), OBJECT, Some(MANAGER), "AttachProcessesToUnit", &body).await.map(drop)
+            }
+            started => started,
+        };
+        if joined.is_ok() || super::since_boot() > deadline || Process::read(pid).is_err() {
+            joined.cannot(|| format!("move process {pid} into {scope}"))?;
+            return arrival(scope, pid).await;
+        }
+    }
+}
+
+type Properties<'a> = Vec<(&'static str, Variant<'a>)>;
+
+fn scope_properties<'a>(slice: &'a str, description: &'a str, pid: u32) -> Properties<'a> {
+    vec![
         ("Description", Variant::from(description)),
         ("Slice", Variant::from(slice)),
         ("PIDs", Variant::from(vec![pid])),
         ("CollectMode", Variant::from("inactive-or-failed")),
         ("TasksMax", Variant::from(u64::MAX)),
-    ];
-    let no_other_units: Vec<(&str, Vec<(&str, Variant)>)> = Vec::new();
-    let body = (scope, "fail", properties, no_other_units);
-    let (name, object, manager) =
-        ("org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
-    let started = bus.call_method(Some(name), object, Some(manager), "StartTransientUnit", &body).await;
-    started.cannot(|| format!("start {scope}"))?;
+    ]
+}
 
-    // The reply only says that the job is queued.
+async fn start(bus: &Connection, scope: &str, properties: Properties<'_>) -> zbus::Result<()> {
+    let no_other_units: Vec<(&str, Properties)> = Vec::new();
+    let body = (scope, "fail", properties, no_other_units);
+    bus.call_method(Some(NAME), OBJECT, Some(MANAGER), "StartTransientUnit", &body).await.map(drop)
+}
+
+/// systemd's reply only says that its job is queued.
+async fn arrival(scope: &str, pid: u32) -> Result<()> {
     let unit = scope.to_owned();
     let arrived = move || Process::read(pid).ok().is_none_or(|process| unit_of(&process.cgroup) == unit);
     if !zruntime::unblock(move || super::wait_until(Duration::from_secs(20), arrived)).await {

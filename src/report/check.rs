@@ -189,8 +189,9 @@ fn wiring(scheduler: &dyn Scheduler, world: &World) -> Result<String> {
         return Err(Error::failed(format!("{} is missing", hook.path())).fix(SET_UP_AGAIN));
     }
     for change in scheduler.wiring(&world.config, &world.inventory)? {
-        if change.pending()?.is_some() {
-            let place = change.path().map_or(String::new(), |path| format!(" in {}", path.display()));
+        if let Some(shown) = change.pending()? {
+            let why = || format!(": {}", shown.lines().next().unwrap_or_default());
+            let place = change.path().map_or_else(why, |path| format!(" in {}", path.display()));
             return Err(
                 Error::failed(format!("{} is not wired to the gate{place}", scheduler.title())).fix(SET_UP_AGAIN)
             );

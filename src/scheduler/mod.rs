@@ -6,6 +6,7 @@
 
 pub mod generic;
 mod htcondor;
+mod pbs;
 mod slurm;
 mod trial;
 
@@ -21,7 +22,7 @@ use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
 use crate::setup::Change;
 
-pub static ALL: &[&dyn Scheduler] = &[&slurm::Slurm, &htcondor::HtCondor];
+pub static ALL: &[&dyn Scheduler] = &[&slurm::Slurm, &htcondor::HtCondor, &pbs::Pbs];
 
 /// Holds a link to the binary for each hook. The path is the same on every node of a cluster.
 pub const HOOK_DIRECTORY: &str = "/usr/libexec/gpu-gate";

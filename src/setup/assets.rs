@@ -29,6 +29,7 @@ const FILES: &[(&str, &str)] = embedded![
     "/var/lib/polkit-1/localauthority/10-vendor.d": "systemd" "org.gpugate.Gate1.pkla",
     "/usr/share/gpu-gate": "config" "config.toml",
     "/usr/share/gpu-gate": "config" "alerts.yml",
+    "/usr/share/gpu-gate": "config/pbs" "gpu_gate.py",
 ];
 
 /// Everything but the PAM module, as changes below `root`.

@@ -33,7 +33,7 @@ pub enum Change {
 
 /// A change that another program makes.
 pub struct Action {
-    /// What the plan shows.
+    /// What the plan shows. `check` shows its first line.
     pub shown: String,
     pub is_done: bool,
     pub run: Box<dyn Fn() -> Result<()>>,

@@ -95,6 +95,11 @@ class Hook(unittest.TestCase):
         mom = self.fire(pbs.EXECJOB_LAUNCH)
         self.assertEqual(mom.job_sees("CUDA_VISIBLE_DEVICES"), "")
 
+    def test_launch_on_an_ungated_host_leaves_a_submitted_list(self) -> None:
+        self.gate_does("echo ungated")
+        mom = self.fire(pbs.EXECJOB_LAUNCH)
+        self.assertEqual(mom.job_sees("CUDA_VISIBLE_DEVICES"), "7")
+
     def test_attach_passes_on_the_requested_pid(self) -> None:
         self.assertTrue(self.fire(pbs.EXECJOB_ATTACH).accepted)
         self.assertEqual(self.called(), "attach --id 5[1].gpu01 --pid 4242")

@@ -1,4 +1,4 @@
-use gpu_gate_node::{NONE, Node, quote};
+use gpu_gate_node::{ALL, NONE, Node, quote};
 
 use crate::complex::{self, BIN, Job};
 
@@ -67,4 +67,27 @@ fn a_job_that_the_hook_never_saw_opens_no_gpu() {
     node.wait_until("grep -q enabled=false /var/spool/pbs/mom_priv/hooks/gpu_gate.HK");
     let job = Job::submit(&node, "alice", "-l select=1:ngpus=2", "gpu-probe");
     assert_eq!(job.opened(), NONE);
+}
+
+#[test]
+#[ignore = "needs PBS_ROOT"]
+fn a_job_from_before_setup_keeps_the_gpu_that_it_holds() {
+    let node = complex::running();
+    node.install();
+    node.ungate();
+    let script = "gpu-probe >$base.before; exec 3</dev/nvidia6; touch $base.holds
+                  until [ -e $base.go ]; do sleep 0.5; done; gpu-probe";
+    let job = Job::submit(&node, "alice", "-l select=1:ngpus=2", script);
+    let base = format!("/tmp/pbs.{}", job.id);
+    node.wait_until(&format!("test -e {base}.holds"));
+    assert_eq!(gpu_gate_node::opened(&node.run(&format!("cat {base}.before"))), ALL);
+    node.gate();
+    node.run(&format!("touch {base}.go"));
+    assert_eq!(job.opened(), [2, 6]);
+}
+
+#[test]
+#[ignore = "needs PBS_ROOT"]
+fn check_runs_a_job() {
+    complex::gated().run("gpu-gate check --job");
 }

@@ -124,7 +124,7 @@ mod long {
         node.run(&format!("test ! -e {}.part", waiting.base));
         drop(down);
         assert_exact(&waiting, 2, &uuids);
-        node.run("gpu-gate check");
+        node.run("gpu-gate check --job");
     }
 
     #[test]

@@ -1,0 +1,121 @@
+//! The program that `config/pbs/gpu_gate.py` runs as root for each event of a job.
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+use super::{NAME, jobs};
+use crate::error::{Error, Kind, Result};
+use crate::host::{self, journal::OrWarn, process::Process, users};
+use crate::policy::records::{Job, JobKey};
+use crate::policy::rules::{Rules, Source};
+use crate::scheduler::Hook;
+use crate::{cli, gate, store};
+
+pub static HOOK: Hook = Hook { name: "pbs-hook", run };
+
+/// Tells the Python hook to leave `CUDA_VISIBLE_DEVICES` as it is.
+const UNGATED: &str = "ungated";
+
+/// Only gpu-gate's hook in OpenPBS runs this.
+#[derive(Parser)]
+#[command(name = "pbs-hook", no_binary_name = true)]
+enum Event {
+    Begin {
+        #[arg(long)]
+        id: String,
+        #[arg(long)]
+        user: String,
+        #[arg(long)]
+        count: usize,
+    },
+    Launch(Task),
+    Attach(Task),
+    End {
+        #[arg(long)]
+        id: String,
+    },
+}
+
+#[derive(clap::Args)]
+struct Task {
+    #[arg(long)]
+    id: String,
+    #[arg(long)]
+    pid: u32,
+}
+
+fn run(arguments: Vec<OsString>) -> Result<()> {
+    let event = Event::parse_from(arguments);
+    host::require_root()?;
+    // The server sends its hooks to every MoM, also to those that are not gated.
+    let is_gated = store::ENABLED.is_set() || store::SETTING_UP.is_set();
+    match event {
+        Event::Begin { id, user, count } if is_gated => begin(&id, &user, count)?,
+        Event::Launch(task) if is_gated => cli::say(launch(&task)?),
+        Event::Attach(task) if is_gated => attach(&task)?,
+        Event::Begin { .. } | Event::Attach(_) => {}
+        Event::Launch(_) => cli::say(UNGATED),
+        Event::End { id } => drop(gate::jobs::end(&JobKey::new(NAME, &id))),
+    }
+    Ok(())
+}
+
+fn begin(id: &str, user: &str, count: usize) -> Result<()> {
+    let started = users::require(user)
+        .and_then(|user| gate::jobs::start_with(|world| jobs::allocate(id, user, count, world)))
+        .map(drop);
+    if started.is_err() {
+        // An earlier run under this id may have left a rule.
+        gate::jobs::end(&JobKey::new(NAME, id));
+    }
+    refuse_only_if(count > 0, started)
+}
+
+/// A refusal is worth it only if the job would lack its GPUs.
+fn refuse_only_if(has_gpus: bool, outcome: Result<()>) -> Result<()> {
+    if has_gpus && !store::PAUSED.is_set() {
+        return outcome;
+    }
+    outcome.or_warn();
+    Ok(())
+}
+
+/// Returns the task's `CUDA_VISIBLE_DEVICES`.
+fn launch(task: &Task) -> Result<String> {
+    let Some(job) = store::jobs::load(&JobKey::new(NAME, &task.id)) else {
+        // A refusal would delete the job. It stays in MoM's unit, where `setup` can still adopt it.
+        tracing::warn!(
+            "PBS job {} began unseen, so it has no GPU; `gpu-gate check` says whether PBS is wired",
+            task.id
+        );
+        return Ok(UNGATED.to_owned());
+    };
+    refuse_only_if(!job.gpus.is_empty(), jobs::join(&job, task.pid))?;
+    let inventory = gate::surroundings().inventory;
+    let units = inventory.resolve_all(&job.gpus);
+    Ok(inventory.visible_devices(&units, &units))
+}
+
+/// Whoever asks picks the pid, and MoM checks its owner only after this has run.
+fn attach(task: &Task) -> Result<()> {
+    let Some(job) = store::jobs::load(&JobKey::new(NAME, &task.id)) else { return Ok(()) };
+    check_may_join(&Process::read(task.pid)?, &job)?;
+    refuse_only_if(!job.gpus.is_empty(), jobs::join(&job, task.pid))
+}
+
+fn check_may_join(process: &Process, job: &Job) -> Result<()> {
+    let refuse = |why: &str| {
+        let message = format!("cannot attach process {} to {job}: {why}", process.id.pid);
+        Err(Error::new(Kind::NotAuthorized, message).fix("attach a process that the job's owner started from a login"))
+    };
+    if process.uid != job.user.uid {
+        return refuse("it is someone else's");
+    }
+    // Moving it would take it from under that job's limits.
+    match Rules::of(&gate::look()).cgroup_rule(&process.cgroup).map(|rule| &rule.source) {
+        Some(Source::Job(key)) if *key != job.key => refuse("it is part of another job"),
+        Some(Source::Tree(name) | Source::LeftTo(name)) if name != NAME => refuse("it is another scheduler's"),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,106 @@
+//! OpenPBS. It hands out only a count and makes no cgroup in the v2 tree, so our root hook picks
+//! each job's GPUs and moves its processes into a scope of its own.
+
+mod hook;
+mod jobs;
+mod running;
+mod site;
+mod wiring;
+
+use std::time::Duration;
+
+use self::site::Site;
+use super::trial::Trial;
+use super::{Hook, Scheduler};
+use crate::error::{Error, Result};
+use crate::host::{self, cgroups, systemd};
+use crate::policy::cgroup::{Pattern, unit_of, unit_path};
+use crate::policy::config::Config;
+use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::records::{Job, Tree};
+use crate::setup::Change;
+
+const NAME: &str = "pbs";
+const TITLE: &str = "PBS";
+const UNIT: &str = "pbs.service";
+/// MoM runs the begin hook before it saves the job's file.
+const TIME_TO_SAVE: Duration = Duration::from_secs(60);
+
+pub struct Pbs;
+
+impl Scheduler for Pbs {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn title(&self) -> &'static str {
+        TITLE
+    }
+
+    fn hooks(&self) -> &'static [Hook] {
+        std::slice::from_ref(&hook::HOOK)
+    }
+
+    fn is_in_use(&self) -> bool {
+        Site::find().is_ok_and(|site| site.mom().is_some() || (site.starts_mom && systemd::is_enabled(UNIT)))
+    }
+
+    /// MoM's own unit, where a job stays if the hook never sees it.
+    fn tree(&self) -> Result<Tree> {
+        let path = match Site::find()?.mom() {
+            // Started by hand, it shares its unit with what is not PBS's.
+            Some(mom) => unit_of(&mom.cgroup).contains("pbs").then(|| unit_path(&mom.cgroup)),
+            None => Some(format!("system.slice/{UNIT}")),
+        };
+        Ok(Tree {
+            title: TITLE.to_owned(),
+            queue_command: "qsub -I -l select=1:ngpus=1".to_owned(),
+            cgroup: path.as_deref().map(Pattern::parse).transpose()?,
+            exempt_uid: 0,
+            left_to_scheduler: None,
+        })
+    }
+
+    fn own_filter(&self, _inventory: &Inventory) -> Result<Vec<Unit>> {
+        Err(Error::invalid("OpenPBS has no device filter for cgroup v2").fix("remove the line"))
+    }
+
+    fn wiring(&self, _config: &Config, _inventory: &Inventory) -> Result<Vec<Change>> {
+        wiring::change(Site::find()?).map(|change| vec![change])
+    }
+
+    fn reload(&self) -> Result<()> {
+        wiring::wait_for_mom(&Site::find()?)
+    }
+
+    fn running_jobs(&self, _inventory: &Inventory) -> Result<Vec<Job>> {
+        running::adopt(&Site::find()?)
+    }
+
+    fn finished(&self, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
+        let held = Site::find()?.job_ids()?;
+        jobs.retain(|job| {
+            let has_processes = job.cgroups.iter().any(|cgroup| cgroups::exists(cgroup.as_str()));
+            !held.contains(&job.key.id) && !has_processes && host::since_boot() > job.started + TIME_TO_SAVE
+        });
+        Ok(jobs)
+    }
+
+    fn run_trial(&self, program: &[&str]) -> Result<String> {
+        let site = Site::find()?;
+        let trial = Trial::with_file("job", |directory| format!("{} >{directory}/out\n", program.join(" ")))?;
+        let select = format!("select=1:ngpus=1:host={}", site.host);
+        let options = ["-l", &select, "-S", "/bin/sh", "-m", "n", "-o", "/dev/null", "-j", "oe", &trial.path("job")];
+        let id = trial.run(site.tool("qsub"), &options)?;
+        let has_answered = || std::fs::symlink_metadata(trial.path("out")).is_ok_and(|file| file.len() > 0);
+        if !host::wait_until(Duration::from_secs(120), has_answered) {
+            trial.run(site.tool("qdel"), &[id.trim()])?;
+            return Err(Error::failed(format!("job {} did not run in 120 s", id.trim())));
+        }
+        trial.read("out")
+    }
+
+    fn leftovers(&self) -> Option<Error> {
+        wiring::leftovers(&Site::find().ok()?)
+    }
+}

@@ -1,0 +1,105 @@
+//! Jobs that began before the hook was in place. PBS gave them only a count, so they keep the GPUs
+//! that they have open, and get the rest from those that are free.
+
+use rustix::process::{Pid, getsid};
+
+use super::site::{Site, host_of};
+use super::{NAME, jobs};
+use crate::error::Result;
+use crate::host::process::{self, Process};
+use crate::host::{journal::OrWarn, users};
+use crate::policy::inventory::Unit;
+use crate::policy::records::{Job, JobKey};
+use crate::{gate, store};
+
+#[derive(Debug, PartialEq, Eq)]
+struct Printed<'a> {
+    user: &'a str,
+    count: usize,
+    sessions: Vec<i32>,
+}
+
+/// Reads what `printjob` shows. The job's variables are there too and can imitate any line, so an
+/// attribute that appears twice is not believed.
+fn parse<'a>(printed: &'a str, host: &str) -> Option<Printed<'a>> {
+    let only = |name: &str| {
+        let mut values = printed.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix(" = "));
+        values.next().filter(|_| values.next().is_none())
+    };
+    let gpus_here = |chunk: &str| {
+        let (vnode, resources) = chunk.trim().trim_matches(['(', ')']).split_once(':')?;
+        let count = resources.split(':').find_map(|resource| resource.strip_prefix("ngpus="))?;
+        count.parse::<usize>().ok().filter(|_| host_of(vnode) == host)
+    };
+    Some(Printed {
+        user: only("euser")?.trim(),
+        count: only("exec_vnode")?.split('+').filter_map(gpus_here).sum(),
+        sessions: printed.lines().filter_map(|line| line.trim().strip_prefix("sid:")?.trim().parse().ok()).collect(),
+    })
+}
+
+fn members(sessions: &[i32], uid: u32) -> Vec<u32> {
+    let is_in_session = |&pid: &u32| {
+        Process::read(pid).is_ok_and(|process| process.uid == uid)
+            && getsid(Pid::from_raw(pid.cast_signed())).is_ok_and(|sid| sessions.contains(&sid.as_raw_pid()))
+    };
+    process::pids().into_iter().filter(is_in_session).collect()
+}
+
+/// Records those jobs and moves their processes into their scopes.
+pub fn adopt(site: &Site) -> Result<Vec<Job>> {
+    let mut found = Vec::new();
+    for id in site.job_ids()?.into_iter().filter(|id| store::jobs::load(&JobKey::new(NAME, id)).is_none()) {
+        let file = site.mom_priv.join(format!("jobs/{id}.JB"));
+        let printed = match site.tool("printjob").args([&file]).run() {
+            Err(_) if !file.exists() => continue,
+            printed => printed?,
+        };
+        let Some(Printed { user, count, sessions }) = parse(&printed, &site.host) else {
+            tracing::warn!("cannot tell whose PBS job {id} is or what it was given, so it gets no GPU");
+            continue;
+        };
+        let user = users::require(user)?;
+        let open: Vec<_> = members(&sessions, user.uid).into_iter().flat_map(process::open_devices).collect();
+        // Recording what each holds comes first, so that it is not picked for another.
+        gate::jobs::start_with(|world| {
+            let is_open = |&unit: &Unit| world.inventory.devices(unit).iter().all(|device| open.contains(device));
+            jobs::record(&id, user.clone(), jobs::countable(world).filter(is_open).take(count).collect(), 0, world)
+        })
+        .map(|job| found.push((job, count, sessions)))?;
+    }
+    let mut adopted = Vec::new();
+    for (job, count, sessions) in found {
+        let job = gate::jobs::start_with(|world| {
+            jobs::record(&job.key.id, job.user.clone(), world.inventory.resolve_all(&job.gpus), count, world)
+        })?;
+        // The second pass finds what was forked during the first. A process may end meanwhile.
+        for _ in 0..2 {
+            let is_outside = |&pid: &u32| Process::read(pid).is_ok_and(|found| !job.cgroups[0].matches(&found.cgroup));
+            for pid in members(&sessions, job.user.uid).into_iter().filter(is_outside) {
+                jobs::join(&job, pid).or_warn();
+            }
+        }
+        adopted.push(job);
+    }
+    Ok(adopted)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PRINTED: &str = "--attributes--\n\
+        exec_vnode = (gpu01[0]:ngpus=2:ncpus=1+gpu01[1]:ngpus=1)+(gpu02:ngpus=4)+(gpu01:ncpus=1)\n\
+        euser = alice\n\tsid:\t\t41\n\tsid:\t\t57\n";
+
+    #[test]
+    fn only_this_hosts_chunks_count() {
+        assert_eq!(parse(PRINTED, "gpu01"), Some(Printed { user: "alice", count: 3, sessions: vec![41, 57] }));
+    }
+
+    #[test]
+    fn a_variable_cannot_stand_in_for_an_attribute() {
+        assert_eq!(parse(&format!("Variable_List = A=\nexec_vnode = (gpu01:ngpus=8)\n{PRINTED}"), "gpu01"), None);
+    }
+}

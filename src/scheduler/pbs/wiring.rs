@@ -1,0 +1,157 @@
+//! Our hook in the PBS server, which sends it to every MoM.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::time::Duration;
+
+use super::hook::HOOK;
+use super::site::{Site, host_of};
+use crate::error::{Error, Result};
+use crate::host;
+use crate::setup::{Action, Change, Undo};
+
+const SCRIPT: &str = include_str!("../../../config/pbs/gpu_gate.py");
+const SCRIPT_PATH: &str = "/usr/share/gpu-gate/gpu_gate.py";
+const EVENTS: [&str; 5] = ["execjob_begin", "execjob_launch", "execjob_attach", "execjob_end", "execjob_abort"];
+const DELETE: &str = "delete hook gpu_gate";
+
+/// The hook named `gpu_gate`, as the server or a MoM has it.
+#[derive(Debug, PartialEq, Eq)]
+struct Installed {
+    enabled: bool,
+    events: BTreeSet<String>,
+    script: String,
+}
+
+impl Installed {
+    /// Takes `qmgr`'s listing, which wraps lines with a tab, or MoM's file.
+    fn parse(attributes: &str, script: String) -> Self {
+        let attributes = attributes.replace("\n\t", "").replace([' ', '"'], "");
+        let value = |key: &str| attributes.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
+        let events = value("event").unwrap_or_default().split_terminator(',').map(str::to_owned).collect();
+        Self { enabled: value("enabled") != Some("false"), events, script }
+    }
+
+    fn in_server(site: &Site) -> Result<Option<Self>> {
+        let listing = match site.qmgr("list hook gpu_gate").run() {
+            Err(error) if error.message.contains("hook not found") => return Ok(None),
+            listing => listing.map_err(server_is_down)?,
+        };
+        Ok(Some(Self::parse(&listing, site.qmgr("export hook gpu_gate application/x-python default").run()?)))
+    }
+
+    fn in_mom(site: &Site) -> Option<Self> {
+        let read = |extension| fs::read_to_string(site.mom_priv.join(format!("hooks/gpu_gate.{extension}")));
+        Some(Self::parse(&read("HK").ok()?, read("PY").unwrap_or_default()))
+    }
+}
+
+fn server_is_down(error: Error) -> Error {
+    error.fix("run this as root, with the PBS server up: see `systemctl status pbs`")
+}
+
+fn fault(hook: Option<&Installed>) -> Option<String> {
+    let Some(hook) = hook else { return Some("is missing".to_owned()) };
+    let missing: Vec<&str> = EVENTS.into_iter().filter(|event| !hook.events.contains(*event)).collect();
+    if hook.script.is_empty() {
+        Some("has no script".to_owned())
+    } else if !missing.is_empty() {
+        Some(format!("does not run at {}", missing.join(", ")))
+    } else if hook.script != SCRIPT {
+        Some("has another script than this version's".to_owned())
+    } else {
+        (!hook.enabled).then(|| "is disabled".to_owned())
+    }
+}
+
+/// The hosts of the MoMs that `pbsnodes -av` lists.
+fn moms(listing: &str) -> BTreeSet<String> {
+    let lists = listing.lines().filter_map(|line| line.trim().strip_prefix("Mom = "));
+    lists.flat_map(|list| list.split(',')).map(host_of).collect()
+}
+
+/// The hosts that the server here sends its hooks to, or `None` if the server is elsewhere.
+fn served(site: &Site) -> Result<Option<BTreeSet<String>>> {
+    if !site.starts_server {
+        return Ok(None);
+    }
+    match site.tool("pbsnodes").args(["-av"]).run() {
+        Err(error) if error.message.contains("no node list") => Ok(Some(BTreeSet::new())),
+        listing => Ok(Some(moms(&listing.map_err(server_is_down)?))),
+    }
+}
+
+pub fn change(site: Site) -> Result<Change> {
+    let is_alone = served(&site)?.is_some_and(|hosts| hosts.iter().all(|host| *host == site.host));
+    // Only root on the server's host may ask the server about hooks.
+    let hook = if is_alone { Installed::in_server(&site)? } else { Installed::in_mom(&site) };
+    let commands: Vec<String> = [
+        hook.is_none().then(|| "create hook gpu_gate".to_owned()),
+        Some(format!("import hook gpu_gate application/x-python default {SCRIPT_PATH}")),
+        Some(format!("set hook gpu_gate event=\"{}\"", EVENTS.join(","))),
+        Some("set hook gpu_gate enabled=true,fail_action=offline_vnodes".to_owned()),
+    ]
+    .into_iter()
+    .flatten()
+    .collect();
+    let steps = commands.iter().map(|command| format!("    qmgr -c '{command}'")).collect::<Vec<_>>().join("\n");
+    let fault = fault(hook.as_ref()).map(|fault| format!("the PBS hook gpu_gate {fault}"));
+    if let Some(fault) = fault.as_ref().filter(|_| !is_alone) {
+        return Err(Error::failed(format!("{fault}, and hooks are shared with other hosts, so setup will not change it")).fix(
+            format!(
+                "install the gpu-gate package on the server and every MoM's host first, since the hook rejects jobs without it;\n\
+                 then run on the server:\n{steps}\nthen run `gpu-gate setup` again"
+            ),
+        ));
+    }
+    Ok(Change::Action(Action {
+        is_done: fault.is_none(),
+        shown: format!("{}\n{steps}", fault.unwrap_or_default()),
+        undo: vec![Undo::Run(site.qmgr_words(DELETE))],
+        run: Box::new(move || commands.iter().try_for_each(|command| site.qmgr(command).run().map(drop))),
+    }))
+}
+
+/// Returns once the MoM here has the hook as the server here has it.
+pub fn wait_for_mom(site: &Site) -> Result<()> {
+    if site.mom().is_none() || !served(site)?.is_some_and(|hosts| hosts.contains(&site.host)) {
+        return Ok(());
+    }
+    let wanted = Installed::in_server(site)?;
+    host::wait_until(Duration::from_secs(120), || Installed::in_mom(site) == wanted).then_some(()).ok_or_else(|| {
+        Error::failed("the PBS server did not send the hook gpu_gate to this host's MoM")
+            .fix("see whether `pbsnodes -a` shows this host as down")
+    })
+}
+
+pub fn leftovers(site: &Site) -> Option<Error> {
+    Installed::in_mom(site).filter(|hook| hook.enabled).map(|_| {
+        Error::failed(format!("the PBS hook gpu_gate still runs {}, and rejects jobs without it", HOOK.path()))
+            .fix(format!("run `qmgr -c '{DELETE}'` on the server"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LISTING: &str = "Hook gpu_gate\n    enabled = true\n    event = execjob_begin,execjob_end,execjob_launch,\n\texecjob_attach,execjob_abort\n    user = pbsadmin\n";
+
+    fn fault_of(listing: &str, script: &str) -> String {
+        fault(Some(&Installed::parse(listing, script.to_owned()))).unwrap_or_default()
+    }
+
+    #[test]
+    fn each_fault_of_a_hook_is_named() {
+        assert_eq!(fault_of(LISTING, SCRIPT), "");
+        assert_eq!(fault_of(LISTING, ""), "has no script");
+        assert_eq!(fault_of(&LISTING.replace("execjob_launch,", ""), SCRIPT), "does not run at execjob_launch");
+        assert_eq!(fault_of(&format!("enabled=false\nevent={}\n", EVENTS.join(",")), SCRIPT), "is disabled");
+    }
+
+    #[test]
+    fn vnodes_of_one_host_are_one_mom() {
+        let listing = "a[0]\n     Mom = a.example.org\n\na[1]\n     Mom = a.example.org\n\nb\n     Mom = b\n";
+        assert_eq!(moms(listing), ["a".to_owned(), "b".to_owned()].into());
+    }
+}
