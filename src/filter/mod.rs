@@ -12,6 +12,8 @@
 mod denials;
 mod layout;
 mod maps;
+#[cfg(test)]
+mod native;
 pub mod support;
 mod sys;
 

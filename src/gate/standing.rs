@@ -170,7 +170,7 @@ pub fn reload() -> Result<World> {
 pub fn start() -> Result<Option<Error>> {
     let loaded = Loaded::from_host().and_then(|loaded| {
         let world = loaded.apply_to(super::look());
-        Rules::of(&world).check_size().map(|()| world.standing)
+        check_rules(&world).map(|()| world.standing).map_err(|error| error.within(CONFIG))
     });
     let committed = commit(|current| {
         if let Ok(standing) = &loaded {
@@ -182,6 +182,17 @@ pub fn start() -> Result<Option<Error>> {
         (Ok(_), Ok(_)) => Ok(loaded.err().map(|error| error.within("the last good config stays in force"))),
         (Err(error), _) | (_, Err(error)) => turn.reconcile().map(|_| Some(error)),
     }
+}
+
+/// Takes a tree back from a scheduler whose own filter has been turned off.
+pub fn gate_tree(scheduler: &str) -> Result<()> {
+    tracing::warn!("{scheduler}'s own device filter is off, so the gate enforces for it");
+    let take_back = |standing: &mut Standing| {
+        if let Some(tree) = standing.trees.get_mut(scheduler) {
+            tree.left_to_scheduler = None;
+        }
+    };
+    commit(take_back).map(drop)
 }
 
 /// Asks the slow questions of the config in force again.

@@ -110,7 +110,7 @@ fn filter(state: State) -> Finding {
         State::Audit => Finding::warning(
             "filter",
             Error::failed("in audit mode, so nothing is refused")
-                .fix("see `gpu-gate denials`, then set mode = \"enforce\""),
+                .fix("see `gpu-gate denials`, then run `gpu-gate setup` without --audit"),
         ),
         State::Paused => fault("the gate is paused, so every GPU is open to everyone", "run `gpu-gate resume`"),
         State::Detached => {

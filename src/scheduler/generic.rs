@@ -9,6 +9,7 @@ use crate::policy::cgroup::Pattern;
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::tree_around;
 use crate::policy::select::GpuList;
+use crate::report::advice::is_service;
 use crate::text::quoted;
 
 pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {
@@ -54,9 +55,13 @@ fn job_cgroup(text: &str) -> Result<Pattern> {
             .fix("name a cgroup that root makes for this job alone, like system.slice/job-7.scope")
     };
     let top = cgroup.as_str().split('/').next().unwrap_or_default();
+    let is_shared_unit = cgroup.as_str().ends_with(".service") && !is_service(cgroup.as_str());
     if !top.ends_with(".slice") && !cgroups::exists(top) {
         Err(refuse("is outside the cgroup tree"))
-    } else if cgroup.is_wildcard() || ["system.slice", "machine.slice", "init.scope"].contains(&cgroup.as_str()) {
+    } else if cgroup.is_wildcard()
+        || is_shared_unit
+        || ["system.slice", "machine.slice", "init.scope"].contains(&cgroup.as_str())
+    {
         Err(refuse("holds more than one job"))
     } else if top == "user.slice" || cgroups::along(cgroup.as_str()).any(|directory| directory.uid() != 0) {
         Err(refuse("lies in a tree that a user owns"))

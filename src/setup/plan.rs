@@ -125,7 +125,10 @@ impl Plan {
             shown.push(step.shown()?);
         }
         shown.extend(self.to_reload().iter().map(|scheduler| {
-            format!("have {} reread its configuration; running jobs keep their GPUs\n", scheduler.title())
+            format!(
+                "have {} reread its configuration, by a restart if need be; running jobs go on\n",
+                scheduler.title()
+            )
         }));
         let how = if self.mode() == Mode::Audit {
             "in audit mode, refusing nothing"

@@ -9,9 +9,11 @@ use super::NAME;
 use super::node::Node;
 use crate::error::{Error, Result};
 use crate::host::{self, journal::OrWarn};
+use crate::policy::config::Mode;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::select::GpuList;
+use crate::policy::world::World;
 use crate::scheduler::Hook;
 use crate::{gate, store};
 
@@ -40,21 +42,26 @@ fn prolog(_: Vec<OsString>) -> Result<()> {
     }
     host::require_root()?;
     let key = JobKey::new(NAME, &required("SLURM_JOB_ID")?);
-    let started = job(&key.id, &gate::surroundings().inventory).and_then(|job| gate::jobs::start(&job));
+    let world = gate::surroundings();
+    let started = job(&key.id, &world).and_then(|job| gate::jobs::start(&job));
     if started.is_err() {
         // An earlier run under this id may have left a rule.
         gate::jobs::end(&key);
     }
     // Failing drains the node, which is worth it only if the job would lack its GPUs.
-    if variable("SLURM_JOB_GPUS").is_some() && store::ENABLED.is_set() && !store::PAUSED.is_set() {
+    let is_enforcing = store::ENABLED.is_set() && !store::PAUSED.is_set() && world.config.mode == Mode::Enforce;
+    if variable("SLURM_JOB_GPUS").is_some() && is_enforcing {
         return started;
     }
     started.or_warn();
     Ok(())
 }
 
-fn job(id: &str, inventory: &Inventory) -> Result<Job> {
-    let node = Node::current()?;
+fn job(id: &str, world: &World) -> Result<Job> {
+    let (node, inventory) = (Node::current()?, &world.inventory);
+    if !node.constrains_devices && world.standing.trees.get(NAME).is_some_and(|tree| tree.left_to_scheduler.is_some()) {
+        gate::standing::gate_tree(NAME).or_warn();
+    }
     let uid = required("SLURM_JOB_UID")?;
     let user = Account {
         name: variable("SLURM_JOB_USER").unwrap_or_else(|| uid.clone()),

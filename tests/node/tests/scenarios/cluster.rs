@@ -44,7 +44,10 @@ mod long {
             node.run("systemctl start slurmd");
             let refusal = node.try_run("gpu-gate setup --yes").refusal();
             assert_has(&refusal, &["shared with other hosts", "every compute node first"]);
-            node.run(&format!("! grep gpu-gate {SLURM_CONF}; echo '{}' >>{SLURM_CONF}", lines_to_add(&refusal)));
+            node.run(&format!(
+                "[[ $(<{SLURM_CONF}) != *gpu-gate* ]]; echo '{}' >>{SLURM_CONF}",
+                lines_to_add(&refusal)
+            ));
         }
         first.run("scontrol reconfigure");
         first.wait_until("[[ $(sinfo -h -o '%D %t') == '2 idle' ]]");

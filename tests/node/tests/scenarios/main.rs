@@ -4,14 +4,17 @@
 //! 2, 3, 0, 1, 6, 7, 4, 5. Slow or wide tests are in modules named `long`.
 
 mod bad_input;
+mod bench;
 mod check;
 mod cluster;
 mod daemon_down;
+mod faults;
 mod grants;
 mod htcondor;
 mod htcondor_pool;
 mod logins;
 mod other_schedulers;
+mod platforms;
 mod race;
 mod reboot;
 mod reclaim;

@@ -30,6 +30,7 @@ fn a_cgroup_that_reaches_beyond_the_job_is_refused() {
         ("/sys/fs/cgroup", "covers every process"),
         ("/", "covers every process"),
         ("system.slice", "more than one job"),
+        ("system.slice/cron.service", "more than one job"),
         ("user.slice/user-1001.slice/user@1001.service/job", "a user owns"),
         ("system.slice/owned/job", "a user owns"),
         ("system.slice/1/2/3/4/5/6/7/8", "too deep"),

@@ -144,5 +144,12 @@ mod long {
         assert_eq!(job.opens(), [0, 1]);
         assert_has(&job.run("gpu-gate why"), &["left to Slurm"]);
         assert_eq!(node.user("alice").opens(), NONE);
+        drop(job);
+
+        let _down = stop_daemon(&node);
+        let _restart = node.restart_slurm_later();
+        let _off = node.edit("/etc/slurm/cgroup.conf", "s/=yes/=no/");
+        node.restart_slurm();
+        assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1], "the gate takes over by itself");
     }
 }

@@ -106,3 +106,15 @@ pub fn lines_to_add(refusal: &str) -> String {
 pub fn journal_entry(node: &Node, event: &str) -> Value {
     node.json(&format!("journalctl --sync; journalctl -n 1 -o json GPU_GATE_EVENT={event}"))
 }
+
+/// Installs `tests/guest/pam.py`, and a PAM service `only-NAME` that runs just that module.
+pub fn pam_driver<'a>(node: &'a Node, modules: &[&str]) -> Guard<'a> {
+    node.put("/tmp/pam.py", include_str!("../guest/pam.py"));
+    let service = |name| format!("printf 'session optional pam_%s.so\\n' {name} permit >/etc/pam.d/only-{name}");
+    node.change(&modules.iter().map(service).collect::<Vec<_>>().join("\n"), "rm /etc/pam.d/only-*")
+}
+
+/// The daemon's resident memory.
+pub fn daemon_kib(node: &Node) -> u64 {
+    node.run("awk '/^VmRSS/ { print $2 }' /proc/$(systemctl show --value -p MainPID gpu-gate)/status").parse().unwrap()
+}

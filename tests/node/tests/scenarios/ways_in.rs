@@ -110,3 +110,17 @@ fn other_devices_and_user_services_still_work() {
     assert!(others.contains("opened 4 of 4"), "{others}");
     assert_eq!(alice.run("systemctl --user is-active default.target"), "active");
 }
+
+/// How many ways give no GPU, and how many no longer run a program at all.
+pub fn count_closed(node: &Node) -> (usize, usize) {
+    let attempt = |(name, way): &Way| {
+        let minors = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| opened(&way(node)))).ok();
+        println!("{name}: {minors:?}");
+        minors
+    };
+    let results: Vec<_> = WAYS.iter().chain(&SLURM_WAYS).map(attempt).collect();
+    (
+        results.iter().flatten().filter(|minors| minors.is_empty()).count(),
+        results.iter().filter(|minors| minors.is_none()).count(),
+    )
+}

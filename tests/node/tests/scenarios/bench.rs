@@ -1,0 +1,169 @@
+//! `make bench`: what the gate costs and closes, beside its peers. `docs/performance.md` has the method.
+
+use std::time::Duration;
+
+use gpu_gate_node::{Node, Spec};
+
+use crate::support::*;
+use crate::ways_in::count_closed;
+
+const PATIENCE: Duration = Duration::from_secs(1800);
+const ROUNDS: usize = 7;
+/// Microseconds of CPU that all of user space has used, its time in the kernel included.
+const USED: &str = "used() { local sum=0 unit name value; for unit in system.slice user.slice init.scope; do
+    read -r name value </sys/fs/cgroup/$unit/cpu.stat; ((sum += value)); done; now=$sum; }";
+
+/// A node whose clock advances one nanosecond with each instruction.
+fn counting_node() -> Node {
+    let node = Node::attach(Spec { icount: true, ..Spec::from_env() });
+    node.gate();
+    node
+}
+
+fn numbers(node: &Node, script: &str) -> Vec<f64> {
+    let printed = node.try_run_within(script, PATIENCE).text();
+    let words = printed.split(|c: char| c.is_whitespace() || "[],".contains(c)).filter(|word| !word.is_empty());
+    let mut numbers: Vec<f64> = words.map(|word| word.parse().unwrap_or_else(|_| panic!("{printed}"))).collect();
+    numbers.sort_by(f64::total_cmp);
+    numbers
+}
+
+/// Thousands of instructions for each of several runs, after one that warms the caches.
+fn cost(node: &Node, command: &str) -> Vec<f64> {
+    numbers(
+        node,
+        &format!(
+            "{USED}; run() {{ {command}; }}; run >/dev/null; for _ in {{1..{ROUNDS}}}; do used; before=$now; run >/dev/null; used; echo $((now - before)); done"
+        ),
+    )
+}
+
+fn median(sorted: &[f64]) -> f64 {
+    sorted[sorted.len() / 2]
+}
+
+fn report(what: &str, ours: &[f64], beside: &[f64]) {
+    let [low, high] = [ours[0], ours[ours.len() - 1]].map(|value| value / median(beside));
+    let (ours, beside) = (median(ours), median(beside));
+    println!(
+        "bench: {what}: {:.2}x (range {low:.2} to {high:.2}; {ours:.0} / {beside:.0} thousand instructions)",
+        ours / beside
+    );
+}
+
+#[test]
+#[ignore = "a benchmark: make bench"]
+fn counted_open_of_a_device_that_is_no_gpu() {
+    let node = counting_node();
+    let opens = |policy| {
+        format!(
+            "systemd-run -q --wait --pipe -p DevicePolicy={policy} bash -c \
+        'for _ in {{1..{ROUNDS}}}; do s=${{EPOCHREALTIME/.}}; gpu-probe --loop /dev/null 20000 >/dev/null; echo $((${{EPOCHREALTIME/.}} - s)); done'"
+        )
+    };
+    let ours = numbers(&node, &opens("auto"));
+    let _paused = node.pause();
+    report("20,000 opens of /dev/null / DevicePolicy=closed", &ours, &numbers(&node, &opens("closed")));
+}
+
+#[test]
+#[ignore = "a benchmark: make bench"]
+fn counted_share_of_a_login() {
+    let node = counting_node();
+    let _pam = pam_driver(&node, &["gpu_gate", "systemd", "permit"]);
+    let _manager = node.user("alice").shell();
+    // From a service, since pam_systemd does nothing for a process that is in a session already.
+    let time = |module| {
+        let seconds =
+            numbers(&node, &format!("systemd-run -q --wait --pipe python3 /tmp/pam.py time only-{module} {ROUNDS}"));
+        seconds.iter().map(|seconds| seconds * 1e6).collect::<Vec<_>>()
+    };
+    let empty = median(&time("permit"));
+    let share = |module| time(module).iter().map(|total| total - empty).collect::<Vec<_>>();
+    report("the module / pam_systemd", &share("gpu_gate"), &share("systemd"));
+}
+
+#[test]
+#[ignore = "a benchmark: make bench"]
+fn counted_srun() {
+    let node = counting_node();
+    // The Epilog runs after srun returns, and the daemon a moment after that.
+    let srun = "srun --gres=gpu:1 true; sleep 2";
+    let ours = cost(&node, srun);
+    let _hooks = node.change(
+        "cd /usr/libexec/gpu-gate; for hook in slurm-*; do rm $hook; echo '#!/bin/sh' | install /dev/stdin $hook; done",
+        "cd /usr/libexec/gpu-gate; for hook in slurm-*; do ln -sf ../../bin/gpu-gate $hook; done",
+    );
+    report("srun true / with empty hooks", &ours, &cost(&node, srun));
+}
+
+#[test]
+#[ignore = "a benchmark: make bench"]
+fn counted_job_start() {
+    let node = counting_node();
+    let start = "gpu-gate job start --scheduler local --id 0 --user alice --cgroup system.slice/job-0 --gpus 0";
+    let _jobs = node.change(start, "rm /run/gpu-gate/jobs/local.*; gpu-gate sync");
+    let _down = stop_daemon(&node);
+    let among = |jobs| {
+        node.run(&format!(
+            "cd /run/gpu-gate/jobs; record=$(<local.0.json)
+             for n in {{1..{jobs}}}; do copy=${{record/job-0/job-$n}}; echo \"${{copy/\\\"0\\\"/\\\"$n\\\"}}\" >local.$n.json; done"
+        ));
+        cost(&node, start)
+    };
+    let few = among(100);
+    report("job start among 1,000 jobs / 100", &among(1000), &few);
+}
+
+#[test]
+#[ignore = "a benchmark: make bench"]
+fn daemon_at_rest() {
+    let node = Node::shared();
+    node.run("systemctl restart gpu-gate");
+    let _grant = node.grant("alice", "0", "1d");
+    node.user("alice").srun("--gres=gpu:1").run("gpu-gate status");
+    let busy_seconds = node.try_run_within(
+        "switches() { cat /proc/$(systemctl show --value -p MainPID gpu-gate)/task/*/status | grep ctxt_switches | cksum; }
+         sleep 30; last=$(switches)
+         for second in {1..40}; do sleep 3; now=$(switches); [[ $now == \"$last\" ]] || echo $((second * 3)); last=$now; done | xargs",
+        PATIENCE,
+    );
+    println!(
+        "bench: the daemon at rest: {} KiB resident; in two minutes it woke at second {}",
+        daemon_kib(&node),
+        busy_seconds.text()
+    );
+}
+
+#[test]
+#[ignore = "a benchmark: make bench"]
+fn ways_in_that_each_peer_closes() {
+    let show = |name: &str, node: &Node| {
+        let (closed, broken) = count_closed(node);
+        println!("bench: {name}: {closed} of 14 closed, {broken} broken");
+    };
+    show("gpu-gate", &Node::shared());
+    let node = Node::ungated();
+    let _constrained = constrain_devices(&node);
+    show("ConstrainDevices", &node);
+    {
+        let allowed = ["/dev/fuse", "/dev/net/tun", "/dev/nvidiactl", "char-pts", "char-tty", "/dev/ptmx"]
+            .map(|device| format!("DeviceAllow='{device} rw'"));
+        let _slice = node.change(
+            &format!("systemctl set-property --runtime user.slice DevicePolicy=closed {}", allowed.join(" ")),
+            "systemctl set-property --runtime user.slice DevicePolicy=auto DeviceAllow=",
+        );
+        show("DeviceAllow on user.slice, with ConstrainDevices", &node);
+    }
+    let _restart = node.restart_slurm_later();
+    let _contain = node.edit(SLURM_CONF, "$a PrologFlags=Contain");
+    node.restart_slurm();
+    let _job = node.change(
+        "runuser -u alice -- sbatch -D /tmp -o /dev/null --wrap 'sleep infinity'",
+        "scancel -u alice; while [[ $(squeue -h) ]]; do sleep 0.2; done",
+    );
+    node.wait_until("pgrep -u alice -x sleep");
+    let _adopt = node.edit("/etc/pam.d/sshd", "$a account required pam_slurm_adopt.so");
+    let _no_systemd = node.edit("/etc/pam.d/common-session", "/pam_systemd.so/s/^/#/");
+    show("pam_slurm_adopt, with ConstrainDevices and a job", &node);
+}

@@ -1,0 +1,99 @@
+//! A grant that was acknowledged is kept, and one that cannot be kept is refused.
+
+use gpu_gate_node::{NONE, Node};
+
+use crate::support::*;
+
+const GRANTS: &str = "/var/lib/gpu-gate/grants.json";
+
+#[test]
+fn a_damaged_file_is_set_aside_and_a_newer_one_is_left_untouched() {
+    let node = Node::shared();
+    let mut alice = node.user("alice").shell();
+    let _restart = node.defer("rm -f /var/lib/gpu-gate/*.damaged-*; systemctl restart gpu-gate");
+    let _grants = node.preserve(GRANTS);
+    node.run(&format!("gpu-gate grant alice --gpus 0 --for 1h; sed -i 's/\"format\": 1/\"format\": 2/' {GRANTS}"));
+    let newer = node.get(GRANTS);
+    node.run("systemctl restart gpu-gate");
+    assert_has(&node.try_run("gpu-gate grant alice --gpus 1 --for 1h").refusal(), &["has format 2"]);
+    assert_eq!((alice.opens(), node.get(GRANTS)), (NONE.to_vec(), newer.clone()));
+
+    node.put(GRANTS, &newer[..100]);
+    node.run("systemctl restart gpu-gate");
+    assert_eq!(alice.opens(), NONE);
+    node.run("gpu-gate grant alice --gpus 1 --for 1h");
+    assert_eq!(alice.opens(), [3]);
+    assert_eq!(node.run(&format!("cat {GRANTS}.damaged-*")), String::from_utf8_lossy(&newer[..100]).trim());
+    assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  state: a damaged file was set aside"]);
+}
+
+mod long {
+    use super::*;
+
+    #[test]
+    fn on_a_full_or_read_only_disk_a_grant_is_refused_and_the_old_state_stands() {
+        let node = Node::shared();
+        let mut alice = node.user("alice").shell();
+        let grant = node.grant("alice", "0", "1h");
+        let state = "/var/lib/gpu-gate";
+        let _disk = node.change(
+            &format!("cp -a {state} /tmp/state; mount -t tmpfs -o size=1m,mode=755 none {state}; mv /tmp/state/* {state}; rmdir /tmp/state"),
+            &format!("umount -l {state}; systemctl restart gpu-gate"),
+        );
+        let fill = format!("cat /dev/zero >{state}/filler || true");
+        for (fault, cause) in [(fill, "No space left"), (format!("mount -o remount,ro {state}"), "Read-only")] {
+            let before = node.get(GRANTS);
+            node.run(&format!("systemctl stop gpu-gate; {fault}; systemctl start gpu-gate"));
+            for request in ["grant alice --gpus 1 --for 1h".to_owned(), format!("revoke {}", grant.id)] {
+                assert_has(&node.try_run(&format!("gpu-gate {request}")).refusal(), &[cause]);
+            }
+            assert_eq!((alice.opens(), node.get(GRANTS)), (vec![2], before));
+            assert_eq!(node.user("bob").srun("--gres=gpu:1").opens(), [0]);
+        }
+    }
+
+    #[test]
+    fn every_acknowledged_grant_survives_a_kill_at_any_moment() {
+        let node = Node::shared();
+        let _revoke = node.revoke_later("alice");
+        let _stop = node.change(
+            "systemd-run --unit=granting sh -c \
+             'while :; do gpu-gate grant alice --gpus 0 --for 1h --force 2>/dev/null | grep -o \"^Grant [0-9]*\"; done >/tmp/acknowledged'",
+            "systemctl stop granting || true",
+        );
+        for seed in 0..20 {
+            node.run(&format!(
+                "RANDOM={seed}; systemctl start gpu-gate; count=$(wc -l </tmp/acknowledged)
+                 while (($(wc -l </tmp/acknowledged) == count)); do ((SECONDS < 100)); sleep 0.05; done
+                 sleep 0.$((RANDOM % 1000)); systemctl kill -s KILL gpu-gate"
+            ));
+        }
+        node.run("systemctl stop granting");
+        node.wait_until("systemctl start gpu-gate && gpu-gate reload");
+        let kept: Vec<String> = listing(&node, "grants").iter().map(|grant| format!("Grant {}", grant["id"])).collect();
+        let acknowledged = node.run("cat /tmp/acknowledged");
+        println!("20 kills: {} grants acknowledged, {} kept", acknowledged.lines().count(), kept.len());
+        assert!(
+            acknowledged.lines().count() >= 20 && acknowledged.lines().all(|line| kept.iter().any(|id| id == line))
+        );
+    }
+
+    #[test]
+    fn stepping_the_wall_clock_neither_lengthens_nor_cuts_a_grant() {
+        let node = Node::shared();
+        let mut alice = node.user("alice").shell();
+        let _long = node.grant("alice", "0", "1h");
+        for (step, back) in [("+2days", "-2days"), ("-2days", "+2days")] {
+            let _short = node.change("gpu-gate grant bob --gpus 1 --for 10s", "true");
+            let _clock =
+                node.change(&format!("date -s {step}; systemctl restart gpu-gate"), &format!("date -s {back}"));
+            assert_eq!(alice.opens(), [2]);
+            node.wait_until("setpriv --reuid=bob gpu-probe /dev/nvidia3 | grep 'errno 1 '");
+            let grants = listing(&node, "grants");
+            assert!(
+                grants.len() == 1 && (3300..3600).contains(&grants[0]["seconds_left"].as_u64().unwrap()),
+                "{grants:?}"
+            );
+        }
+    }
+}
