@@ -82,7 +82,7 @@ mod long {
         let script = format!(
             "set -e; [[ $({cgroup}) == $(<{JOBS}/slot) ]]
              all={}; export _CONDOR_AssignedGPUs=$all CUDA_VISIBLE_DEVICES=$all
-             for ad in $_CONDOR_MACHINE_AD $_CONDOR_JOB_AD; do echo \"AssignedGPUs = \\\"$all\\\"\" >>$ad; done
+             sed -i \"\\$a AssignedGPUs = \\\"$all\\\"\" $_CONDOR_MACHINE_AD $_CONDOR_JOB_AD
              own=/sys/fs/cgroup$({cgroup})/$(basename $(<{JOBS}/other-slot) .scope)
              mkdir $own; echo $BASHPID >$own/cgroup.procs
              /usr/libexec/gpu-gate/condor-wrapper /bin/sh -c '{REPORT}'",
