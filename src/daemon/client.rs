@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use zbus::{DynamicType, Type, Variant};
+use zbus::{DynamicType, Type, Variant, fdo};
 
 use super::wire::kind_named;
 use super::{INTERNAL, NAME, OBJECT};
@@ -48,14 +48,20 @@ fn explain(error: zbus::Error) -> Error {
                 text.split_once("\n  ").map_or((text.as_str(), None), |(message, fix)| (message, Some(fix)));
             return Error { kind, message: message.to_owned(), fix: fix.map(|fix| fix.replace("\n  ", "\n")) };
         }
-        if name.ends_with(".AccessDenied") {
-            return Error::new(crate::error::Kind::NotAuthorized, "only root may do this")
-                .fix("run it again with sudo");
-        }
-        if name.ends_with(".ServiceUnknown") || name.ends_with(".NameHasNoOwner") {
-            let stopped =
-                Error::failed("the daemon is not running").fix("start it with `sudo systemctl start gpu-gate`");
-            return crate::gate::require_enabled().err().unwrap_or(stopped);
+    }
+    // zbus gives the bus's own errors a variant of their own.
+    if let zbus::Error::FDO(standard) = &error {
+        match **standard {
+            fdo::Error::AccessDenied(_) => {
+                return Error::new(crate::error::Kind::NotAuthorized, "only root may do this")
+                    .fix("run it again with sudo");
+            }
+            fdo::Error::ServiceUnknown(_) | fdo::Error::NameHasNoOwner(_) => {
+                let stopped =
+                    Error::failed("the daemon is not running").fix("start it with `sudo systemctl start gpu-gate`");
+                return crate::gate::require_enabled().err().unwrap_or(stopped);
+            }
+            _ => {}
         }
     }
     Error::failed(format!("cannot reach the daemon: {error}")).fix("see `systemctl status gpu-gate dbus`")
