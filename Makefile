@@ -8,8 +8,9 @@ VENV := $(CACHE)/venv
 MULTIARCH := $(shell $(CC) -print-multiarch 2>/dev/null)
 PAM_DIRECTORY ?= $(if $(MULTIARCH),/usr/lib/$(MULTIARCH),$(firstword $(wildcard /usr/lib64) /usr/lib))/security
 
-# The package is linked against an old C library, so that it runs on old hosts too.
-PORTABLE ?= yes
+# The package is linked against Debian 11's C library, so that it runs on old hosts too. That takes
+# a Debian mirror, so elsewhere it is linked against the host's.
+PORTABLE ?= $(if $(or $(NODE_MIRROR),$(shell grep -x ID=debian /etc/os-release)),yes,no)
 SYSROOT := $(CACHE)/sysroot-$(MULTIARCH)
 OLD_LIBRARIES := -C link-arg=--sysroot=$(SYSROOT) -C link-arg=-B$(SYSROOT)/usr/lib/$(MULTIARCH) \
 	-C link-arg=-L$(SYSROOT)/usr/lib/$(MULTIARCH) -C link-arg=-L$(SYSROOT)/lib/$(MULTIARCH)
@@ -18,9 +19,13 @@ export PATH := $(PATH):$(CACHE)/bin
 
 NODE := $(CARGO) run -q -p gpu-gate-node --
 SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
+# Has cargo run the test, and only the test, through sudo.
+HOST := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p' | tr a-z- A-Z_)
+AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_$(HOST)_RUNNER=sudo)
 ON_NODE := tests/node/with-node.sh
 
-.PHONY: all install uninstall deb demo lint test test-unit test-node test-long test-pbs clean
+.PHONY: all install uninstall deb demo lint node-tools bench clean
+.PHONY: test test-unit test-kernel test-node test-long test-faults test-matrix test-pbs
 
 # $(call build,LINKER FLAGS)
 define build
@@ -91,26 +96,50 @@ lint:
 	$(VENV)/bin/ruff format -q --check .
 	$(VENV)/bin/python -m mypy --strict config/pbs tests/pbs
 
-test: lint test-unit test-node
+test: lint test-unit test-kernel test-node
 
 test-unit:
 	tests/tools.sh build
 	$(CARGO) test --locked
 	python3 -m unittest discover -s tests/pbs
 
-test-node: deb
+# Attaches the filter to a scratch cgroup of this machine, which takes root.
+test-kernel:
+	$(AS_ROOT) $(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture native::model
+
+node-tools: deb
 	tests/tools.sh node
 	$(MAKE) -s $(CACHE)/bin/promtool
+
+test-node: node-tools
 	$(ON_NODE) $(SCENARIOS) --skip long::
 
-test-long: deb
-	tests/tools.sh node
-	$(ON_NODE) $(SCENARIOS) long::
+test-long: node-tools
+	$(ON_NODE) $(SCENARIOS) long:: --skip faults::
 
-test-pbs: deb
+test-faults:
+	tests/node/next-release.sh $(TARGET)/next
+	$(MAKE) node-tools
+	NODE_NEXT_DEB=$$(echo $(TARGET)/next/target/debian/*.deb) $(ON_NODE) $(SCENARIOS) --nocapture faults::
+
+CORE_SCENARIOS := ways_in::every_way_in_is_closed ways_in::root ways_in::other logins:: daemon_down:: \
+	grants::a_grant_works grants::a_grant_can grants::a_member grants::the_daemon platforms::a_deep
+JOB_SCENARIOS := slurm_jobs:: slurm_gres::a_job slurm_site:: reserve:: race::
+
+test-matrix: node-tools
+	NODE_RELEASE=bullseye $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) --skip long:: --skip queues_command
+	NODE_RELEASE=bookworm $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS)
+	NODE_RELEASE=trixie $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS) htcondor
+	NODE_RELEASE=forky $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS) htcondor
+	NODE_NAME=boots $(ON_NODE) $(SCENARIOS) --ignored platforms::boots
+
+test-pbs: node-tools
 	@test -n '$(PBS_ROOT)' || { echo 'name an installed OpenPBS tree: make test-pbs PBS_ROOT=DIR' >&2; exit 1; }
-	tests/tools.sh node
 	PBS_ROOT='$(abspath $(PBS_ROOT))' NODE_NAME=$${NODE_NAME:-pbs} $(ON_NODE) $(CARGO) test -p gpu-gate-node --test pbs -- --ignored
+
+bench: node-tools
+	$(AS_ROOT) $(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture native::bench::a_jobs
+	$(ON_NODE) $(SCENARIOS) --ignored --nocapture --test-threads=1 bench::
 
 clean:
 	$(CARGO) clean

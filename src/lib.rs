@@ -14,6 +14,8 @@ mod filter;
 mod gate;
 mod gpu;
 mod host;
+#[cfg(test)]
+mod parser_tests;
 mod policy;
 mod report;
 mod scheduler;

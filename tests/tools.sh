@@ -21,10 +21,11 @@ missing=()
 for package in "${packages[@]}"; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
 done
-if ((${#missing[@]})); then
+# The images and the package's old C library come from the mirror that apt's lists name.
+if ((${#missing[@]})) || [[ -z $(apt-get indextargets) ]]; then
     as_root=(env DEBIAN_FRONTEND=noninteractive)
     ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
-    echo "installing ${missing[*]}"
+    echo "updating apt's lists, and installing: ${missing[*]:-nothing}"
     "${as_root[@]}" apt-get update -qq
     "${as_root[@]}" apt-get install -qq -y --no-install-recommends "${missing[@]}" >/dev/null
 fi

@@ -16,6 +16,8 @@ const KEPT_SECONDS: i64 = 30 * 86_400;
 const MAX_ROWS: usize = 4000;
 /// Beyond this, a user's further programs count as one.
 const ROWS_PER_USER_AND_HOUR: usize = 24;
+/// Keeps one user with many subordinate uids from pushing the older rows out at once.
+const ROWS_PER_HOUR: usize = 200;
 const OTHERS: &str = "(others)";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,6 +76,9 @@ impl Tally {
             (place, program) = (String::new(), OTHERS);
         }
         let Some(at) = find(&place, program) else {
+            if self.rows.len() - start >= ROWS_PER_HOUR {
+                return false;
+            }
             let (uid, audit) = (denial.uid, denial.audit);
             self.rows.push(Row {
                 uid,

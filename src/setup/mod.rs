@@ -9,10 +9,12 @@ pub mod assets;
 mod block;
 mod change;
 mod impact;
-mod ledger;
+pub mod ledger;
 pub mod pam;
 mod plan;
+mod removal;
 
 pub use self::block::{Block, without_ours};
 pub use self::change::{Action, Change, Undo};
-pub use self::plan::{Plan, Removal};
+pub use self::plan::Plan;
+pub use self::removal::Removal;

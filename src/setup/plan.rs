@@ -1,10 +1,11 @@
-//! What `setup` and `setup --undo` will do on this host, and doing it.
+//! What `setup` will do on this host, and doing it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::change::{Action, Change, Text, Undo};
 use super::ledger::{self, Entry, LEDGER, Ledger};
+use super::removal::{forget, switch_off};
 use super::{Block, assets, impact, pam, without_ours};
 use crate::error::{Error, Result};
 use crate::filter::{Filter, support};
@@ -16,8 +17,8 @@ use crate::policy::world::World;
 use crate::scheduler;
 use crate::{gate, store};
 
-const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
-const FILES: &str = "files";
+pub(super) const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
+pub(super) const FILES: &str = "files";
 
 pub struct Plan {
     /// The changes that are not in place, each with its part and how it is shown.
@@ -252,62 +253,5 @@ impl Backup {
     fn restore(&self) -> Result<()> {
         let Self(path, content, mode) = self;
         if fs::read(path).is_ok_and(|now| now == *content) { Ok(()) } else { store::replace(path, content, *mode) }
-    }
-}
-
-/// Stops the daemon and takes the filter out of the kernel.
-fn switch_off() -> Result<()> {
-    store::ENABLED.set(false)?;
-    // The units may not be installed, or systemd not running.
-    let _ = systemctl(&["stop", UNITS[0], UNITS[1]]);
-    let _ = systemctl(&["disable", "--no-reload", "--now", "gpu-gate-metrics.timer"]);
-    let _lock = store::Lock::take(std::time::Duration::from_secs(5));
-    Filter::of_host().map_or(Ok(()), |filter| filter.unload())
-}
-
-/// Drops what only a working gate can keep true. Grants and past denials stay.
-fn forget() -> Result<()> {
-    let _ = fs::remove_dir_all(store::RUNTIME);
-    store::remove(store::STANDING.path())?;
-    store::remove(LEDGER.path())?;
-    let _ = fs::remove_dir(store::STATE);
-    Ok(())
-}
-
-/// What `setup --undo` will do.
-pub struct Removal(Ledger);
-
-impl Removal {
-    /// `None` if there is nothing to undo.
-    pub fn make() -> Result<Option<Self>> {
-        let ledger = LEDGER.load().map_err(|error| {
-            error
-                .fix("`gpu-gate pause` lifts the filter; our lines in other files stand between BEGIN and END gpu-gate")
-        })?;
-        let is_attached = Filter::of_host().is_ok_and(|filter| filter.is_attached());
-        Ok((!ledger.entries.is_empty() || store::ENABLED.is_set() || is_attached).then_some(Self(ledger)))
-    }
-
-    pub fn shown(&self) -> Result<String> {
-        let steps = self.0.entries.iter().rev().flat_map(|entry| &entry.undo).map(Undo::shown);
-        Ok(format!("stop {}, and detach the filter\n{}", UNITS[1], steps.collect::<Result<String>>()?))
-    }
-
-    /// Returns what went wrong without stopping it.
-    pub fn apply(&self) -> Result<Vec<Error>> {
-        switch_off()?;
-        let mut warnings: Vec<Error> = gate::grants::release_placeholders().err().into_iter().collect();
-        // The hooks must stay for as long as lines that the admin added run them.
-        let (files, others): (Vec<Entry>, Vec<Entry>) =
-            self.0.entries.iter().cloned().partition(|entry| entry.part == FILES);
-        warnings.extend(ledger::undo(&others)?);
-        if !files.is_empty() {
-            LEDGER.save(&Ledger { entries: files.clone() })?;
-            scheduler::check_unwired()?;
-            ledger::undo(&files)?;
-            systemctl(&["daemon-reload"]).or_warn();
-        }
-        tracing::info!(event = "undo", by = %crate::host::users::operator(), "the gate's setup is undone");
-        forget().map(|()| warnings)
     }
 }

@@ -6,6 +6,8 @@
 
 mod file;
 pub mod jobs;
+#[cfg(test)]
+mod samples;
 
 use std::fs::{self, File, OpenOptions, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;

@@ -51,7 +51,7 @@ pub fn ask(site: &Site) -> Result<Vec<Position>> {
 }
 
 /// The files at each position.
-fn files(printed: &str) -> Result<Vec<Vec<String>>> {
+pub(super) fn files(printed: &str) -> Result<Vec<Vec<String>>> {
     let gpus = files_of("gpu", printed)?;
     // The Prolog does not say whether a number counts GPUs or shares, so the lists must be one.
     for name in ["shard", "mps"] {

@@ -10,6 +10,9 @@ mod queue;
 mod site;
 mod wiring;
 
+#[cfg(test)]
+mod tests;
+
 use std::time::Duration;
 
 use self::node::Node;

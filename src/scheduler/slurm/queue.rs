@@ -39,7 +39,7 @@ pub fn running_jobs(site: &Site, node: &Node, inventory: &Inventory) -> Result<V
 
 /// A job's positions on one node, and its SLUID. The text holds the job's name and comment, in
 /// which its owner can imitate any line but remove none. So each fact must stand exactly once.
-fn allocation<'a>(details: &'a str, id: &str, node: &str) -> Result<(String, Option<&'a str>)> {
+pub(super) fn allocation<'a>(details: &'a str, id: &str, node: &str) -> Result<(String, Option<&'a str>)> {
     let uncertain = || {
         Error::failed("cannot tell its GPUs from `scontrol --details show job`").fix("wait for it to end, or cancel it")
     };

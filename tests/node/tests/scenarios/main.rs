@@ -12,6 +12,7 @@ mod faults;
 mod grants;
 mod htcondor;
 mod htcondor_pool;
+mod installing;
 mod logins;
 mod other_schedulers;
 mod platforms;

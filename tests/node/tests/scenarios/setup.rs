@@ -154,22 +154,4 @@ mod long {
         drop(undo);
         assert_eq!(node.run(files), before);
     }
-
-    #[test]
-    fn a_binary_alone_installs_itself_and_says_what_is_missing() {
-        let node = installed_only();
-        let _binary = node.change(
-            "install -D -o alice /usr/bin/gpu-gate /home/alice/.cargo/bin/gpu-gate; dpkg -r gpu-gate",
-            "/home/alice/.cargo/bin/gpu-gate setup --undo --yes; rm -r /home/alice/.cargo",
-        );
-        assert_has(&node.run("/home/alice/.cargo/bin/gpu-gate setup --yes"), &["pam_gpu_gate.so is not installed"]);
-        assert_eq!(node.run("stat -c '%U %a' /usr/bin/gpu-gate"), "root 755");
-        assert_eq!(node.user("alice").opens(), NONE);
-        assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1]);
-        assert_has(&node.run("/usr/bin/gpu-gate check"), &["warn  pam"]);
-        node.user("carol").run("gpu-gate grant bob --gpus 0 --for 1h; gpu-gate revoke --user bob");
-        node.run(
-            "/usr/bin/gpu-gate setup --undo --yes; ! ls -d /usr/bin/gpu-gate /usr/*/gpu-gate 2>/dev/null | grep .",
-        );
-    }
 }

@@ -1,0 +1,19 @@
+use proptest::prelude::*;
+
+use super::{conf, gres, hostlist, queue};
+use crate::policy::fixtures::seeded;
+
+const TEXT: &str =
+    r#"([0-9]{1,2}|[-,=#"\\\[\]() \n/:]|JobId=7 |Nodes=n| GRES=|gpu|shard|IDX:|Gres Name=gpu |File=|Count=|.){0,14}"#;
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 3000, ..seeded() })]
+
+    #[test]
+    fn no_text_from_slurm_makes_a_parser_panic(text in TEXT) {
+        prop_assert!(conf::tests::conf(&text, "").lines_with("File").count() <= text.lines().count());
+        prop_assert!(hostlist::expand(&text).ok().is_none_or(|names| names.iter().all(|name| !name.is_empty())));
+        prop_assert!(gres::files(&text).is_ok() || text.contains("Gres Name="));
+        prop_assert!(queue::allocation(&text, "7", "n").is_err() || text.contains("Nodes=n"));
+    }
+}
