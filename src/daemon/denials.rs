@@ -4,18 +4,18 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::error::{Cannot, Result};
 use crate::filter::{Denial, Denials, Filter};
-use crate::host::{self, journal::OrWarn};
+use crate::host::journal::OrWarn;
 use crate::policy::cgroup::unit_of;
 use crate::report::check::NOBODY;
 use crate::report::denials::{STORED, Tally};
 use crate::text::printable;
 
-/// The most that a crash loses of the tally.
-const SAVE_AFTER: Duration = Duration::from_secs(10);
+/// Under a flood, how often the thread works and the tally is written.
+const PAUSE: Duration = Duration::from_secs(2);
 const LINES_PER_MINUTE: u32 = 120;
 
 pub struct Log(Mutex<Inner>);
@@ -23,7 +23,6 @@ pub struct Log(Mutex<Inner>);
 struct Inner {
     ring: Denials,
     tally: Tally,
-    is_saved: bool,
     /// A minute since boot, and the journal lines written in it.
     lines: (u64, u32),
 }
@@ -33,20 +32,13 @@ impl Log {
         let ring = Filter::of_host()?.denials()?;
         let waiting = ring.as_fd().try_clone_to_owned().cannot(|| "watch for denials")?;
         let tally = STORED.load_or_set_aside().or_warn().unwrap_or_default();
-        let log = Arc::new(Self(Mutex::new(Inner { ring, tally, is_saved: true, lines: (0, 0) })));
+        let log = Arc::new(Self(Mutex::new(Inner { ring, tally, lines: (0, 0) })));
         let shared = log.clone();
         super::spawn("denials", move || {
-            let mut next_save = Duration::ZERO;
             loop {
-                let unsaved = !shared.drained().is_saved;
-                if unsaved && host::since_boot() >= next_save {
-                    shared.save();
-                    next_save = host::since_boot() + SAVE_AFTER;
-                }
-                // Under a flood this thread then works once a second, not all the time.
-                std::thread::sleep(Duration::from_secs(1));
-                let timeout = (!shared.drained().is_saved).then_some(Timespec { tv_sec: 1, tv_nsec: 0 });
-                let _ = poll(&mut [PollFd::new(&waiting, PollFlags::IN)], timeout.as_ref());
+                let _ = poll(&mut [PollFd::new(&waiting, PollFlags::IN)], None);
+                drop(shared.drained());
+                std::thread::sleep(PAUSE);
             }
         });
         Ok(log)
@@ -54,17 +46,10 @@ impl Log {
 
     /// With everything that has been reported up to now.
     pub fn current(&self) -> Tally {
-        self.save();
         self.drained().tally.clone()
     }
 
-    fn save(&self) {
-        let mut inner = self.drained();
-        if !std::mem::replace(&mut inner.is_saved, true) {
-            STORED.save(&inner.tally).or_warn();
-        }
-    }
-
+    /// What leaves the ring is stored at once. What is still in it outlasts the daemon.
     fn drained(&self) -> MutexGuard<'_, Inner> {
         let mut inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let is_our_check = |denial: &Denial| [0, NOBODY].contains(&denial.uid) && denial.program == "gpu-gate";
@@ -77,7 +62,7 @@ impl Log {
                     log(denial, gpu);
                 }
             }
-            inner.is_saved = false;
+            STORED.save(&inner.tally).or_warn();
         }
         inner
     }
