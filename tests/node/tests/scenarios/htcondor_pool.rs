@@ -43,7 +43,8 @@ impl<'a> Pool<'a> {
         }
         let _guard = node.defer(&format!(
             "systemctl kill -s KILL condor || true; systemctl stop condor; systemctl reset-failed
-             rm -rf {CONF} {DISCOVERY} {JOBS} /var/spool/condor/* /var/log/condor/{{.,}}*[gs] /var/lib/condor/execute/*
+             rm -rf {CONF} {DISCOVERY} {JOBS} /var/spool/condor/* /var/lib/condor/execute/*
+             find /var/log/condor -type f -delete
              gpu-gate setup --yes"
         ));
         node.put(DISCOVERY, DISCOVERY_SCRIPT);
@@ -61,6 +62,7 @@ impl<'a> Pool<'a> {
              Discovered = \"{layout} {ids}\"
              STARTD_ATTRS = Discovered
              NUM_CPUS = 8
+             MASTER_BACKOFF_CONSTANT = 1
              NEGOTIATOR_CYCLE_DELAY = 1
              NEGOTIATOR_MIN_INTERVAL = 1
              SCHEDD_MIN_INTERVAL = 1
