@@ -202,7 +202,9 @@ fn wiring(scheduler: &dyn Scheduler, world: &World) -> Result<String> {
 }
 
 fn trial(scheduler: &dyn Scheduler) -> Result<String> {
-    let printed = scheduler.run_trial(&[BINARY, "probe"]).map_err(|error| error.fix("try again when a GPU is free"))?;
+    let printed = scheduler
+        .run_trial(&[BINARY, "probe"])
+        .map_err(|error| if error.fix.is_some() { error } else { error.fix("try again when a GPU is free") })?;
     let Probe { opened, allocated, visible, .. } = parse_probe(&printed)?;
     let allocated =
         allocated.ok_or_else(|| Error::failed("the job had no record, so our hook did not run").fix(SET_UP_AGAIN))?;

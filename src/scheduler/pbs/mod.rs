@@ -87,6 +87,11 @@ impl Scheduler for Pbs {
     }
 
     fn run_trial(&self, program: &[&str]) -> Result<String> {
+        // PBS starts no job of root's, nor of an account with no home.
+        if host::users::operator().uid == 0 {
+            return Err(Error::failed("PBS needs an ordinary account to submit the job")
+                .fix("log in as one, and run this with sudo"));
+        }
         let site = Site::find()?;
         let trial = Trial::with_file("job", |directory| format!("{} >{directory}/out\n", program.join(" ")))?;
         let select = format!("select=1:ngpus=1:host={}", site.host);

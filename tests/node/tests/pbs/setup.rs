@@ -89,5 +89,7 @@ fn a_job_from_before_setup_keeps_the_gpu_that_it_holds() {
 #[test]
 #[ignore = "needs PBS_ROOT"]
 fn check_runs_a_job() {
-    complex::gated().run("gpu-gate check --job");
+    let node = complex::gated();
+    let _sudo = node.write("/etc/sudoers.d/alice", "alice ALL=NOPASSWD: /usr/bin/gpu-gate\n");
+    assert!(node.user("alice").run("sudo gpu-gate check --job").contains("pbs job"));
 }
