@@ -42,12 +42,12 @@ fn call<R: DeserializeOwned + Type>(
 }
 
 fn explain(error: zbus::Error) -> Error {
-    if let zbus::Error::MethodError(name, Some(text), _) = &error {
-        if let Some(kind) = kind_named(name) {
-            let (message, fix) =
-                text.split_once("\n  ").map_or((text.as_str(), None), |(message, fix)| (message, Some(fix)));
-            return Error { kind, message: message.to_owned(), fix: fix.map(|fix| fix.replace("\n  ", "\n")) };
-        }
+    if let zbus::Error::MethodError(name, Some(text), _) = &error
+        && let Some(kind) = kind_named(name)
+    {
+        let (message, fix) =
+            text.split_once("\n  ").map_or((text.as_str(), None), |(message, fix)| (message, Some(fix)));
+        return Error { kind, message: message.to_owned(), fix: fix.map(|fix| fix.replace("\n  ", "\n")) };
     }
     // zbus gives the bus's own errors a variant of their own.
     if let zbus::Error::FDO(standard) = &error {

@@ -20,7 +20,9 @@ def bpf(command: int, attributes: bytes) -> int:
     return result
 
 
-return_one = ctypes.create_string_buffer(struct.pack("BBhiBBhi", 0xB7, 0, 0, 1, 0x95, 0, 0, 0))
+return_one = ctypes.create_string_buffer(
+    struct.pack("BBhiBBhi", 0xB7, 0, 0, 1, 0x95, 0, 0, 0)
+)
 no_licence = ctypes.create_string_buffer(1)
 addresses = ctypes.addressof(return_one), ctypes.addressof(no_licence)
 program = bpf(PROG_LOAD, struct.pack("IIQQ", PROG_TYPE_CGROUP_DEVICE, 2, *addresses))
