@@ -5,8 +5,10 @@ CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpu-gate
 VENV := $(CACHE)/venv
-MULTIARCH := $(shell $(CC) -print-multiarch 2>/dev/null)
-PAM_DIRECTORY ?= $(if $(MULTIARCH),/usr/lib/$(MULTIARCH),$(firstword $(wildcard /usr/lib64) /usr/lib))/security
+# Where this host's PAM keeps its own modules.
+PAM_DIRECTORY ?= $(patsubst %/pam_permit.so,%,$(firstword $(wildcard /usr/lib/*/security/pam_permit.so \
+	/usr/lib*/security/pam_permit.so /lib/*/security/pam_permit.so)))
+MULTIARCH := $(shell uname -m)-linux-gnu
 
 # The package is linked against Debian 11's C library, so that it runs on old hosts too. That takes
 # a Debian mirror, so elsewhere it is linked against the host's.
@@ -45,8 +47,8 @@ all:
 	tests/tools.sh build
 	$(call build,)
 
-# Under sudo there is often no cargo, so this takes what `make` has built, if it has.
-install: $(if $(shell command -v $(CARGO)),all)
+# Under sudo there is often no cargo, or an old one, so there this takes what `make` has built.
+install: $(if $(SUDO_USER),,all)
 	@test -x $(TARGET)/release/gpu-gate || { echo 'run `make` first, as a user who has cargo' >&2; exit 1; }
 	$(call stage,$(DESTDIR))
 	$(if $(DESTDIR),,sh packaging/debian/postinst configure)

@@ -7,17 +7,18 @@ use zbus::{Connection, interface};
 use zruntime::unblock;
 
 use super::callers::Callers;
+use super::strays::{self, Sweeper};
 use super::wire::BusError;
 use crate::error::{Error, Kind, Result};
 use crate::gate::{self, standing};
 use crate::host::process::Process;
-use crate::host::{journal::OrWarn, systemd, users};
-use crate::policy::cgroup::unit_of;
-use crate::report::advice::{is_login_unit, login_notice};
+use crate::host::{journal::OrWarn, users};
+use crate::report::advice::login_notice;
 use crate::{scheduler, store};
 
 pub struct Internal {
     pub callers: Arc<Callers>,
+    pub sweeper: Sweeper,
 }
 
 #[interface(name = "org.gpugate.Gate1.Internal")]
@@ -30,22 +31,18 @@ impl Internal {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
-        let call = self.callers.root(bus, &header).await?;
-        let mut process = Process::read(call.pid)?;
-        // Going by the unit spares a hub that opens sessions for many users from one process.
-        let is_stray = is_login_unit(unit_of(&process.cgroup));
-        if is_stray {
+        let caller = async {
+            let call = self.callers.root(bus, &header).await?;
+            Process::read(call.pid)
+        };
+        // One who has hung up cannot be identified.
+        let mut process = caller.await.inspect_err(|_| self.sweeper.request(bus))?;
+        if strays::is_stray(&process) {
             let name = user.clone();
             let account = unblock(move || users::require(&name)).await?;
-            let scope = format!("gpu-gate-login-{}-{}.scope", process.id.pid, process.id.started);
-            let slice = format!("user-{}.slice", account.uid);
-            if systemd::start_scope(bus, &scope, &slice, &format!("Login of {account}"), call.pid)
-                .await
-                .or_warn()
-                .is_some()
-            {
-                process = Process::read(call.pid)?;
-            }
+            strays::place(bus, &account, std::slice::from_ref(&process)).await.or_warn();
+            self.sweeper.request(bus);
+            process = Process::read(process.id.pid)?;
         }
         Ok(unblock(move || greet(&user, terminal, &process)).await?)
     }

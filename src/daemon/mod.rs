@@ -9,6 +9,7 @@ mod callers;
 pub mod client;
 mod denials;
 mod internal;
+mod strays;
 mod upkeep;
 mod wire;
 
@@ -32,7 +33,7 @@ pub fn run() -> Result<()> {
     zbus::block_on(async {
         let bus = systemd::bus()
             .serve_at(OBJECT, api::Gate { callers: callers.clone(), denials })
-            .serve_at(OBJECT, internal::Internal { callers })
+            .serve_at(OBJECT, internal::Internal { callers, sweeper: strays::Sweeper::start() })
             .name(NAME)
             .build()
             .await

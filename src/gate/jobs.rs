@@ -12,6 +12,9 @@ use crate::policy::world::World;
 use crate::store;
 
 const HOOK_PATIENCE: Duration = Duration::from_secs(2);
+/// Longer, since two that choose at once without the lock could choose the same GPU, yet well
+/// within the time that a scheduler gives its hook.
+const CHOOSING_PATIENCE: Duration = Duration::from_secs(15);
 /// Leaves room in the filter for two paths a job, and for the config's rules.
 const MAX_JOBS: usize = 16_000;
 
@@ -38,7 +41,7 @@ pub fn start(job: &Job) -> Result<()> {
 
 /// Starts a job that must be checked against, or chosen among, what others hold at that moment.
 pub fn start_with(decide: impl FnOnce(&World) -> Result<Job>) -> Result<Job> {
-    let Ok(turn) = Turn::take() else {
+    let Ok(turn) = Turn::take_within(CHOOSING_PATIENCE) else {
         // The holder is stuck, and so decides nothing meanwhile.
         let job = decide(&super::look())?;
         return start(&job).map(|()| job);

@@ -55,7 +55,7 @@ impl Loaded {
     pub fn preview(&self) -> Result<World> {
         let mut world = self.apply_to(super::look());
         world.standing.gpu_lists.clear();
-        answer_questions(&mut world)?;
+        answer_questions(&mut world, Absent::IsGone)?;
         check_rules(&world).map_err(|error| error.within(CONFIG))?;
         Ok(world)
     }
@@ -104,9 +104,26 @@ pub fn unknown_names(world: &World) -> Vec<Error> {
     unknown
 }
 
+/// What it means when NSS no longer knows a name. A directory that is down says "no such name" too,
+/// so only a reload, which an admin asked for, believes it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Absent {
+    IsGone,
+    MayBeAnOutage,
+}
+
+impl Absent {
+    fn settle<T: Clone>(self, answer: Result<Option<T>>, known: Option<&T>) -> Option<T> {
+        match answer.or_warn() {
+            Some(found) if found.is_some() || self == Self::IsGone => found,
+            _ => known.cloned(),
+        }
+    }
+}
+
 /// Brings `world.standing` up to date. Where NSS or a scheduler cannot answer, the old answer
 /// stands. The one error is a tree that cannot be left to its scheduler: it is then gated.
-fn answer_questions(world: &mut World) -> Result<()> {
+fn answer_questions(world: &mut World, absent: Absent) -> Result<()> {
     gpu::nvml::learn_names(&world.inventory);
     world.inventory = gpu::discover(&world.config);
     let old = world.standing.clone();
@@ -114,12 +131,12 @@ fn answer_questions(world: &mut World) -> Result<()> {
     (standing.users, standing.groups, standing.gpu_lists) = Default::default();
     for rule in &config.access {
         for name in &rule.users {
-            let user = users::find(name).or_warn().unwrap_or_else(|| old.users.get(name).cloned());
+            let user = absent.settle(users::find(name), old.users.get(name));
             standing.users.extend(user.map(|user| (name.clone(), user)));
         }
         for name in &rule.groups {
             let known = old.groups.get(name);
-            let members = members(name, known).or_warn().unwrap_or_else(|| known.cloned());
+            let members = absent.settle(members(name, known, absent), known);
             standing.groups.extend(members.map(|members| (name.clone(), members)));
         }
         let resolve =
@@ -131,7 +148,7 @@ fn answer_questions(world: &mut World) -> Result<()> {
 }
 
 /// Those that the group lists, and those known from their logins who are still in it.
-fn members(group: &str, known: Option<&BTreeSet<Account>>) -> Result<Option<BTreeSet<Account>>> {
+fn members(group: &str, known: Option<&BTreeSet<Account>>, absent: Absent) -> Result<Option<BTreeSet<Account>>> {
     let Some((gid, listed)) = users::group(group)? else { return Ok(None) };
     let mut members = BTreeSet::new();
     for name in &listed {
@@ -139,8 +156,10 @@ fn members(group: &str, known: Option<&BTreeSet<Account>>) -> Result<Option<BTre
     }
     for user in known.into_iter().flatten() {
         if !members.contains(user) {
-            members
-                .extend(users::with_groups(&user.name)?.filter(|(_, gids)| gids.contains(&gid)).map(|(user, _)| user));
+            match users::with_groups(&user.name)? {
+                Some((user, gids)) => members.extend(gids.contains(&gid).then_some(user)),
+                None => members.extend((absent == Absent::MayBeAnOutage).then(|| user.clone())),
+            }
         }
     }
     Ok(Some(members))
@@ -199,7 +218,7 @@ pub fn gate_tree(scheduler: &str) -> Result<()> {
 pub fn refresh() -> Result<World> {
     let mut world = super::look();
     let before = world.standing.clone();
-    answer_questions(&mut world).or_warn();
+    answer_questions(&mut world, Absent::MayBeAnOutage).or_warn();
     if Rules::of(&world).check_size().or_warn().is_none() {
         return super::reconcile();
     }

@@ -95,6 +95,11 @@ impl Process {
         environment.split('\0').find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
     }
 
+    /// The login that it descends from, as pam_loginuid numbers them.
+    pub fn session(&self) -> Option<u32> {
+        read(self.id.pid, "sessionid")?.trim().parse().ok()
+    }
+
     pub fn started_since_boot(&self) -> Duration {
         Duration::from_millis(self.id.started * 1000 / rustix::param::clock_ticks_per_second())
     }

@@ -27,10 +27,10 @@ pub fn is_active(unit: &str) -> bool {
     systemctl(&["is-active", "--quiet", unit]).is_ok()
 }
 
-/// Moves a process into a new scope, and returns once it is there.
-pub async fn start_scope(bus: &Connection, scope: &str, slice: &str, description: &str, pid: u32) -> Result<()> {
-    start(bus, scope, scope_properties(slice, description, pid)).await.cannot(|| format!("start {scope}"))?;
-    arrival(scope, pid).await
+/// Moves processes into a new scope, and returns once the first is there.
+pub async fn start_scope(bus: &Connection, scope: &str, slice: &str, description: &str, pids: &[u32]) -> Result<()> {
+    start(bus, scope, scope_properties(slice, description, pids)).await.cannot(|| format!("start {scope}"))?;
+    arrival(scope, pids[0]).await
 }
 
 /// Moves a process into a scope that others may have started, and returns once it is there.
@@ -38,7 +38,7 @@ pub async fn join_scope(bus: &Connection, scope: &str, slice: &str, description:
     // Another may be starting the scope, or its last process ending, between the two calls.
     let deadline = super::since_boot() + Duration::from_secs(3);
     loop {
-        let mut properties = scope_properties(slice, description, pid);
+        let mut properties = scope_properties(slice, description, &[pid]);
         // systemd adds processes only to a delegated unit.
         properties.push(("Delegate", Variant::from(true)));
         let joined = match start(bus, scope, properties).await {
@@ -57,11 +57,11 @@ pub async fn join_scope(bus: &Connection, scope: &str, slice: &str, description:
 
 type Properties<'a> = Vec<(&'static str, Variant<'a>)>;
 
-fn scope_properties<'a>(slice: &'a str, description: &'a str, pid: u32) -> Properties<'a> {
+fn scope_properties<'a>(slice: &'a str, description: &'a str, pids: &[u32]) -> Properties<'a> {
     vec![
         ("Description", Variant::from(description)),
         ("Slice", Variant::from(slice)),
-        ("PIDs", Variant::from(vec![pid])),
+        ("PIDs", Variant::from(pids.to_vec())),
         ("CollectMode", Variant::from("inactive-or-failed")),
         ("TasksMax", Variant::from(u64::MAX)),
     ]

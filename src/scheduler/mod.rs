@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::time::Duration;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::host::journal::OrWarn;
 use crate::host::process::Process;
 use crate::policy::config::Config;
@@ -54,7 +54,8 @@ pub trait Scheduler: Sync {
     /// Where it starts its jobs.
     fn tree(&self) -> Result<Tree>;
 
-    /// The GPUs that its own device filter manages, or why jobs cannot be left to that filter.
+    /// The GPUs that its own device filter manages, or why jobs cannot be left to that filter. The
+    /// error is of the kind `InvalidArgument` if the filter is known to be off.
     fn own_filter(&self, inventory: &Inventory) -> Result<Vec<Unit>>;
 
     /// All that makes it run our hooks, whether or not it is in place already. Looks only. Where
@@ -131,11 +132,16 @@ pub fn update_trees(trees: &mut BTreeMap<String, Tree>, config: &Config, invento
             continue;
         }
         let Some(mut tree) = scheduler.tree().or_warn().or(old.clone()) else { continue };
-        tree.cgroup = tree.cgroup.or(old.and_then(|old| old.cgroup));
+        let (old_cgroup, old_gpus) = old.map(|old| (old.cgroup, old.left_to_scheduler)).unwrap_or_default();
+        tree.cgroup = tree.cgroup.or(old_cgroup);
         tree.left_to_scheduler = None;
         if config.left_to_scheduler.contains(name) {
             match scheduler.own_filter(inventory) {
                 Ok(units) => tree.left_to_scheduler = Some(units.into_iter().map(|unit| inventory.id(unit)).collect()),
+                // It could not say, as while the driver is away.
+                Err(error) if error.kind != Kind::InvalidArgument && old_gpus.is_some() => {
+                    tree.left_to_scheduler = old_gpus
+                }
                 Err(error) => outcome = Err(error.within(format!("[{name}] cannot have enforced_by = \"scheduler\""))),
             }
         }
@@ -144,7 +150,12 @@ pub fn update_trees(trees: &mut BTreeMap<String, Tree>, config: &Config, invento
     outcome
 }
 
-/// Fails while a scheduler would still run a hook that is about to be deleted.
+/// Fails if a scheduler runs our hooks through lines that `setup --undo` will not take out.
 pub fn check_unwired() -> Result<()> {
-    in_use().find_map(|scheduler| scheduler.leftovers()).map_or(Ok(()), Err)
+    let ledger = crate::setup::ledger::Ledger::load()?;
+    let is_ours_to_undo = |name| ledger.entries.iter().any(|entry| entry.part == name);
+    in_use()
+        .filter(|scheduler| !is_ours_to_undo(scheduler.name()))
+        .find_map(|scheduler| scheduler.leftovers())
+        .map_or(Ok(()), Err)
 }

@@ -29,7 +29,11 @@ fn take_apart(text: &str) -> (String, Block) {
     let (mut kept, mut block, mut at) = (Vec::new(), Block::default(), 0);
     while let Some(line) = lines.get(at) {
         // A block whose end has been deleted is no longer ours to remove.
-        let length = lines[at..].iter().position(|line| line.starts_with(END)).filter(|_| line.trim_end() == BEGIN);
+        let next_mark =
+            || 1 + lines[at + 1..].iter().take_while(|line| !line.starts_with(END) && line.trim_end() != BEGIN).count();
+        let length = (line.trim_end() == BEGIN)
+            .then(next_mark)
+            .filter(|length| lines.get(at + length).is_some_and(|line| line.starts_with(END)));
         if let Some(length) = length {
             block.lines.extend(lines[at + 1..at + length].iter().map(|line| line.trim_end().to_owned()));
             at += length + 1;
@@ -91,6 +95,13 @@ mod tests {
             prop_assert_eq!(&block.put_into(&edited), &edited);
             prop_assert_eq!(without_ours(&edited), text);
         }
+    }
+
+    #[test]
+    fn a_stray_begin_takes_none_of_the_admins_lines_along() {
+        let text = format!("{BEGIN}\nA=1\n");
+        let block = Block { lines: vec!["B=ours".into()], ..Block::default() };
+        assert_eq!(without_ours(&block.put_into(&text)), text);
     }
 
     #[test]

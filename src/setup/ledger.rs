@@ -22,6 +22,18 @@ pub struct Ledger {
     pub entries: Vec<Entry>,
 }
 
+impl Ledger {
+    pub fn load() -> Result<Self> {
+        let mut ledger = LEDGER.load()?;
+        // Only the package and `make install` bring the module. They then also own the files that a
+        // binary alone had installed.
+        if super::pam::module_is_installed() {
+            ledger.entries.retain(|entry| entry.part != super::plan::FILES);
+        }
+        Ok(ledger)
+    }
+}
+
 /// Undoes entries, last first. A scheduler rereads its configuration before any file that it may
 /// still run is removed. Returns the failures of other programs, which stop nothing.
 pub fn undo(entries: &[Entry]) -> Result<Vec<Error>> {

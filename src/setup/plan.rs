@@ -70,7 +70,7 @@ impl Plan {
         }
         let (config, config_change) = config_change(audit)?;
         let world = config.preview()?;
-        let ledger = LEDGER.load()?;
+        let ledger = Ledger::load()?;
         let is_ours = |change: &Change| ledger.entries.iter().any(|entry| entry.undo == change.undo());
 
         // Files that a package put there are the package's to change and to remove.
@@ -190,11 +190,12 @@ impl Plan {
             backups.iter().try_for_each(Backup::restore)?;
             ledger.entries.retain(|entry| !self.ledger.entries.contains(entry));
             ledger::undo(&ledger.entries)?;
-            if was_enabled {
-                LEDGER.save(&self.ledger).and_then(|()| gate::standing::reload().map(drop))
-            } else {
-                forget()
+            // An interrupted setup leaves entries, and no gate.
+            if !was_enabled && self.ledger.entries.is_empty() {
+                return forget();
             }
+            LEDGER.save(&self.ledger)?;
+            if was_enabled { gate::standing::reload().map(drop) } else { Ok(()) }
         };
         let state = match roll_back() {
             Ok(()) => "everything that setup had changed is as it was".to_owned(),

@@ -36,7 +36,7 @@ pub struct Removal(Ledger);
 impl Removal {
     /// `None` if there is nothing to undo.
     pub fn make() -> Result<Option<Self>> {
-        let ledger = LEDGER.load().map_err(|error| {
+        let ledger = Ledger::load().map_err(|error| {
             error
                 .fix("`gpu-gate pause` lifts the filter; our lines in other files stand between BEGIN and END gpu-gate")
         })?;

@@ -2,6 +2,8 @@
 //! nvidia-smi's indexes, and their order depends on gres.conf, slurm.conf and AutoDetect. So the
 //! list is taken from `slurmd -G`, which works it out with Slurm's own code.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
 
 use super::hostlist;
@@ -47,6 +49,10 @@ pub fn ask(site: &Site) -> Result<Vec<Position>> {
         )));
     }
     let positions = files(&(finished.stderr + &finished.stdout))?;
+    if let Some(missing) = positions.iter().flatten().find(|file| !Path::new(file).exists()) {
+        return Err(Error::failed(format!("Slurm hands out {missing}, which does not exist"))
+            .fix("load the driver or correct gres.conf"));
+    }
     Ok(positions.iter().map(|files| Position(files.iter().filter_map(gpu::device_at).collect())).collect())
 }
 

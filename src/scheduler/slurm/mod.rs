@@ -76,11 +76,11 @@ impl Scheduler for Slurm {
             return Err(Error::invalid("Slurm's own device filter is off")
                 .fix("set ConstrainDevices=yes in cgroup.conf and task/cgroup in TaskPlugin, and restart slurmd"));
         }
-        Ok(positions.iter().flat_map(|position| position.units(inventory).unwrap_or_default()).collect())
+        Ok(positions.iter().map(|position| position.units(inventory)).collect::<Result<Vec<_>>>()?.concat())
     }
 
-    fn wiring(&self, config: &Config, _inventory: &Inventory) -> Result<Vec<Change>> {
-        wiring::changes(&Site::find()?, config)
+    fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Vec<Change>> {
+        wiring::changes(&Site::find()?, config, inventory)
     }
 
     fn reload(&self) -> Result<()> {

@@ -26,10 +26,11 @@ pub fn job_ids(site: &Site) -> Result<BTreeSet<String>> {
 pub fn running_jobs(site: &Site, node: &Node, inventory: &Inventory) -> Result<Vec<Job>> {
     let name = site.node_name();
     let mut jobs = Vec::new();
-    for row in squeue(site, &name, "%A %U %T")?.lines() {
-        let [id, uid, state] = row.split_whitespace().collect::<Vec<_>>()[..] else { continue };
+    for row in squeue(site, &name, "%A %i %U %T")?.lines() {
+        // The second id names one task of an array, where the first may show them all.
+        let [id, task, uid, state] = row.split_whitespace().collect::<Vec<_>>()[..] else { continue };
         let Some(uid) = uid.parse().ok().filter(|_| state != "COMPLETING") else { continue };
-        let details = site.client("scontrol").args(["--details", "show", "job", id]).run()?;
+        let details = site.client("scontrol").args(["--details", "show", "job", task]).run()?;
         let (positions, sluid) =
             allocation(&details, id, &name).map_err(|error| error.within(format!("Slurm job {id}")))?;
         jobs.push(node.job(id, sluid, users::by_uid(uid), &node.units(&positions, inventory)?, inventory)?);
@@ -43,28 +44,15 @@ pub(super) fn allocation<'a>(details: &'a str, id: &str, node: &str) -> Result<(
     let uncertain = || {
         Error::failed("cannot tell its GPUs from `scontrol --details show job`").fix("wait for it to end, or cancel it")
     };
-    // The id of an array's last task also shows all of its others.
-    let starts: Vec<usize> = details
-        .match_indices("JobId=")
-        .map(|(at, _)| at)
-        .filter(|&at| at == 0 || details[..at].ends_with('\n'))
-        .collect();
-    let own: Vec<usize> =
-        starts.iter().copied().filter(|&at| details[at..].starts_with(&format!("JobId={id} "))).collect();
-    let [start] = own[..] else { return Err(uncertain()) };
-    let is_array = details[start..].starts_with(&format!("JobId={id} ArrayJobId={id} "))
-        || details[start..].starts_with(&format!("JobId={id} HetJobId={id} "));
-    if starts.len() > 1 && !is_array {
+    if !details.starts_with(&format!("JobId={id} ")) || details.contains("\nJobId=") {
         return Err(uncertain());
     }
-    let record = &details[start..starts.into_iter().find(|&at| at > start).unwrap_or(details.len())];
-
-    let on_node = record.lines().filter(|line| {
+    let on_node = details.lines().filter(|line| {
         let list = line.trim_start().strip_prefix("Nodes=").and_then(|rest| rest.split(' ').next());
         list.is_some_and(|list| hostlist::expand(list).is_ok_and(|names| names.iter().any(|name| name == node)))
     });
     let [line] = on_node.collect::<Vec<_>>()[..] else { return Err(uncertain()) };
-    let sluids: Vec<&str> = record.split_whitespace().filter_map(|word| word.strip_prefix("SLUID=")).collect();
+    let sluids: Vec<&str> = details.split_whitespace().filter_map(|word| word.strip_prefix("SLUID=")).collect();
     if sluids.len() > 1
         || sluids.iter().any(|sluid| sluid.len() != 14 || !sluid.bytes().all(|byte| byte.is_ascii_alphanumeric()))
     {
@@ -172,7 +160,10 @@ mod tests {
     fn a_job_name_that_imitates_an_allocation_gains_nothing() {
         let forged = "\n     Nodes=n2 CPU_IDs=0 Mem=0 GRES=gpu:8(IDX:0-7)\n";
         for name in [forged.to_owned(), format!("{forged}JobId=8 JobName=b")] {
-            assert!(allocation(&details(&name, ""), "7", "n2").is_err());
+            let in_an_array = details(&name, "").replacen("JobName", "ArrayJobId=7 ArrayTaskId=0 JobName", 1);
+            assert!(
+                allocation(&details(&name, ""), "7", "n2").is_err() && allocation(&in_an_array, "7", "n2").is_err()
+            );
         }
     }
 }

@@ -10,6 +10,7 @@ use super::{NAME, gres};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups};
 use crate::policy::config::Config;
+use crate::policy::inventory::Inventory;
 use crate::scheduler::Hook;
 use crate::setup::{Block, Change, without_ours};
 
@@ -40,10 +41,13 @@ fn runs(line: &Line, key: &str, hook: &Hook) -> bool {
     matching(Path::new(line.get(key).unwrap_or_default())).iter().any(is_or_names_it)
 }
 
-pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
+pub fn changes(site: &Site, config: &Config, inventory: &Inventory) -> Result<Vec<Change>> {
     let conf = Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?;
     check_cgroups(&conf, config)?;
-    gres::ask(site)?;
+    if gres::ask(site)?.is_empty() && !inventory.gpus.is_empty() {
+        return Err(Error::failed("Slurm hands out none of this host's GPUs, so no job would get one")
+            .fix("list them in gres.conf with File= or AutoDetect, and in the node's Gres= in slurm.conf"));
+    }
     let version = site.version()?;
     let mut missing = KEYS.into_iter().zip(&ALL).collect::<Vec<_>>();
     missing.retain(|(key, hook)| !in_effect(&conf, key, version).iter().any(|line| runs(line, key, hook)));

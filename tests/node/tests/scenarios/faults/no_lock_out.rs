@@ -80,6 +80,24 @@ mod long {
     }
 
     #[test]
+    fn a_directory_that_answers_nothing_takes_no_rule_away_until_a_reload() {
+        let node = Node::shared();
+        let _nss = node.edit("/etc/nsswitch.conf", "/^passwd:/s/$/ extrausers/");
+        let directory = node.write("/var/lib/extrausers/passwd", "dana:x:70000:100::/:/bin/sh\n");
+        node.run("systemctl restart gpu-gate");
+        let _config = configure(&node, "[[access]]\nusers = ['dana', 'later']\ngpus = '0'\n");
+        let opens = |uid| gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")));
+        drop(directory);
+        // The new name shows when the daemon has asked again.
+        let _directory = node.write("/var/lib/extrausers/passwd", "later:x:70001:100::/:/bin/sh\n");
+        node.run("systemctl restart gpu-gate");
+        gpu_gate_node::wait_for("the refresh", || opens(70_001) == [2]);
+        assert_eq!(opens(70_000), [2]);
+        node.run("systemctl reload gpu-gate");
+        assert_eq!(opens(70_000), NONE);
+    }
+
+    #[test]
     fn a_thousand_sessions_leave_nothing_behind_whatever_the_environment_says() {
         let node = Node::shared();
         let _pam = pam_driver(&node, &["gpu_gate"]);
