@@ -83,7 +83,8 @@ mod long {
             "set -e; [[ $({cgroup}) == $(<{JOBS}/slot) ]]
              all={}; export _CONDOR_AssignedGPUs=$all CUDA_VISIBLE_DEVICES=$all
              sed -i \"\\$a AssignedGPUs = \\\"$all\\\"\" $_CONDOR_MACHINE_AD $_CONDOR_JOB_AD
-             own=/sys/fs/cgroup$({cgroup})/$(basename $(<{JOBS}/other-slot) .scope)
+             own=/sys/fs/cgroup$({cgroup}); [[ -w $own ]] || own=${{own%/*}}
+             own+=/$(basename $(<{JOBS}/other-slot) .scope)
              mkdir $own; echo $BASHPID >$own/cgroup.procs
              /usr/libexec/gpu-gate/condor-wrapper /bin/sh -c '{REPORT}'",
             uuids.join(",")
