@@ -42,15 +42,29 @@ impl Program {
         Self { command, limit: DEFAULT_LIMIT }
     }
 
-    /// For a program that needs all of root's rights. From within the daemon's sandbox, systemd
-    /// runs it, and it gets none of our environment.
-    pub fn unconfined(program: &Path) -> Self {
+    /// For a program that needs more than the daemon's sandbox allows. From there, systemd runs it.
+    /// Of what is set after this call, only arguments reach the program.
+    pub fn unconfined(self) -> Self {
         let is_confined = capabilities(None).is_ok_and(|sets| !sets.effective.contains(CapabilitySet::SETGID));
         if !super::is_root() || !is_confined {
-            return Self::new(program);
+            return self;
         }
-        let limit = format!("--property=RuntimeMaxSec={}", DEFAULT_LIMIT.as_secs());
-        Self::new("systemd-run").args(["--wait", "--pipe", "--quiet", "--collect", &limit, "--"]).args([program])
+        let Self { command, limit } = self;
+        let variables = command
+            .get_envs()
+            .filter_map(|(name, value)| Some(format!("--setenv={}={}", name.display(), value?.display())));
+        Self::new("systemd-run")
+            .args([
+                "--wait",
+                "--pipe",
+                "--quiet",
+                "--collect",
+                &format!("--property=RuntimeMaxSec={}", limit.as_secs()),
+            ])
+            .args(variables)
+            .args([OsStr::new("--"), command.get_program()])
+            .args(command.get_args())
+            .within(limit)
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {

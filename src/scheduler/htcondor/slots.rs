@@ -20,7 +20,8 @@ pub fn ask(site: &Site) -> Result<Vec<Slot>> {
     let start_it = |error: Error| error.fix("see whether the startd runs: `systemctl status condor`");
     let address = fs::read_to_string(&file).cannot(|| format!("read {file}")).map_err(start_it)?;
     let query = site.tool("condor_status").args(["-direct", address.lines().next().unwrap_or_default(), "-json"]);
-    let printed = query.within(Duration::from_secs(60)).run().map_err(start_it)?;
+    // It lists the network interfaces, which the sandbox forbids.
+    let printed = query.within(Duration::from_secs(60)).unconfined().run().map_err(start_it)?;
     let slots: Vec<Slot> = serde_json::from_str(&printed).cannot(|| "read the startd's slots").map_err(start_it)?;
     if slots.is_empty() { Err(start_it(Error::failed("the startd lists no slot"))) } else { Ok(slots) }
 }

@@ -85,7 +85,7 @@ impl Site {
 
     /// A second slurmd that sees the node as the running one does.
     pub fn slurmd_query(&self) -> Program {
-        let mut program = Program::unconfined(&self.executable).args(["-f"]).args([&self.conf_path]);
+        let mut program = Program::new(&self.executable).unconfined().args(["-f"]).args([&self.conf_path]);
         if let Some(slurmd) = &self.slurmd {
             for name in ["-N", "--conf"] {
                 program = program.args(option(slurmd, name).into_iter().flat_map(|value| [name.to_owned(), value]));

@@ -127,6 +127,8 @@ mod long {
     fn a_shard_job_gets_the_whole_gpu_behind_it() {
         let node = Node::shared();
         let _restart = node.restart_slurm_later();
+        // Under config_overrides the controller spreads the shards evenly, whatever gres.conf says.
+        let _real = node.edit(SLURM_CONF, "/config_overrides/d; s/CPUs=16/CPUs=1/");
         let gres_conf = "…[2-3]\nName=shard Count=6 File=/dev/nvidia3";
         let _files = configure(&node, gres_conf, "gpu:2,shard:6");
         let alice = node.user("alice");

@@ -8,8 +8,6 @@ use crate::support::{REPORT, constrain_devices, listing, opened_and_visible, uui
 
 const TWO: &str = "--gres=gpu:2";
 
-/// The guards restore the file and then restart Slurm.
-
 fn check_sbatch(node: &Node) {
     let output = node.user("alice").sbatch(TWO).submit(REPORT).wait();
     assert_eq!(opened_and_visible(&output[0], &uuids(node)), [0, 1]);
