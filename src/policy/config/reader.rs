@@ -18,6 +18,8 @@ pub fn parse(text: &str) -> Result<DeTable<'_>> {
         let found = text.lines().nth(line - 1).unwrap_or_default().trim();
         let fix = if found.contains(['“', '”', '‘', '’']) {
             "replace the curly quotes with straight ones".to_owned()
+        } else if found.contains('\u{a0}') {
+            "replace the no-break space in this line with a plain one".to_owned()
         } else {
             format!("this is not TOML: {}", crate::text::shorten(&printable(found), 80))
         };

@@ -41,6 +41,7 @@ fn each_refusal_names_its_line_and_its_cause() {
         ("mode = 'off'", "line 1: mode: \"off\" is not a choice"),
         ("mode = 'audit'\nMODE = 'enforce'", "repeated key"),
         ("mode = “audit”", "curly quotes"),
+        ("mode\u{a0}= 'audit'", "no-break space"),
         ("\n\nmode = audit", "line 3: "),
         ("allow_system_users = 'no'", "expected true or false"),
         ("[grants]\ngrace = 30", "line 2: grace: the duration \"30\" is ambiguous"),
