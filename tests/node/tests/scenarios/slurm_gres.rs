@@ -127,12 +127,20 @@ mod long {
     fn a_shard_job_gets_the_whole_gpu_behind_it() {
         let node = Node::shared();
         let _restart = node.restart_slurm_later();
-        // Under config_overrides the controller spreads the shards evenly, whatever gres.conf says.
-        let _real = node.edit(SLURM_CONF, "/config_overrides/d; s/CPUs=16/CPUs=1/");
         let gres_conf = "…[2-3]\nName=shard Count=6 File=/dev/nvidia3";
         let _files = configure(&node, gres_conf, "gpu:2,shard:6");
         let alice = node.user("alice");
-        assert_eq!(alice.srun("--gres=shard:1").opens(), [3]);
+        // The controller may spread the shards evenly, whatever gres.conf says, so it is asked.
+        let mut jobs = Vec::new();
+        for shards in [3, 1] {
+            let mut job = alice.srun(&format!("--gres=shard:{shards}")).shell();
+            let shares = job.run("scontrol -d show job $SLURM_JOB_ID | grep -oP ' GRES=shard:\\d+\\(\\K[^)]*'");
+            let position = shares.split(',').position(|share| !share.starts_with("0/")).expect("a share in use");
+            assert_eq!(job.opens(), [[2, 3][position]], "{shares}");
+            jobs.push((job.opens(), job));
+        }
+        assert_eq!(jobs[1].0, [3]);
+        drop(jobs);
         assert_eq!(alice.srun("--gres=gpu:2").opens(), [2, 3]);
     }
 
