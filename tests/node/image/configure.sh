@@ -4,7 +4,7 @@ set -euo pipefail
 
 kernel=$(basename /lib/modules/*)
 make -s -C "/lib/modules/$kernel/build" M="$PWD/driver" modules
-install -D -m 644 driver/nvidia.ko "/lib/modules/$kernel/extra/nvidia.ko"
+install -D -m 644 -t "/lib/modules/$kernel/extra" driver/*.ko
 depmod "$kernel"
 gcc -static -O2 -Wall -Wextra -Werror -s -o /usr/local/bin/gpu-probe gpu-probe.c
 gcc -shared -fPIC -O2 -Wall -Wextra -Werror -s -Wl,-soname,libnvidia-ml.so.1 \

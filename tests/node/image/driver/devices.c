@@ -19,7 +19,7 @@ static int sim_open(struct inode *inode, struct file *file)
 {
 	bool is_gpu = imajor(inode) == NVIDIA_MAJOR && iminor(inode) < GPU_MINORS;
 
-	return is_gpu && !sim_gpu_exists(iminor(inode)) ? -ENODEV : 0;
+	return is_gpu ? sim_gpu_open(iminor(inode)) : 0;
 }
 
 /* The owner makes an open descriptor pin the module, as with the real driver. */
@@ -57,11 +57,10 @@ static int __init sim_init(void)
 {
 	struct proc_dir_entry *driver = proc_mkdir("driver/nvidia", NULL);
 	struct range_of_minors *r;
-	int result;
+	int result = 0;
 
 	if (!driver)
 		return -ENOMEM;
-	result = sim_gpus_init(driver);
 	for (r = ranges; result >= 0 && r < ranges + ARRAY_SIZE(ranges); r++) {
 		if (r->spare > spare_majors)
 			continue;
@@ -70,6 +69,8 @@ static int __init sim_init(void)
 		if (result > 0)
 			r->major = result;
 	}
+	if (result >= 0)
+		result = sim_gpus_init(driver);
 	if (result < 0) {
 		sim_remove();
 		return result;
@@ -81,6 +82,7 @@ static int __init sim_init(void)
 static void __exit sim_exit(void)
 {
 	sim_mig_exit();
+	sim_gpus_exit();
 	sim_remove();
 }
 

@@ -17,10 +17,20 @@ MODULE_PARM_DESC(minors, "each GPU's minor, in PCI order");
 
 static char uuids[16] = "shown";
 module_param_string(uuids, uuids, sizeof(uuids), 0644);
-MODULE_PARM_DESC(uuids, "shown, masked (question marks, as up to 580) or omitted (as from 590)");
+MODULE_PARM_DESC(uuids, "before a first open: shown, masked (question marks, as up to 580) or omitted (as from 590)");
 
-static const struct card {
+static int lost = -1;
+module_param(lost, int, 0644);
+MODULE_PARM_DESC(lost, "the minor of a GPU that has fallen off the bus: it is listed, but does not open");
+
+static struct proc_dir_entry *gpus_dir;
+
+static struct card {
 	const char *pci, *uuid;
+	/* Set while the driver is bound to it. */
+	struct pci_dev *device;
+	/* The driver learns a UUID when it first starts the GPU, and then keeps it. */
+	bool was_started;
 } cards[SIM_MAX_GPUS] = {
 	{ "0000:3b:00.0", "GPU-7c1e52a4-90d3-4b6f-8a17-3e5c0d9b2f60" },
 	{ "0000:4c:00.0", "GPU-7c9b03e8-21af-45c2-b6d4-81f7a3c05e91" },
@@ -32,15 +42,38 @@ static const struct card {
 	{ "0000:d8:00.0", "GPU-c6f2915b-8a4e-4c30-82e5-7b19c4a8d0f7" },
 };
 
-bool sim_gpu_exists(unsigned int minor)
+static struct card *card_with(unsigned int minor)
 {
 	unsigned int i;
 
-	for (i = 0; i < gpus; i++)
-		if (minors[i] == minor)
-			return true;
-	return false;
+	for (i = 0; i < SIM_MAX_GPUS; i++)
+		if (cards[i].device && minors[i] == minor)
+			return &cards[i];
+	return NULL;
 }
+
+bool sim_gpu_exists(unsigned int minor)
+{
+	return card_with(minor);
+}
+
+int sim_gpu_open(unsigned int minor)
+{
+	struct card *card = card_with(minor);
+
+	if (!card)
+		return -ENODEV;
+	if (minor == lost)
+		return -EIO;
+	card->was_started = true;
+	return 0;
+}
+
+struct pci_dev *sim_gpu_at(unsigned int index)
+{
+	return cards[index].device;
+}
+EXPORT_SYMBOL(sim_gpu_at);
 
 static int show_information(struct seq_file *out, void *unused)
 {
@@ -49,12 +82,12 @@ static int show_information(struct seq_file *out, void *unused)
 
 	seq_puts(out, "Model: \t\t Simulated GPU\n");
 	seq_printf(out, "IRQ:   \t\t %u\n", 210 + index);
-	if (sysfs_streq(uuids, "masked"))
+	if (card->was_started || sysfs_streq(uuids, "shown"))
+		seq_printf(out, "GPU UUID: \t %s\n", card->uuid);
+	else if (sysfs_streq(uuids, "masked"))
 		/* Split so that no compiler reads a trigraph. */
 		seq_printf(out, "GPU UUID: \t GPU-%s-%s-%s-%s-%s\n", "????????", "????", "????",
 			   "????", "????????????");
-	else if (!sysfs_streq(uuids, "omitted"))
-		seq_printf(out, "GPU UUID: \t %s\n", card->uuid);
 	seq_puts(out, "Video BIOS: \t 92.00.45.00.03\n"
 		      "Bus Type: \t PCIe\n"
 		      "DMA Size: \t 47 bits\n"
@@ -65,19 +98,44 @@ static int show_information(struct seq_file *out, void *unused)
 	return 0;
 }
 
+static int probe(struct pci_dev *device, const struct pci_device_id *id)
+{
+	struct card *card = cards;
+	struct proc_dir_entry *dir;
+
+	while (card < cards + gpus && strcmp(card->pci, pci_name(device)))
+		card++;
+	if (card == cards + gpus)
+		return -ENODEV;
+	dir = proc_mkdir(card->pci, gpus_dir);
+	if (!dir || !proc_create_single_data("information", 0444, dir, show_information, card))
+		return -ENOMEM;
+	card->device = device;
+	pci_set_drvdata(device, card);
+	return 0;
+}
+
+static void remove(struct pci_dev *device)
+{
+	struct card *card = pci_get_drvdata(device);
+
+	remove_proc_subtree(card->pci, gpus_dir);
+	card->device = NULL;
+	card->was_started = false;
+}
+
+static const struct pci_device_id ids[] = { { PCI_DEVICE(PCI_VENDOR_ID_NVIDIA, PCI_ANY_ID) }, {} };
+static struct pci_driver pci_driver = { .name = "nvidia", .id_table = ids, .probe = probe, .remove = remove };
+
 int sim_gpus_init(struct proc_dir_entry *driver)
 {
-	struct proc_dir_entry *all = proc_mkdir("gpus", driver);
-	unsigned int i;
-
 	if (gpus > SIM_MAX_GPUS)
 		return -EINVAL;
-	for (i = 0; i < gpus; i++) {
-		struct proc_dir_entry *one = all ? proc_mkdir(cards[i].pci, all) : NULL;
+	gpus_dir = proc_mkdir("gpus", driver);
+	return gpus_dir ? pci_register_driver(&pci_driver) : -ENOMEM;
+}
 
-		if (!one || !proc_create_single_data("information", 0444, one, show_information,
-						     (void *)&cards[i]))
-			return -ENOMEM;
-	}
-	return 0;
+void sim_gpus_exit(void)
+{
+	pci_unregister_driver(&pci_driver);
 }

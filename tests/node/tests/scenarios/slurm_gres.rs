@@ -163,14 +163,6 @@ mod long {
             return;
         }
         let _restart = node.restart_slurm_later();
-        // The plugin reads each GPU's CPUs from sysfs, where the simulated driver has nothing.
-        let _sysfs = node.change(
-            "mount -t tmpfs none /sys/bus/pci/drivers; cd /sys/bus/pci/drivers
-             for gpu in $(ls /proc/driver/nvidia/gpus); do
-                 mkdir -p nvidia/$gpu; echo 0-15 >nvidia/$gpu/local_cpulist
-             done",
-            "umount /sys/bus/pci/drivers",
-        );
         assert_positions(&node, "AutoDetect=nvidia", "gpu:8", &[0, 1, 2]);
     }
 }
