@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Cannot, Result};
 use crate::host::{self, command::Program};
 use crate::policy::inventory::{Instance, Inventory, Unit};
+use crate::policy::rights::is_nvidia_gpu;
 use crate::store::Stored;
 
 const LIMIT: Duration = Duration::from_secs(5);
@@ -83,9 +84,12 @@ pub fn ask(fresh: Duration) -> Result<Vec<Reading>> {
     answer
 }
 
-/// Learns the UUIDs of the slices, if there are any. If NVML fails, what was known stands.
+/// Learns the UUIDs that procfs does not show. If NVML fails, what was known stands.
+///
+/// The driver may show a GPU's own UUID only once something has opened it. Its holder cannot be the
+/// first, since their grant is for that UUID, so NVML is.
 pub fn learn_names(inventory: &Inventory) {
-    if inventory.gpus.iter().any(|gpu| !gpu.slices.is_empty()) {
+    if inventory.gpus.iter().any(|gpu| !gpu.slices.is_empty() || (gpu.uuid.is_none() && is_nvidia_gpu(gpu.device))) {
         let _ = ask(Duration::ZERO);
     }
 }

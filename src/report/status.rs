@@ -11,6 +11,7 @@ use crate::gpu::nvml::{self, Reading};
 use crate::host::{self, users};
 use crate::policy::config::Mode;
 use crate::policy::inventory::Unit;
+use crate::policy::rights::is_nvidia_gpu;
 use crate::policy::world::World;
 use crate::store;
 
@@ -112,6 +113,7 @@ impl Status {
         let has_nvidia = world.inventory.caps_major.is_some()
             || world.inventory.gpus.iter().any(|gpu| gpu.device.major == crate::policy::inventory::NVIDIA_MAJOR);
         let readings = if has_nvidia && host::is_root() { nvml::ask(Duration::from_secs(1)) } else { Ok(Vec::new()) };
+        notes.extend(readings.as_ref().ok().and_then(|readings| unreachable(world, readings)));
         let readings = readings.unwrap_or_else(|error| {
             notes.push(format!("no load or memory: {}", error.message));
             Vec::new()
@@ -138,6 +140,18 @@ impl Status {
             notes,
         }
     }
+}
+
+/// The driver goes on listing a GPU that has fallen off the bus, so only NVML shows the loss.
+fn unreachable(world: &World, readings: &[Reading]) -> Option<String> {
+    let inventory = &world.inventory;
+    let is_lost = |&unit: &Unit| {
+        let gpu = inventory.gpu(unit);
+        is_nvidia_gpu(gpu.device) && gpu.uuid.is_some() && nvml::reading_of(readings, unit, inventory).is_none()
+    };
+    let lost: Vec<Unit> = inventory.whole_gpus().filter(is_lost).collect();
+    (host::is_root() && !lost.is_empty())
+        .then(|| format!("NVML cannot reach GPU {}; see `nvidia-smi` and the kernel's log", crate::text::list(lost)))
 }
 
 fn missing(world: &World, grants: &[GrantView], jobs: &[JobView]) -> Vec<String> {

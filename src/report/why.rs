@@ -139,7 +139,9 @@ fn advise(caller: &Caller, user: &Account, rules: &Rules, world: &World) -> Vec<
                     "{job} has GPUs, but this process is outside it; start your program from within the job"
                 ));
                 if caller.cgroup.contains("podman") || caller.cgroup.contains("libpod") {
-                    advice.push("podman leaves a job's cgroup unless it is run as `podman --cgroup-manager=cgroupfs run --cgroups=disabled`".to_owned());
+                    advice.push(
+                        "podman leaves a job's cgroup unless it is run as `podman run --cgroups=disabled`".to_owned(),
+                    );
                 }
             }
             advice
