@@ -27,7 +27,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_$(HOST)_RUNNER=sudo)
 ON_NODE := tests/node/with-node.sh
 
 .PHONY: all install uninstall deb demo lint node-tools bench clean
-.PHONY: test test-unit test-kernel test-node test-long test-faults test-matrix test-pbs
+.PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-matrix test-pbs
 
 # $(call build,LINKER FLAGS)
 define build
@@ -108,6 +108,12 @@ test-unit:
 # Attaches the filter to a scratch cgroup of this machine, which takes root.
 test-kernel:
 	$(AS_ROOT) $(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture native::model
+
+# Where sudo would ask for a password, this runs without root and says what it skipped.
+test-gpu:
+	tests/tools.sh build
+	$(if $(shell sudo -n true 2>/dev/null && echo yes),$(AS_ROOT)) \
+		$(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture real_gpu::on_this_machine
 
 node-tools: deb
 	tests/tools.sh node

@@ -17,6 +17,8 @@ mod host;
 #[cfg(test)]
 mod parser_tests;
 mod policy;
+#[cfg(test)]
+mod real_gpu;
 mod report;
 mod scheduler;
 mod setup;
