@@ -23,7 +23,7 @@ pub use probe::{ALL, Counts, NONE, opened};
 pub use product::Grant;
 pub use shell::Shell;
 pub use slurm::{Batch, Job, Step};
-pub use spec::{Link, Spec};
+pub use spec::{Link, Spec, cache};
 pub use ssh::quote;
 pub use user::User;
 pub use wait::{wait_for, wait_for_within};

@@ -59,7 +59,8 @@ pub(crate) fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-pub(crate) fn cache() -> PathBuf {
+/// Where images, nodes and downloads are kept.
+pub fn cache() -> PathBuf {
     variable("XDG_CACHE_HOME")
         .map(PathBuf::from)
         .or_else(|| Some(env::home_dir()?.join(".cache")))

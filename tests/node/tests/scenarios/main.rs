@@ -3,17 +3,24 @@
 //! GPUs are named by minor here, as in `/dev/nvidiaN`. In nvidia-smi's order the minors are
 //! 2, 3, 0, 1, 6, 7, 4, 5. Slow or wide tests are in modules named `long`.
 
+mod amd;
+mod apptainer;
 mod bad_input;
 mod bench;
 mod check;
 mod cluster;
+mod containers;
 mod daemon_down;
+mod driver;
+mod drm;
 mod faults;
 mod grants;
+mod hardware;
 mod htcondor;
 mod htcondor_pool;
 mod installing;
 mod logins;
+mod mig;
 mod other_schedulers;
 mod platforms;
 mod race;
@@ -21,6 +28,7 @@ mod reboot;
 mod reclaim;
 mod reserve;
 mod seeing;
+mod services;
 mod setup;
 mod slurm_conf;
 mod slurm_gres;

@@ -1,0 +1,56 @@
+//! Changing the node's simulated hardware, and probing nodes other than `/dev/nvidiaN`.
+
+use gpu_gate_node::{Guard, Node, Shell, opened};
+use serde_json::Value;
+
+use crate::support::{GRES_CONF, SLURM_CONF};
+
+/// Runs `gpu-sim ARGUMENTS`, and waits until udev has seen to what followed.
+pub fn simulate(node: &Node, arguments: &str) {
+    node.run(&format!("gpu-sim {arguments}; udevadm settle"));
+}
+
+/// Brings back the usual driver when dropped.
+pub fn restore_driver_later(node: &Node) -> Guard<'_> {
+    node.defer("gpu-sim reload; udevadm settle")
+}
+
+/// Loads `nvidia-drm` or `amdgpu` until the guard is dropped.
+pub fn load_module<'a>(node: &'a Node, name: &str) -> Guard<'a> {
+    node.change(&format!("modprobe {name}; udevadm settle"), &format!("rmmod {name}; udevadm settle"))
+}
+
+/// Has the stand-in NVML act out a `mismatch` or a `hang`.
+pub fn break_nvml<'a>(node: &'a Node, fault: &str) -> Guard<'a> {
+    node.write("/run/gpu-sim/nvml", fault)
+}
+
+/// Runs Slurm with these `count` GPUs until the guards are dropped.
+pub fn give_slurm<'a>(node: &'a Node, gres_conf: &str, count: u32) -> [Guard<'a>; 3] {
+    let restart = node.restart_slurm_later();
+    let gres = node.write(GRES_CONF, &format!("{gres_conf}\n"));
+    let conf = node.edit(SLURM_CONF, &format!("s/Gres=gpu:8/Gres=gpu:{count}/"));
+    node.restart_slurm();
+    [conf, gres, restart]
+}
+
+/// The file names of those `paths` that open. Any error but the filter's panics.
+#[track_caller]
+pub fn reachable(shell: &mut Shell, paths: &str) -> Vec<String> {
+    let report = shell.run(&format!("gpu-probe {paths}"));
+    opened(&report);
+    let open = report.lines().filter_map(|line| line.strip_suffix(": open")?.rsplit('/').next());
+    open.map(Into::into).collect()
+}
+
+pub fn status(node: &Node) -> Value {
+    node.json("gpu-gate status --json")
+}
+
+pub fn gpus_in(status: &Value) -> &[Value] {
+    status["gpus"].as_array().expect("status lists the GPUs")
+}
+
+pub fn notes(node: &Node) -> String {
+    status(node)["notes"].to_string()
+}
