@@ -40,8 +40,9 @@ async def run_cell(user, kernel, code):
     socket = await websocket_connect(
         HTTPRequest("ws" + url, headers=dict(headers), request_timeout=300)
     )
+    cell = uuid.uuid4().hex
     header = {
-        "msg_id": "cell",
+        "msg_id": cell,
         "msg_type": "execute_request",
         "session": "test",
         "version": "5.3",
@@ -57,7 +58,7 @@ async def run_cell(user, kernel, code):
     )
     while True:
         message = json.loads(await socket.read_message())
-        if message["parent_header"].get("msg_id") == "cell":
+        if message["parent_header"].get("msg_id") == cell:
             print(message["content"].get("text", ""), end="")
             if message["content"].get("execution_state") == "idle":
                 return

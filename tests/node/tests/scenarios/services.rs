@@ -2,7 +2,7 @@
 
 use gpu_gate_node::{ALL, Guard, NONE, Node, opened, quote};
 
-use crate::support::{assert_has, configure, example, listing};
+use crate::support::{assert_has, configure, example, listing, without_pam_systemd};
 
 /// Installs a service that probes the GPUs whenever it starts.
 fn service<'a>(node: &'a Node, name: &str, identity: &str) -> Guard<'a> {
@@ -88,6 +88,8 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
         if !node.try_run("command -v jupyterhub").success() {
             return println!("this release's node has no JupyterHub");
         }
+        // It would move the hub into the first session that the hub opens, and hide whether we do.
+        let _pam = without_pam_systemd(&node);
         let _reload = node.defer("systemctl daemon-reload");
         let _devices =
             node.write("/run/systemd/system/jupyterhub.service.d/gpus.conf", &example("containers.md", "jupyterhub"));
@@ -96,7 +98,7 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
         let _shadow = node.preserve("/etc/shadow");
         let _hub = node.change(
             "printf '%s:notebook\\n' alice bob | chpasswd; systemctl daemon-reload; systemctl start jupyterhub",
-            "systemctl stop jupyterhub; rm -rf /var/lib/jupyterhub/* /root/kernel-*",
+            "systemctl stop jupyterhub; rm -rf /var/lib/jupyterhub/*",
         );
         node.wait_until("ss -Hltn 'sport = 8081' | grep -q . && python3 /root/notebook.py");
         let opens = |user: &str| {
