@@ -36,7 +36,7 @@ impl Machine {
     }
 
     /// Waits until no other thread or process is using this node.
-    pub(crate) fn lock(&self) -> File {
+    pub fn lock(&self) -> File {
         let file = File::create(self.dir.join("lock")).expect("cannot make the node's lock");
         file.lock().expect("cannot lock the node");
         file

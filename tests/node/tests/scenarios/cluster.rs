@@ -1,7 +1,7 @@
 //! Two nodes under one controller, joined by a cable on loopback.
 
 mod long {
-    use gpu_gate_node::{Link, NONE, Node, Spec, opened};
+    use gpu_gate_node::{Link, Machine, NONE, Node, Spec, opened};
 
     use crate::support::*;
 
@@ -33,8 +33,9 @@ mod long {
     #[test]
     fn a_job_across_two_nodes_gets_each_nodes_own_allocation() {
         // Its turn on the usual node is held, and that node stopped, so that only two ever run.
-        let usual = Node::attach(Spec::from_env());
-        usual.machine().stop();
+        let usual = Machine::new(Spec::from_env());
+        let _turn = usual.lock();
+        usual.stop();
         let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
         let members = [member(1, Link::Listen(port), "0-3"), member(2, Link::Connect(port), "4-7")];
         let [Member(first), Member(second)] = &members;
