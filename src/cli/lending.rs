@@ -61,7 +61,7 @@ pub fn grant(args: &Grant) -> Result<()> {
     }
     let note = |text: String| say(wrap(&text, 0));
     match &grant.placeholder {
-        Some(job) => note(format!("Job {} holds the GPUs in the queue for as long.", job.id)),
+        Some(job) => note(format!("Job {} keeps other jobs off them until then.", job.id)),
         None if world.standing.trees.is_empty() => {}
         None => {
             let can_reserve = world

@@ -68,7 +68,7 @@ pub fn login_notice(caller: &Caller, world: &World) -> String {
     {
         lines.push(format!("You may always use GPU {}.", list(world.access_units(rule))));
     }
-    let start = if lines.is_empty() { "A login has no GPU on this host. To get one,\n         " } else { "For more," };
+    let start = if lines.is_empty() { "A login has no GPU on this host. You can\n         " } else { "You can also" };
     lines.push(format!("{start} {}", ways_to_a_gpu(world).join("\n          or ")));
     lines.push("See also `gpu-gate status` and `gpu-gate why`.".to_owned());
     format!("gpu-gate: {}", lines.join("\n          "))

@@ -14,16 +14,18 @@ pub fn play(stay: bool) {
     let node = Node::ungated();
     node.install();
     story(&node);
+    let settings = std::env::vars().filter(|(name, _)| name == "NODE_NAME" || name == "NODE_RELEASE");
+    let command = settings.map(|(name, value)| format!("{name}={value} ")).collect::<String>() + NODE;
     if stay {
         println!(
             "\nThe node is still running, with the gate shut.\n  \
-             {NODE} ssh alice    log in (also bob, root, or carol of gpu-admins)\n  \
-             {NODE} down         stop it\n\
+             {command} ssh alice    log in (also bob, root, or carol of gpu-admins)\n  \
+             {command} down         stop it\n\
              Try gpu-probe, gpu-gate why, gpu-gate status, or srun --gres=gpu:3 gpu-probe."
         );
     } else {
         node.machine().stop();
-        println!("\nThe node is stopped. To stay and try commands: {NODE} demo --stay");
+        println!("\nThe node is stopped. To stay and try commands: {command} demo --stay");
     }
 }
 
@@ -46,7 +48,7 @@ fn story(node: &Node) {
     assert_eq!(opened(&job).len(), 2);
     node.wait_until("[[ -z $(squeue -h) ]]");
 
-    say("5. The admin lends her GPU 0, which on this machine is /dev/nvidia2.");
+    say("5. The admin lends her GPU 0, which is /dev/nvidia2: nvidia-smi counts in PCI order.");
     let _revoke = node.revoke_later("alice");
     as_root(node, "gpu-gate grant alice --gpus 0 --for 15s --reason demo");
     assert_eq!(opened(&as_alice(&mut alice, PROBE)), [2]);
