@@ -15,10 +15,10 @@ mod gate;
 mod gpu;
 mod host;
 #[cfg(test)]
+mod native;
+#[cfg(test)]
 mod parser_tests;
 mod policy;
-#[cfg(test)]
-mod real_gpu;
 mod report;
 mod scheduler;
 mod setup;

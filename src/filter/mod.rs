@@ -12,8 +12,6 @@
 mod denials;
 mod layout;
 mod maps;
-#[cfg(test)]
-mod native;
 pub mod support;
 mod sys;
 

@@ -1,16 +1,11 @@
 //! `make test-gpu`: discovery and the filter against a real driver. It changes nothing on the host.
 
-mod scratch;
-mod witness;
-
 use std::time::Duration;
 
-use nvml_wrapper::Nvml;
-
-use self::scratch::Scratch;
-use self::witness::Seen;
+use super::scratch::Scratch;
+use super::witness::{Seen, UID, list_by_nvml};
 use crate::gpu::{self, nvml};
-use crate::host::{self, command};
+use crate::host::{self, command, process::Process};
 use crate::policy::config::Config;
 use crate::policy::fixtures;
 use crate::policy::inventory::{Inventory, PciAddress};
@@ -19,8 +14,6 @@ use crate::policy::records::Standing;
 use crate::policy::rules::Rules;
 use crate::policy::world::World;
 
-/// A system account, so that a gate on this host lets it pass. The scratch rules exempt only root.
-const UID: u32 = 1;
 const SHORT_GRANT: Duration = Duration::from_secs(2);
 
 #[test]
@@ -42,17 +35,11 @@ fn on_this_machine() {
         Err(error) => println!("SKIPPED: the comparison with NVML: {error}"),
     }
     compare_with_nvidia_smi(&inventory);
-    match Scratch::new() {
+    // Below our own cgroup, so that the limits of a job or a container still hold.
+    match Process::read(std::process::id()).and_then(|own| Scratch::below(&own.cgroup, "test")) {
         Ok(scratch) => enforce(&scratch, inventory),
         Err(error) => println!("SKIPPED: enforcement: {}", error.message),
     }
-}
-
-/// The UUID and minor of each GPU that this process may use, in NVML's order.
-fn list_by_nvml() -> Result<Vec<(String, u32)>, nvml_wrapper::error::NvmlError> {
-    let nvml = Nvml::init()?;
-    let devices = (0..nvml.device_count()?).filter_map(|index| nvml.device_by_index(index).ok());
-    devices.map(|device| Ok((device.uuid()?, device.minor_number()?))).collect()
 }
 
 /// In a container or a job, procfs lists more GPUs than the tools do.
@@ -99,7 +86,8 @@ fn enforce(scratch: &Scratch, inventory: Inventory) {
         (world.now, world.grants) = (host::now(), Vec::new());
         let request = length.map(|length| Request { length, ..fixtures::request(UID, &lent) });
         world.grants = request.iter().map(|request| lending::grant(request, 1, &world).unwrap()).collect();
-        scratch.put_in_force(&Rules::of(&world))
+        scratch.write(&Rules::of(&world));
+        scratch.filter.attach()
     };
     let expect = |state: &str, gpus: &[&str]| {
         assert_eq!(Seen::by_child_in(scratch), usual.narrowed_to(gpus), "when {state}");

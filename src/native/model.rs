@@ -72,7 +72,7 @@ fn take(step: Step, world: &mut World, scratch: &Scratch) {
     let ids = |units: Vec<usize>| {
         units.into_iter().filter_map(|n| all.units().nth(n)).map(|unit| all.lasting_id(unit)).collect()
     };
-    let path = |place: &str| format!("{}/{place}", scratch.name);
+    let path = |place: &str| format!("{}/{place}", scratch.cgroup);
     match step {
         Step::StartJob { place, uid, units, bound } => {
             drop(scratch.enter(&place));
@@ -139,7 +139,7 @@ fn ask_kernel(scratch: &Scratch, cgroup: &str, uid: u32, in_namespaces: bool) ->
 #[test]
 #[ignore = "needs root: make test-kernel"]
 fn the_kernel_allows_just_what_the_policy_allows() {
-    let scratch = Scratch::new("model");
+    let scratch = Scratch::below("", "model").unwrap();
     assert_eq!(ask_kernel(&scratch, "", ALICE, true), vec![true; devices().len()], "without the filter");
     scratch.filter.attach().unwrap();
 
@@ -149,7 +149,7 @@ fn the_kernel_allows_just_what_the_policy_allows() {
     proptest!(ProptestConfig { cases: 40, max_shrink_iters: 50, ..seeded() }, |(history in history)| {
         let mut world = fixtures::world("");
         let tree = world.standing.trees.get_mut("slurm").unwrap();
-        (tree.cgroup, tree.exempt_uid) = (Pattern::parse(&format!("{}/tree", scratch.name)).ok(), 999);
+        (tree.cgroup, tree.exempt_uid) = (Pattern::parse(&format!("{}/tree", scratch.cgroup)).ok(), 999);
         for (step, callers) in history {
             world.now.since_boot = host::since_boot();
             take(step, &mut world, &scratch);
@@ -157,7 +157,7 @@ fn the_kernel_allows_just_what_the_policy_allows() {
             scratch.write(&rules);
             for (place, suffix, uid, in_namespaces) in callers {
                 let seen = ask_kernel(&scratch, &format!("{place}{suffix}"), uid, in_namespaces);
-                let cgroup = format!("/{}/{place}{suffix}", scratch.name);
+                let cgroup = format!("/{}/{place}{suffix}", scratch.cgroup);
                 let caller = Caller { uid, cgroup_ids: cgroups::ids(&cgroup), cgroup };
                 for (device, opened) in devices().into_iter().zip(seen) {
                     let verdict = rules.decide(&caller, device, host::since_boot());

@@ -1,5 +1,6 @@
 //! What the filter adds to a permission check. `docs/performance.md` has the method.
 
+use std::ffi::CString;
 use std::time::Instant;
 
 use rustix::fs::{Access, access};
@@ -18,7 +19,7 @@ const NODE: &str = "BENCH_NODE";
 #[test]
 #[ignore = "a child of the benchmark"]
 fn time_checks() {
-    let Some(node) = std::env::var_os(NODE).map(std::path::PathBuf::from) else { return };
+    let Ok(node) = std::env::var(NODE).map(|node| CString::new(node).unwrap()) else { return };
     let start = Instant::now();
     (0..CHECKS).for_each(|_| access(&node, Access::READ_OK).unwrap());
     println!("\nns={}", start.elapsed().as_secs_f64() * 1e9 / f64::from(CHECKS));
@@ -26,11 +27,13 @@ fn time_checks() {
 
 /// A scratch cgroup with the rules of this many jobs, each three levels deep as Slurm's are.
 fn with_jobs(count: usize) -> Scratch {
-    let scratch = Scratch::new(&format!("bench{count:05}"));
+    let scratch = Scratch::below("", &format!("bench{count:05}")).unwrap();
     let mut world = fixtures::world("");
     fixtures::start(&mut world, "0", ALICE, "0");
     let job = |n| Job {
-        cgroups: vec![Pattern::parse(&format!("{}/gpu01_slurmstepd.scope/job_{}", scratch.name, 100_000 + n)).unwrap()],
+        cgroups: vec![
+            Pattern::parse(&format!("{}/gpu01_slurmstepd.scope/job_{}", scratch.cgroup, 100_000 + n)).unwrap(),
+        ],
         ..world.jobs[0].clone()
     };
     world.jobs = (0..count).map(job).collect();

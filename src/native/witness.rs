@@ -4,14 +4,17 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
 use serde::{Deserialize, Serialize};
 
 use super::scratch::Scratch;
-use super::{UID, list_by_nvml};
 use crate::gpu;
 use crate::host::command::{self, Program};
 use crate::policy::config::Config;
 
+/// A system account, so that a gate on this host lets it pass. The scratch rules exempt only root.
+pub const UID: u32 = 1;
 const IS_CHILD: &str = "GPU_GATE_WITNESS";
 const CUDA_ERROR_NO_DEVICE: c_int = 100;
 
@@ -27,7 +30,7 @@ pub struct Seen {
 impl Seen {
     pub fn by_child_in(scratch: &Scratch) -> Self {
         let mut command = Command::new("/proc/self/exe");
-        command.args(["--ignored", "--exact", "--nocapture", "real_gpu::witness::child"]);
+        command.args(["--ignored", "--exact", "--nocapture", "native::witness::child"]);
         command.env(IS_CHILD, "1").env_remove("CUDA_VISIBLE_DEVICES").current_dir("/").uid(UID).gid(UID);
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         scratch.adopt(child.id());
@@ -70,7 +73,7 @@ fn child() {
     std::io::read_to_string(std::io::stdin()).unwrap();
     let gpus = gpu::discover(&Config::default()).gpus;
     let nvml = match list_by_nvml() {
-        Err(nvml_wrapper::error::NvmlError::LibloadingError(_)) => None,
+        Err(NvmlError::LibloadingError(_)) => None,
         listed => Some(listed.unwrap_or_default().into_iter().map(|(uuid, _)| uuid).collect()),
     };
     let nvidia_smi = command::find("nvidia-smi").map(|program| {
@@ -79,6 +82,13 @@ fn child() {
     });
     let opened = gpus.iter().filter(|gpu| std::fs::File::open(gpu.node()).is_ok()).map(|gpu| gpu.name()).collect();
     println!("\n{}", serde_json::to_string(&Seen { opened, nvml, nvidia_smi, cuda: list_by_cuda() }).unwrap());
+}
+
+/// The UUID and minor of each GPU that this process may use, in NVML's order.
+pub fn list_by_nvml() -> Result<Vec<(String, u32)>, NvmlError> {
+    let nvml = Nvml::init()?;
+    let devices = (0..nvml.device_count()?).filter_map(|index| nvml.device_by_index(index).ok());
+    devices.map(|device| Ok((device.uuid()?, device.minor_number()?))).collect()
 }
 
 #[allow(unsafe_code)]

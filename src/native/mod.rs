@@ -1,0 +1,8 @@
+//! Tests of the real filter in this machine's own kernel, on a scratch cgroup that holds nothing else.
+//! They need root, so plain `cargo test` ignores them.
+
+mod bench;
+mod model;
+mod real_gpu;
+mod scratch;
+mod witness;
