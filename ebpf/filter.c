@@ -42,7 +42,10 @@ struct device_key {
 	u32 major, minor;
 };
 
+// Always matched whole. Its map is a trie because listing a hash visits every empty bucket, and each
+// hook lists the maps.
 struct uid_key {
+	u32 bits;
 	u32 uid, right;
 };
 
@@ -65,7 +68,7 @@ struct denial {
 MAP(settings, MAP_ARRAY, u32, struct settings, 1, 0);
 MAP(cgroups, MAP_LPM_TRIE, struct path_key, struct cgroup_rule, 32768, NO_PREALLOC);
 MAP(devices, MAP_HASH, struct device_key, u32, 8192, NO_PREALLOC); // the right to its whole GPU
-MAP(uids, MAP_HASH, struct uid_key, u64, 131072, NO_PREALLOC);     // the deadline
+MAP(uids, MAP_LPM_TRIE, struct uid_key, u64, 131072, NO_PREALLOC); // the deadline
 MAP(subuids, MAP_LPM_TRIE, struct subuid_key, u32, 131072, NO_PREALLOC); // the owner
 MAP(denied, MAP_ARRAY, u32, u64, 1, 0);
 MAP(allowances, MAP_LRU_HASH, u32, struct allowance, 1024, 0);
@@ -189,7 +192,7 @@ INLINE int is_replaced(const struct cgroup_rule *rule, struct caller *caller)
 
 INLINE int has_entry(struct caller *caller, u32 uid, u32 right)
 {
-	caller->scratch.entry = (struct uid_key){ uid, right };
+	caller->scratch.entry = (struct uid_key){ 64, uid, right };
 
 	u64 *deadline = map_lookup(&uids, &FRESH(caller)->scratch.entry);
 

@@ -6,7 +6,7 @@ use aya::Pod;
 use aya::maps::lpm_trie::Key;
 
 use crate::policy::cgroup::KEY_BYTES;
-use crate::policy::rights::RIGHT_WORDS;
+use crate::policy::rights::{RIGHT_WORDS, Right};
 use crate::policy::rules::CgroupRule;
 
 #[repr(C)]
@@ -60,6 +60,11 @@ pub fn path_prefix(key: &[u8]) -> Prefix<KEY_BYTES> {
     let mut bytes = [0; KEY_BYTES];
     bytes[..key.len()].copy_from_slice(key);
     (key.len() as u32 * 8, bytes)
+}
+
+pub fn uid_key(uid: u32, right: Right) -> Prefix<8> {
+    let words = [uid, right.0].map(u32::to_ne_bytes);
+    (64, std::array::from_fn(|at| words.as_flattened()[at]))
 }
 
 pub fn trie_key<const N: usize>(&(bits, bytes): &Prefix<N>) -> Key<[u8; N]> {

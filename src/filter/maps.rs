@@ -6,7 +6,7 @@ use aya::Pod;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError};
 
 use super::Filter;
-use super::layout::{Prefix, Rule, Settings, path_prefix, trie_key};
+use super::layout::{Prefix, Rule, Settings, path_prefix, trie_key, uid_key};
 use crate::error::{Cannot, Result};
 use crate::policy::cgroup::{KEY_BYTES, Pattern};
 use crate::policy::rules::{CgroupRule, Rules};
@@ -15,7 +15,7 @@ pub struct Maps {
     settings: Array<MapData, Settings>,
     cgroups: LpmTrie<MapData, [u8; KEY_BYTES], Rule>,
     devices: HashMap<MapData, [u32; 2], u32>,
-    uids: HashMap<MapData, [u32; 2], u64>,
+    uids: LpmTrie<MapData, [u8; 8], u64>,
     subuids: LpmTrie<MapData, [u8; 4], u32>,
 }
 
@@ -23,7 +23,7 @@ pub struct Maps {
 pub struct Contents {
     cgroups: BTreeMap<Prefix<KEY_BYTES>, Rule>,
     devices: BTreeMap<[u32; 2], u32>,
-    uids: BTreeMap<[u32; 2], u64>,
+    uids: BTreeMap<Prefix<8>, u64>,
     subuids: BTreeMap<Prefix<4>, u32>,
 }
 
@@ -36,7 +36,7 @@ impl From<&Rules> for Contents {
             uids: rules
                 .uids
                 .iter()
-                .map(|((uid, right), entry)| ([*uid, right.0], nanoseconds(entry.deadline)))
+                .map(|(&(uid, right), entry)| (uid_key(uid, right), nanoseconds(entry.deadline)))
                 .collect(),
             subuids: rules
                 .subuids

@@ -18,11 +18,12 @@ pub fn discover(config: &Config) -> Inventory {
 }
 
 fn discover_under(root: &Path, config: &Config) -> Inventory {
-    let mut gpus = nvidia::gpus(root);
+    let caps_major = nvidia::caps_major(root);
+    let mut gpus = nvidia::gpus(root, caps_major);
     if config.gate_amd_gpus {
         gpus.extend(amd::gpus(root));
     }
-    Inventory { gpus, caps_major: nvidia::caps_major(root) }
+    Inventory { gpus, caps_major }
 }
 
 /// The character device that a path leads to, through any links.

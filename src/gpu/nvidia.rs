@@ -17,8 +17,7 @@ pub fn caps_major(root: &Path) -> Option<u32> {
 }
 
 /// In PCI order.
-pub fn gpus(root: &Path) -> Vec<Gpu> {
-    let caps_major = caps_major(root);
+pub fn gpus(root: &Path, caps_major: Option<u32>) -> Vec<Gpu> {
     let read = |(name, directory): (String, std::path::PathBuf)| {
         let pci = PciAddress::parse(&name)?;
         let text = fs::read_to_string(directory.join("information")).ok()?;
