@@ -5,6 +5,7 @@ CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpu-gate
 VENV := $(CACHE)/venv
+PROMTOOL := $(CACHE)/bin/promtool
 # Where this host's PAM keeps its own modules.
 PAM_DIRECTORY ?= $(patsubst %/pam_permit.so,%,$(firstword $(wildcard /usr/lib/*/security/pam_permit.so \
 	/usr/lib*/security/pam_permit.so /lib/*/security/pam_permit.so)))
@@ -71,8 +72,7 @@ deb: $(if $(filter yes,$(PORTABLE)),$(SYSROOT))
 	$(call stage,$(TARGET)/stage)
 	packaging/deb.sh $(TARGET)/stage target/debian
 
-demo: deb
-	tests/tools.sh node
+demo: node-tools
 	$(NODE) demo $(if $(STAY),--stay)
 
 $(VENV):
@@ -81,7 +81,7 @@ $(VENV):
 	mv $@.new $@
 
 # Unpacked rather than installed, since in Debian 12 its package would start a server.
-$(CACHE)/bin/promtool:
+$(PROMTOOL):
 	apt-cache show prometheus >/dev/null 2>&1 || apt-get update -qq
 	mkdir -p $(@D)
 	cd $$(mktemp -d) && { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && \
@@ -89,7 +89,7 @@ $(CACHE)/bin/promtool:
 
 lint:
 	tests/tools.sh build lint
-	$(MAKE) -s $(VENV) $(CACHE)/bin/promtool
+	$(MAKE) -s $(VENV) $(PROMTOOL)
 	promtool check rules config/alerts.yml
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
@@ -107,7 +107,7 @@ test-unit:
 
 # Attaches the filter to a scratch cgroup of this machine, which takes root.
 test-kernel:
-	$(AS_ROOT) $(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture native::model
+	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture native::model
 
 # Where sudo would ask for a password, this runs without root and says what it skipped.
 test-gpu:
@@ -115,14 +115,16 @@ test-gpu:
 	$(if $(shell sudo -n true 2>/dev/null && echo yes),$(AS_ROOT)) \
 		$(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture real_gpu::on_this_machine
 
-node-tools: deb
-	tests/tools.sh node
-	$(MAKE) -s $(CACHE)/bin/promtool
+# The image and the package are built side by side, since each leaves a core idle for minutes.
+node-tools:
+	tests/tools.sh build deb node
+	tests/node/image/build.sh $(or $(NODE_RELEASE),trixie) $(CACHE) >/dev/null & \
+		$(MAKE) -s deb; built=$$?; wait $$! && exit $$built
 
-test-node: node-tools
+test-node: node-tools $(PROMTOOL)
 	$(ON_NODE) $(SCENARIOS) --skip long::
 
-test-long: node-tools
+test-long: node-tools $(PROMTOOL)
 	$(ON_NODE) $(SCENARIOS) long:: --skip faults::
 
 test-faults:
@@ -146,7 +148,7 @@ test-pbs: node-tools
 	PBS_ROOT='$(abspath $(PBS_ROOT))' NODE_NAME=$${NODE_NAME:-pbs} $(ON_NODE) $(CARGO) test -p gpu-gate-node --test pbs -- --ignored
 
 bench: node-tools
-	$(AS_ROOT) $(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture native::bench::a_jobs
+	$(AS_ROOT) $(CARGO) test --locked --release -p gpu-gate --lib -- --ignored --nocapture native::bench::a_jobs
 	$(ON_NODE) $(SCENARIOS) --ignored --nocapture --test-threads=1 bench::
 
 clean:

@@ -43,6 +43,7 @@ fn median(sorted: &[f64]) -> f64 {
 }
 
 fn report(what: &str, ours: &[f64], beside: &[f64]) {
+    assert!(median(ours) > 0.0 && median(beside) > 0.0, "nothing was measured: {ours:?} and {beside:?}");
     let [low, high] = [ours[0], ours[ours.len() - 1]].map(|value| value / median(beside));
     let (ours, beside) = (median(ours), median(beside));
     println!(
@@ -56,9 +57,10 @@ fn report(what: &str, ours: &[f64], beside: &[f64]) {
 fn counted_open_of_a_device_that_is_no_gpu() {
     let node = counting_node();
     let opens = |policy| {
+        let time = "start=${EPOCHREALTIME/.}; gpu-probe --loop /dev/null 20000 >/dev/null; echo $((${EPOCHREALTIME/.} - start))";
+        // On standard input, since systemd would expand the variables in an argument.
         format!(
-            "systemd-run -q --wait --pipe -p DevicePolicy={policy} bash -c \
-        'for _ in {{1..{ROUNDS}}}; do s=${{EPOCHREALTIME/.}}; gpu-probe --loop /dev/null 20000 >/dev/null; echo $((${{EPOCHREALTIME/.}} - s)); done'"
+            "systemd-run -q --wait --pipe -p DevicePolicy={policy} bash <<<'for _ in {{1..{ROUNDS}}}; do {time}; done'"
         )
     };
     let ours = numbers(&node, &opens("auto"));
