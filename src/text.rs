@@ -46,6 +46,15 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
 }
 
+/// `no GPU`, `GPU 2`, or `GPUs 0, 2`.
+pub fn gpus<T: Display>(names: impl IntoIterator<Item = T>) -> String {
+    match &names.into_iter().collect::<Vec<_>>()[..] {
+        [] => "no GPU".to_owned(),
+        [one] => format!("GPU {one}"),
+        several => format!("GPUs {}", list(several)),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -53,6 +62,11 @@ mod tests {
     #[test]
     fn escape_sequences_and_line_breaks_stay_text() {
         assert_eq!(printable("a\x1b[2J\nb\u{202e}é\\"), "a\\u{1b}[2J\\nb\\u{202e}é\\");
+    }
+
+    #[test]
+    fn gpus_are_counted_in_words() {
+        assert_eq!([0..0, 2..3, 0..2].map(gpus), ["no GPU", "GPU 2", "GPUs 0, 1"]);
     }
 
     #[test]

@@ -13,7 +13,7 @@ use crate::host::{process::Process, users};
 use crate::policy::time::show_duration;
 use crate::report::status::{GpuStatus, HolderView, State, Status};
 use crate::report::why::Why;
-use crate::text::{list, printable};
+use crate::text::{self, printable};
 
 const REDRAW_EVERY: Duration = Duration::from_secs(2);
 
@@ -141,8 +141,7 @@ pub fn why(pid: Option<u32>, format: Format) -> Result<()> {
     }
     let subject =
         if pid.is_some() { format!("Process {} ({})", why.pid, why.program) } else { "This process".to_owned() };
-    let open = list(why.gpus.iter().filter(|answer| answer.opens).map(|answer| answer.gpu.label()));
-    let open = if open == "none" { "no GPU".to_owned() } else { format!("GPU {open}") };
+    let open = text::gpus(why.gpus.iter().filter(|answer| answer.opens).map(|answer| answer.gpu.label()));
     say(paint(BOLD, printable(&format!("{subject} of {} may open {open}.", why.user))));
     say(printable(&format!("Its cgroup is {}.", why.cgroup)));
     if why.state != State::Enforcing {
@@ -157,14 +156,14 @@ pub fn why(pid: Option<u32>, format: Format) -> Result<()> {
         let key = (answer.allowed, &answer.explanation);
         if !seen.contains(&key) {
             seen.push(key);
-            let gpus = list(
+            let gpus = text::gpus(
                 why.gpus
                     .iter()
                     .filter(|other| (other.allowed, &other.explanation) == key)
                     .map(|other| other.gpu.label()),
             );
             let verdict = if answer.allowed { paint(GOOD, "allowed") } else { paint(BAD, "refused") };
-            say(format!("  {verdict}  {}", wrap(&format!("GPU {gpus}: {}", answer.explanation), 11)));
+            say(format!("  {verdict}  {}", wrap(&format!("{gpus}: {}", answer.explanation), 11)));
         }
     }
     if !why.advice.is_empty() {

@@ -1,7 +1,7 @@
 //! What follows from time passing and from the hooks' changes: telling people, sending signals,
 //! and clearing up. The kernel has acted by then, so none of it is urgent.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::thread;
@@ -20,7 +20,7 @@ use crate::host::{journal::OrWarn, terminals};
 use crate::policy::inventory::Unit;
 use crate::policy::records::Grant;
 use crate::policy::world::World;
-use crate::{scheduler, store};
+use crate::{scheduler, store, text};
 
 const REFRESH_EVERY: Duration = Duration::from_secs(60);
 const WARN_BEFORE: Duration = Duration::from_secs(600);
@@ -112,16 +112,23 @@ impl Watcher {
 
     fn announce(&self, before: &World, world: &World) {
         let (was, is) = (suspensions(before), suspensions(world));
+        // One message for all the GPUs that one job takes from one grant, or that come back to it.
+        let mut changes: BTreeMap<_, (&Grant, Vec<Unit>)> = BTreeMap::new();
         for &(id, unit) in was.symmetric_difference(&is) {
             let Some(grant) = world.live_grants().find(|grant| grant.id == id) else { continue };
-            let (event, news) = match world.suspended_by(grant, unit) {
+            let taker = world.suspended_by(grant, unit).map(ToString::to_string);
+            changes.entry((id, taker)).or_insert((grant, Vec::new())).1.push(unit);
+        }
+        for ((id, taker), (grant, units)) in changes {
+            let gpus = text::gpus(units);
+            let (event, news) = match taker {
                 Some(job) => (
                     "suspend",
                     format!(
-                        "{job} has taken GPU {unit}; grant {id} is suspended for that GPU until the job ends. Please stop using it."
+                        "{job} has taken {gpus}. Grant {id} is suspended there until the job ends, so please stop your work on {gpus}."
                     ),
                 ),
-                None => ("unsuspend", format!("GPU {unit} is yours again under grant {id}.")),
+                None => ("unsuspend", format!("you may use {gpus} again, under grant {id}.")),
             };
             tracing::info!(event, grant = id, user = %grant.user, uid = grant.user.uid, "told {}: {news}", grant.user);
             terminals::tell(grant.user.uid, &news);

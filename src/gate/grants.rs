@@ -15,18 +15,12 @@ use crate::policy::records::{Account, Grant, JobKey};
 use crate::policy::time::{show_duration, show_time};
 use crate::policy::world::World;
 use crate::scheduler::{self, Placeholders};
-use crate::text::{list, printable};
+use crate::text::{self, list, printable};
 
-/// `GPU 0, 2`
+/// `GPUs 0, 2`. One that is missing goes by its stored name.
 pub fn gpus_of(grant: &Grant, world: &World) -> String {
-    format!(
-        "GPU {}",
-        list(
-            grant
-                .gpus
-                .iter()
-                .map(|id| world.inventory.resolve(id).map_or_else(|| id.gpu.clone(), |unit| unit.to_string()))
-        )
+    text::gpus(
+        grant.gpus.iter().map(|id| world.inventory.resolve(id).map_or_else(|| id.gpu.clone(), |unit| unit.to_string())),
     )
 }
 

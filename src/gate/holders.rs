@@ -123,7 +123,7 @@ fn signal(targets: &mut Vec<(u32, Handle)>, world: &World, (signal, name): (Sign
             let gpus = list(holder.refused.iter().filter_map(|&unit| world.inventory.uuid(unit)));
             tracing::warn!(
                 event = "kill", by, user = %user, uid = user.uid, gpus, reason = why, pid, signal = name,
-                "sent {name} to {program} (pid {pid}) of {user} on GPU {}: {why}", list(&holder.refused)
+                "sent {name} to {program} (pid {pid}) of {user} on {}: {why}", crate::text::gpus(&holder.refused)
             );
         }
         sent

@@ -8,7 +8,7 @@ use crate::policy::config::Mode;
 use crate::policy::rules::{Rules, Source};
 use crate::policy::verdict::Caller;
 use crate::policy::world::World;
-use crate::text::{list, printable};
+use crate::text::{self, list, printable};
 
 /// Units in which logins begin, and stay unless something moves them.
 pub fn is_login_unit(unit: &str) -> bool {
@@ -66,7 +66,7 @@ pub fn login_notice(caller: &Caller, world: &World) -> String {
     for rule in
         world.config.access.iter().filter(|rule| world.access_accounts(rule).iter().any(|user| user.uid == caller.uid))
     {
-        lines.push(format!("You may always use GPU {}.", list(world.access_units(rule))));
+        lines.push(format!("You may always use {}.", text::gpus(world.access_units(rule))));
     }
     let start = if lines.is_empty() { "A login has no GPU on this host. You can\n         " } else { "You can also" };
     lines.push(format!("{start} {}", ways_to_a_gpu(world).join("\n          or ")));

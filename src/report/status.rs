@@ -151,7 +151,7 @@ fn unreachable(world: &World, readings: &[Reading]) -> Option<String> {
     };
     let lost: Vec<Unit> = inventory.whole_gpus().filter(is_lost).collect();
     (host::is_root() && !lost.is_empty())
-        .then(|| format!("NVML cannot reach GPU {}; see `nvidia-smi` and the kernel's log", crate::text::list(lost)))
+        .then(|| format!("NVML cannot reach {}; see `nvidia-smi` and the kernel's log", crate::text::gpus(lost)))
 }
 
 fn missing(world: &World, grants: &[GrantView], jobs: &[JobView]) -> Vec<String> {
@@ -162,7 +162,7 @@ fn missing(world: &World, grants: &[GrantView], jobs: &[JobView]) -> Vec<String>
     }
     let nameless: Vec<Unit> = inventory.whole_gpus().filter(|&unit| inventory.gpu(unit).uuid.is_none()).collect();
     if !nameless.is_empty() {
-        notes.push(format!("the driver shows no UUID yet for GPU {}", crate::text::list(nameless)));
+        notes.push(format!("the driver shows no UUID yet for {}", crate::text::gpus(nameless)));
     }
     let mut check = |holder: String, gpus: &[GpuView]| {
         notes.extend(

@@ -30,8 +30,8 @@ pub fn describe(world: &World) -> Vec<String> {
         );
         let place = if service.is_empty() { String::new() } else { format!(" in {}", printable(unit_of(service))) };
         paragraphs.push(format!(
-            "{programs} of {user}{place}, on GPU {}. To keep it:\n{}",
-            list(&gpus),
+            "{programs} of {user}{place}, on {}. To keep access:\n{}",
+            crate::text::gpus(&gpus),
             access_rule(&user.name, service, &gpus)
         ));
     }

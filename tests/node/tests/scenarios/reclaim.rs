@@ -53,14 +53,14 @@ fn a_grants_life_is_told_to_its_holder_and_kept_in_the_journal() {
     let told = |words: &str| node.wait_until(&format!("grep '{words}' /tmp/terminal"));
 
     let grant = node.json("gpu-gate grant alice --count 2 --for 1h --reason $'a\\e[2Jb' --json");
-    told("root lent you GPU 6, 7 until");
+    told("root lent you GPUs 6, 7 until");
     let job = node.change(
         "gpu-gate job start --scheduler local --id 9 --user bob --cgroup system.slice/j.scope --gpus 7",
         "gpu-gate job end --scheduler local --id 9",
     );
     told("local job 9 of bob has taken GPU 7");
     drop(job);
-    told("GPU 7 is yours again");
+    told("you may use GPU 7 again");
     assert_has(&node.run("gpu-gate grants"), &["a\\u{1b}[2Jb"]);
     node.run(&format!("gpu-gate extend {0} --until \"$(date -d +3hours '+%F %R')\"; gpu-gate revoke {0}", grant["id"]));
 
