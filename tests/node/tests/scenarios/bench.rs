@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use gpu_gate_node::{Node, Spec};
+use gpu_gate_node::{Guard, Node, Spec};
 
 use crate::support::*;
-use crate::ways_in::count_closed;
+use crate::ways_in::survey;
 
 const PATIENCE: Duration = Duration::from_secs(1800);
 const ROUNDS: usize = 7;
@@ -137,35 +137,49 @@ fn daemon_at_rest() {
     );
 }
 
-#[test]
-#[ignore = "a benchmark: make bench"]
-fn ways_in_that_each_peer_closes() {
-    let show = |name: &str, node: &Node| {
-        let (closed, broken) = count_closed(node);
-        println!("bench: {name}: {closed} of 14 closed, {broken} broken");
-    };
-    show("gpu-gate", &Node::shared());
-    let node = Node::ungated();
-    let _constrained = constrain_devices(&node);
-    show("ConstrainDevices", &node);
-    {
-        let allowed = ["/dev/fuse", "/dev/net/tun", "/dev/nvidiactl", "char-pts", "char-tty", "/dev/ptmx"]
-            .map(|device| format!("DeviceAllow='{device} rw'"));
-        let _slice = node.change(
-            &format!("systemctl set-property --runtime user.slice DevicePolicy=closed {}", allowed.join(" ")),
-            "systemctl set-property --runtime user.slice DevicePolicy=auto DeviceAllow=",
-        );
-        show("DeviceAllow on user.slice, with ConstrainDevices", &node);
-    }
-    let _restart = node.restart_slurm_later();
-    let _contain = node.edit(SLURM_CONF, "$a PrologFlags=Contain");
+fn allow_other_devices_in_user_slice(node: &Node) -> Guard<'_> {
+    let allowed = ["/dev/fuse", "/dev/net/tun", "/dev/nvidiactl", "char-pts", "char-tty", "/dev/ptmx"]
+        .map(|device| format!("DeviceAllow='{device} rw'"));
+    node.change(
+        &format!("systemctl set-property --runtime user.slice DevicePolicy=closed {}", allowed.join(" ")),
+        "systemctl set-property --runtime user.slice DevicePolicy=auto DeviceAllow=",
+    )
+}
+
+/// As pam_slurm_adopt's manual says. alice has a job with no GPU, or she could not log in.
+fn adopt_logins(node: &Node) -> [Guard<'_>; 5] {
+    let restart = node.restart_slurm_later();
+    let contain = node.edit(SLURM_CONF, "$a PrologFlags=Contain");
     node.restart_slurm();
-    let _job = node.change(
+    let job = node.change(
         "runuser -u alice -- sbatch -D /tmp -o /dev/null --wrap 'sleep infinity'",
         "scancel -u alice; while [[ $(squeue -h) ]]; do sleep 0.2; done",
     );
     node.wait_until("pgrep -u alice -x sleep");
-    let _adopt = node.edit("/etc/pam.d/sshd", "$a account required pam_slurm_adopt.so");
-    let _no_systemd = node.edit("/etc/pam.d/common-session", "/pam_systemd.so/s/^/#/");
-    show("pam_slurm_adopt, with ConstrainDevices and a job", &node);
+    // With pam_systemd off she has no manager, so the one from an earlier login must go.
+    node.run("loginctl terminate-user alice || true; systemctl stop user@1001");
+    let adopt = node.edit("/etc/pam.d/sshd", "$a account required pam_slurm_adopt.so");
+    [node.edit("/etc/pam.d/common-session", "/pam_systemd.so/s/^/#/"), adopt, job, contain, restart]
+}
+
+#[test]
+#[ignore = "a benchmark: make bench"]
+fn ways_in_that_each_peer_closes() {
+    let gate = survey(&Node::shared());
+    let node = Node::ungated();
+    // The other two are meant to go with this, and would leave every job open without it.
+    let _constrained = constrain_devices(&node);
+    let constrain = survey(&node);
+    let slice = allow_other_devices_in_user_slice(&node);
+    let allow = survey(&node);
+    drop(slice);
+    let _adopted = adopt_logins(&node);
+    let columns = [gate, constrain, survey(&node), allow];
+
+    println!("bench: | Way in | gpu-gate | `ConstrainDevices` | pam_slurm_adopt | `DeviceAllow` |");
+    for (row, (way, _)) in columns[0].iter().enumerate() {
+        println!("bench: | {way} | {} |", columns.each_ref().map(|column| column[row].1).join(" | "));
+    }
+    let closed = columns.map(|column| column.iter().filter(|(_, state)| *state == "closed").count().to_string());
+    println!("bench: | Closed | {} |", closed.join(" | "));
 }

@@ -1,5 +1,7 @@
 //! Every way for a user with no allocation to run a program.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use gpu_gate_node::{ALL, NONE, Node, opened};
 
 use crate::support::without_pam_systemd;
@@ -111,16 +113,12 @@ fn other_devices_and_user_services_still_work() {
     assert_eq!(alice.run("systemctl --user is-active default.target"), "active");
 }
 
-/// How many ways give no GPU, and how many no longer run a program at all.
-pub fn count_closed(node: &Node) -> (usize, usize) {
-    let attempt = |(name, way): &Way| {
-        let minors = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| opened(&way(node)))).ok();
-        println!("{name}: {minors:?}");
-        minors
+/// Each way's name, and whether it is `open`, `closed`, or `broken`: no longer runs a program at all.
+pub fn survey(node: &Node) -> Vec<(&'static str, &'static str)> {
+    let attempt = |way: fn(&Node) -> String| match catch_unwind(AssertUnwindSafe(|| opened(&way(node)))) {
+        Ok(minors) if minors.is_empty() => "closed",
+        Ok(_) => "open",
+        Err(_) => "broken",
     };
-    let results: Vec<_> = WAYS.iter().chain(&SLURM_WAYS).map(attempt).collect();
-    (
-        results.iter().flatten().filter(|minors| minors.is_empty()).count(),
-        results.iter().filter(|minors| minors.is_none()).count(),
-    )
+    WAYS.iter().chain(&SLURM_WAYS).map(|&(name, way)| (name, attempt(way))).collect()
 }
