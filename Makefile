@@ -9,7 +9,7 @@ PROMTOOL := $(CACHE)/bin/promtool
 # Where this host's PAM keeps its own modules.
 PAM_DIRECTORY ?= $(patsubst %/pam_permit.so,%,$(firstword $(wildcard /usr/lib/*/security/pam_permit.so \
 	/usr/lib*/security/pam_permit.so /lib/*/security/pam_permit.so)))
-MULTIARCH := $(shell uname -m)-linux-gnu
+MULTIARCH = $(shell $(CC) -print-multiarch 2>/dev/null)
 
 # The package is linked against Debian 11's C library, so that it runs on old hosts too. That takes
 # a Debian mirror, so elsewhere it is linked against the host's.
@@ -107,7 +107,7 @@ test-unit:
 
 # Attaches the filter to a scratch cgroup of this machine, which takes root.
 test-kernel:
-	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture native::model
+	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture native::model native::stages
 
 # Where sudo would ask for a password, this runs without root and says what it skipped.
 test-gpu:
@@ -130,7 +130,7 @@ test-long: node-tools $(PROMTOOL)
 test-faults:
 	tests/node/next-release.sh $(TARGET)/next
 	$(MAKE) node-tools
-	NODE_NEXT_DEB=$$(echo $(TARGET)/next/target/debian/*.deb) $(ON_NODE) $(SCENARIOS) --nocapture faults::
+	NODE_NEXT_DEB=$$(echo $(TARGET)/next/target/debian/*.deb) $(ON_NODE) $(SCENARIOS) --nocapture faults:: daemon_down::
 
 CORE_SCENARIOS := ways_in::every_way_in_is_closed ways_in::root ways_in::other logins:: daemon_down:: \
 	grants::a_grant_works grants::a_grant_can grants::a_member grants::the_daemon platforms::a_deep

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 //
 // The few kernel types and helpers that the filter uses. Field offsets are resolved against the
-// running kernel's BTF at load time, so the object needs no headers and fits every architecture.
+// running kernel's BTF at load time, so the object needs no headers and fits every 64-bit
+// architecture.
 
 typedef unsigned char u8;
 typedef unsigned short u16;

@@ -11,7 +11,7 @@ import pbs
 
 COMMAND = "/usr/libexec/gpu-gate/pbs-hook"
 
-# What the command prints at the launch of a job that it gave no GPU list, not even an empty one.
+# What the command prints about a job that the gate has no say in.
 UNGATED = "ungated"
 
 # Under the hook's alarm of 30 s, so that a hang is reported by us and the command is killed.
@@ -59,7 +59,8 @@ def gpus_on_this_host(job: "pbs._job") -> int:
         for chunk in job.exec_vnode.chunks
     ]
     here = [count for name, count in chunks if name == host]
-    if not here and any(count for _, count in chunks):
+    is_unknown = not here and any(count for _, count in chunks)
+    if is_unknown and gate("uncounted", job) != UNGATED:
         raise Refused(
             f"gpu-gate: no vnode of {job.exec_vnode} is named after this host:"
             f" name its vnodes {host} or {host}[N], or set PBS_MOM_NODE_NAME"

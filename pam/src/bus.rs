@@ -136,6 +136,19 @@ mod tests {
     }
 
     #[test]
+    fn no_cut_or_changed_byte_makes_the_reader_panic() {
+        let call = Message::method_call("/a", "B").build(&("alice", true)).unwrap();
+        let bytes = call.data().bytes();
+        for at in 0..bytes.len() {
+            assert!(read_message(&mut &bytes[..at]).is_err(), "cut at {at}");
+            for value in 0..=255 {
+                let changed = [&bytes[..at], &[value], &bytes[at + 1..]].concat();
+                assert!(read_message(&mut &changed[..]).is_ok() || value != bytes[at]);
+            }
+        }
+    }
+
+    #[test]
     fn a_bus_that_never_answers_is_given_up() {
         let (_directory, path, _listener) = bus();
         assert_eq!(login(&path, "alice", true, Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::TimedOut);

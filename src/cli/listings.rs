@@ -11,7 +11,7 @@ use super::table::{Table, width};
 use super::{say, say_json};
 use crate::daemon::client;
 use crate::error::Result;
-use crate::gate::{self, standing::CONFIG};
+use crate::gate::{self, config_file::CONFIG};
 use crate::policy::time::{parse_duration, show_duration};
 use crate::report::{GpuView, GrantView, JobView, metrics};
 use crate::store;

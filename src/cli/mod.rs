@@ -11,8 +11,6 @@ mod status;
 mod table;
 
 use std::ffi::{OsStr, OsString};
-use std::fmt::Display;
-use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
@@ -21,6 +19,7 @@ use clap::Parser;
 
 use self::args::{Cli, Command, JobCommand};
 use crate::error::{Cannot, Error, Result};
+use crate::host::output::{complain, say, try_say};
 use crate::host::{self, journal};
 use crate::report::probe::Probe;
 use crate::scheduler::{self, generic};
@@ -95,9 +94,7 @@ fn job(command: JobCommand) -> Result<()> {
         JobCommand::Start { scheduler, id, user, cgroup, gpus } => {
             gate::require_enabled()?;
             let job = generic::start(generic::key(&scheduler, &id)?, &user, &cgroup, &gpus)?;
-            let inventory = gate::surroundings().inventory;
-            let units = inventory.resolve_all(&job.gpus);
-            say(format!("CUDA_VISIBLE_DEVICES={}", inventory.visible_devices(&units, &units)));
+            say(format!("CUDA_VISIBLE_DEVICES={}", job.visible_devices(&gate::surroundings().inventory)));
         }
         JobCommand::End { scheduler, id } => {
             if !gate::jobs::end(&generic::key(&scheduler, &id)?) {
@@ -106,27 +103,6 @@ fn job(command: JobCommand) -> Result<()> {
         }
     }
     Ok(())
-}
-
-/// Prints a line. Colours reach only a terminal that wants them, and a closed pipe ends the
-/// output without a word but not the work.
-pub fn say(line: impl Display) {
-    try_say(line);
-}
-
-/// Returns whether anyone is still reading.
-fn try_say(line: impl Display) -> bool {
-    match writeln!(anstream::stdout().lock(), "{line}") {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            complain(format!("cannot write the output: {error}"));
-            std::process::exit(1)
-        }
-        written => written.is_ok(),
-    }
-}
-
-pub fn complain(message: impl Display) {
-    let _ = writeln!(std::io::stderr(), "gpu-gate: {message}");
 }
 
 fn say_json(value: &impl serde::Serialize) -> Result<()> {

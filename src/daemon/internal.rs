@@ -10,7 +10,7 @@ use super::callers::Callers;
 use super::strays::{self, Sweeper};
 use super::wire::BusError;
 use crate::error::{Error, Kind, Result};
-use crate::gate::{self, standing};
+use crate::gate::{self, config_file, standing};
 use crate::host::process::Process;
 use crate::host::{journal::OrWarn, users};
 use crate::report::advice::login_notice;
@@ -70,7 +70,7 @@ impl Internal {
             let world = standing::reload().map_err(|error| error.within("the running rules stay"))?;
             tracing::info!(event = "reload", "the config is reloaded");
             super::upkeep::drop_finished_jobs();
-            Ok::<_, Error>(standing::unknown_names(&world).iter().map(Error::to_string).collect())
+            Ok::<_, Error>(config_file::unknown_names(&world).iter().map(Error::to_string).collect())
         };
         Ok(unblock(reload).await?)
     }
@@ -89,9 +89,11 @@ fn claim(caller: &Process) -> Result<String> {
     let inventory = gate::surroundings().inventory;
     for scheduler in scheduler::ALL {
         if let Some(job) = scheduler.job_of(caller, &inventory)? {
-            gate::jobs::start(&job)?;
-            let units = inventory.resolve_all(&job.gpus);
-            return Ok(inventory.visible_devices(&units, &units));
+            // A job that repeats the call must not keep others from the lock.
+            if store::jobs::load(&job.key).as_ref() != Some(&job) {
+                gate::jobs::start(&job)?;
+            }
+            return Ok(job.visible_devices(&inventory));
         }
     }
     Err(Error::new(Kind::NotAuthorized, "the caller is in no job's slot"))

@@ -11,9 +11,8 @@ use zbus::Connection;
 use crate::error::Result;
 use crate::host::process::{self, Process};
 use crate::host::{journal::OrWarn, systemd, users};
-use crate::policy::cgroup::unit_of;
+use crate::policy::cgroup::{is_login_unit, unit_of};
 use crate::policy::records::Account;
-use crate::report::advice::is_login_unit;
 
 /// Long enough for a login whose module has given up to start its user's program.
 const SWEEP_AFTER: Duration = Duration::from_secs(3);

@@ -68,3 +68,18 @@ impl AsFd for Denials {
         self.0.as_fd()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    proptest::proptest! {
+        #![proptest_config(crate::policy::fixtures::seeded())]
+
+        #[test]
+        fn no_record_makes_the_parser_panic(mut record in proptest::collection::vec(0..=255u8, 0..260), bits in 0..2000u32) {
+            record.iter_mut().skip(36).zip(bits.to_ne_bytes()).for_each(|(byte, own)| *byte = own);
+            assert_eq!(Denial::parse(&record).is_some(), record.len() >= 40 + bits as usize / 8);
+        }
+    }
+}

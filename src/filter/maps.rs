@@ -9,7 +9,7 @@ use super::Filter;
 use super::layout::{Prefix, Rule, Settings, path_prefix, trie_key, uid_key};
 use crate::error::{Cannot, Result};
 use crate::policy::cgroup::{KEY_BYTES, Pattern};
-use crate::policy::rules::{CgroupRule, Rules};
+use crate::policy::rules::{CgroupRule, MAX_CGROUP_RULES, MAX_UID_ENTRIES, Rules};
 
 pub struct Maps {
     settings: Array<MapData, Settings>,
@@ -65,9 +65,14 @@ trait Table<K: Ord, V: PartialEq> {
         stale.map(|key| self.delete(key)).filter(|deleted| !is_gone(deleted)).collect()
     }
 
-    fn put_changed(&mut self, present: &BTreeMap<K, V>, wanted: &BTreeMap<K, V>) -> Outcome {
-        let mut changed = wanted.iter().filter(|(key, value)| present.get(key) != Some(value));
-        changed.try_for_each(|(key, value)| self.put(key, value))
+    /// Longer prefixes go in first and come out last, so that no shorter one decides in their place.
+    /// Stale entries stay, unless there is no `room` for them beside the new ones.
+    fn put_changed(&mut self, present: &BTreeMap<K, V>, wanted: &BTreeMap<K, V>, room: usize) -> Outcome {
+        let changed: Vec<_> = wanted.iter().rev().filter(|(key, value)| present.get(key) != Some(value)).collect();
+        if present.len() + changed.len() >= room {
+            self.remove_stale(present, wanted)?;
+        }
+        changed.into_iter().try_for_each(|(key, value)| self.put(key, value))
     }
 }
 
@@ -136,25 +141,36 @@ impl Maps {
 
     /// Leaves alone what is right already, so that it never flickers.
     pub fn write(&mut self, present: &Contents, rules: &Rules) -> Result<()> {
+        self.write_in_stages(present, rules, || ())
+    }
+
+    /// In this order each caller has its old verdict or its new one after every stage. New cgroup
+    /// rules cover their callers before the entries beneath them change, and old ones until after.
+    pub fn write_in_stages(&mut self, present: &Contents, rules: &Rules, mut between: impl FnMut()) -> Result<()> {
+        rules.check_size()?;
         let wanted = Contents::from(rules);
-        let mut write = || {
-            // What narrows goes first, so that no step on the way allows more than either end.
-            self.uids.remove_stale(&present.uids, &wanted.uids)?;
-            self.subuids.remove_stale(&present.subuids, &wanted.subuids)?;
-            self.devices.put_changed(&present.devices, &wanted.devices)?;
-            self.change_settings(rules.cgroups.values(), |settings| Settings {
-                audit: rules.audit.into(),
-                first_regular_uid: rules.first_regular_uid,
-                caps_major: rules.caps_major.unwrap_or(0),
-                ..settings
-            })?;
-            self.cgroups.put_changed(&present.cgroups, &wanted.cgroups)?;
-            self.cgroups.remove_stale(&present.cgroups, &wanted.cgroups)?;
-            self.devices.remove_stale(&present.devices, &wanted.devices)?;
-            self.subuids.put_changed(&present.subuids, &wanted.subuids)?;
-            self.uids.put_changed(&present.uids, &wanted.uids)
+        let (audit, caps_major) = (u32::from(rules.audit), rules.caps_major.unwrap_or(0));
+        let settings = |maps: &mut Self, change: &dyn Fn(Settings) -> Settings| {
+            maps.change_settings(rules.cgroups.values(), change)
         };
-        write().cannot(|| "write the filter's maps")
+        let stages: [&dyn Fn(&mut Self) -> Outcome; 11] = [
+            &|maps| settings(maps, &|old| Settings { audit: old.audit | audit, ..old }),
+            &|maps| maps.devices.remove_stale(&present.devices, &wanted.devices),
+            &|maps| maps.cgroups.put_changed(&present.cgroups, &wanted.cgroups, MAX_CGROUP_RULES),
+            &|maps| maps.subuids.remove_stale(&present.subuids, &wanted.subuids),
+            &|maps| maps.subuids.put_changed(&present.subuids, &wanted.subuids, usize::MAX),
+            &|maps| maps.uids.put_changed(&present.uids, &wanted.uids, MAX_UID_ENTRIES),
+            &|maps| settings(maps, &|old| Settings { first_regular_uid: rules.first_regular_uid, caps_major, ..old }),
+            &|maps| maps.uids.remove_stale(&present.uids, &wanted.uids),
+            &|maps| maps.cgroups.remove_stale(&present.cgroups, &wanted.cgroups),
+            &|maps| maps.devices.put_changed(&present.devices, &wanted.devices, usize::MAX),
+            &|maps| settings(maps, &|old| Settings { audit, ..old }),
+        ];
+        for stage in stages {
+            stage(self).cannot(|| "write the filter's maps")?;
+            between();
+        }
+        Ok(())
     }
 
     /// Also makes the filter read deep enough for `rules`. The depth never shrinks, because a hook

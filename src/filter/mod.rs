@@ -92,6 +92,11 @@ impl Filter {
         self.attached_program().is_some()
     }
 
+    pub fn is_other_version_attached(&self) -> bool {
+        let own = sys::open_pin(&self.pin("program")).and_then(|program| sys::program_id(program.as_fd()));
+        self.attached_program().is_some_and(|attached| own.ok() != Some(attached))
+    }
+
     /// Makes this version the one that the kernel runs, with no moment in which none runs.
     pub fn attach(&self) -> Result<()> {
         let attach = || {

@@ -17,6 +17,9 @@ pub fn check() -> Result<()> {
     if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_KERNEL {
         return Err(Error::failed(format!("Linux {release} is too old for the filter")).fix("boot Linux 5.10 or later"));
     }
+    if usize::BITS < 64 {
+        return Err(Error::failed("the filter reads 64-bit kernels only").fix("use a 64-bit system"));
+    }
     if !Path::new("/sys/kernel/btf/vmlinux").exists() {
         return Err(Error::failed("this kernel has no BTF: /sys/kernel/btf/vmlinux is missing")
             .fix("boot a kernel built with CONFIG_DEBUG_INFO_BTF=y, as distributions' kernels are"));

@@ -23,6 +23,9 @@ const MAX_JOBS: usize = 16_000;
 pub fn start(job: &Job) -> Result<()> {
     let started = save(job).and_then(|()| {
         Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile()).map(drop).or_else(|error| {
+            if error.kind == Kind::LimitExceeded {
+                return Err(error);
+            }
             tracing::warn!("{error}; writing only the rule of {job}");
             write_alone(job)
         })
@@ -61,7 +64,12 @@ fn save(job: &Job) -> Result<()> {
 }
 
 fn write_alone(job: &Job) -> Result<()> {
-    Filter::of_host()?.maps()?.put_alone(&CgroupRule::of_job(job, &super::surroundings()))
+    let filter = Filter::of_host()?;
+    // Midway through an upgrade the kernel does not read our maps, and only a whole turn mends that.
+    if filter.is_other_version_attached() {
+        return super::reconcile().map(drop);
+    }
+    filter.maps()?.put_alone(&CgroupRule::of_job(job, &super::surroundings()))
 }
 
 /// Removes a job's rule, and returns whether it had one. It never fails: a rule that is left

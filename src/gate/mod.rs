@@ -3,6 +3,8 @@
 
 #![forbid(unsafe_code)]
 
+mod answers;
+pub mod config_file;
 pub mod grants;
 pub mod holders;
 pub mod jobs;
@@ -12,38 +14,36 @@ use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::filter::Filter;
+use crate::gpu;
 use crate::host::{self, journal::OrWarn, process};
-use crate::policy::config::Config;
+use crate::policy::config::Mode;
 use crate::policy::records::{Grants, Job, Standing};
 use crate::policy::rules::Rules;
 use crate::policy::world::World;
 use crate::store::{self, Lock};
-use crate::{gpu, scheduler};
 
 /// Longer than any honest wait, even behind a hundred hooks on a busy host.
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// The world as it is now. Whatever cannot be read gives nobody a GPU.
 pub fn look() -> World {
-    let mut world = surroundings();
-    world.grants = store::GRANTS.load().unwrap_or_default().grants;
-    world.jobs = store::jobs::load_all();
-    world.jobs.retain(|job| !has_lost_its_process(job));
-    if !world.grants.is_empty() || !world.config.access.is_empty() || world.config.share_job_gpus {
-        world.subuids = host::users::subuids();
-    }
-    world
+    let grants = store::GRANTS.load().unwrap_or_default();
+    with_holders(surroundings(), grants, store::jobs::load_all())
 }
 
-fn in_force() -> (Standing, Config) {
-    let standing = store::STANDING.load().unwrap_or_default();
-    let config = Config::parse(&standing.config, &scheduler::names()).unwrap_or_default();
-    (standing, config)
+/// As [`look`], but fails where a read does, as for want of memory or descriptors.
+fn look_closely() -> Result<World> {
+    let world = around(standing::or_from_file(store::STANDING.load_if_sound()?));
+    Ok(with_holders(world, store::GRANTS.load_if_sound()?.unwrap_or_default(), store::jobs::read_all()?))
 }
 
 /// The world without its grants and jobs, which is quick to read however many there are.
 pub fn surroundings() -> World {
-    let (standing, config) = in_force();
+    around(standing::in_force())
+}
+
+fn around(standing: Standing) -> World {
+    let config = standing::config_of(&standing);
     World {
         now: host::now(),
         inventory: gpu::discover(&config),
@@ -53,6 +53,20 @@ pub fn surroundings() -> World {
         grants: Vec::new(),
         jobs: Vec::new(),
     }
+}
+
+fn with_holders(mut world: World, grants: Grants, jobs: Vec<Job>) -> World {
+    (world.grants, world.jobs) = (grants.grants, jobs);
+    world.jobs.retain(|job| !has_lost_its_process(job));
+    if !world.grants.is_empty() || !world.config.access.is_empty() || world.config.share_job_gpus {
+        world.subuids = host::users::subuids();
+    }
+    world
+}
+
+/// Whether every open succeeds for now. No hook should then stop a job for the gate's sake.
+pub fn is_lifted() -> bool {
+    store::PAUSED.is_set() || standing::config_of(&standing::in_force()).mode == Mode::Audit
 }
 
 fn has_lost_its_process(job: &Job) -> bool {
@@ -88,7 +102,8 @@ impl Turn {
         // The maps are read before the records. A hook without the lock writes its record before
         // its rule, so no rule is seen here without its record, and none is taken for stale.
         let present = maps.read()?;
-        let world = look();
+        // A failed read must take no rule away, yet a gate that is open must shut.
+        let world = look_closely().or_else(|error| if filter.is_attached() { Err(error) } else { Ok(look()) })?;
         maps.write(&present, &Rules::of(&world))?;
         if store::PAUSED.is_set() { filter.detach() } else { filter.attach() }?;
         Ok(world)

@@ -5,6 +5,7 @@
 pub mod cgroups;
 pub mod command;
 pub mod journal;
+pub mod output;
 pub mod process;
 pub mod systemd;
 pub mod terminals;

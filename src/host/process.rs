@@ -178,4 +178,15 @@ mod tests {
         let _open = fs::File::open("/dev/full").unwrap();
         assert!(open_devices(std::process::id()).contains(&full));
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::policy::fixtures::seeded())]
+
+        #[test]
+        fn no_name_makes_the_parser_panic(name in r"[()S0-9 \n]{0,15}|.{0,15}", cut in 0..80usize) {
+            let stat = format!("7 ({name}) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 555 0");
+            assert_eq!(parse_stat(&stat), Some((name.as_str(), 42, 555)));
+            assert!(cut > 20 || parse_stat(&crate::text::shorten(&stat, cut)).is_none());
+        }
+    }
 }

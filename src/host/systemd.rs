@@ -34,25 +34,28 @@ pub async fn start_scope(bus: &Connection, scope: &str, slice: &str, description
 }
 
 /// Moves a process into a scope that others may have started, and returns once it is there.
-pub async fn join_scope(bus: &Connection, scope: &str, slice: &str, description: &str, pid: u32) -> Result<()> {
-    // Another may be starting the scope, or its last process ending, between the two calls.
-    let deadline = super::since_boot() + Duration::from_secs(3);
-    loop {
+pub fn join_scope(scope: &str, slice: &str, description: &str, pid: u32) -> Result<()> {
+    let join = async || {
+        let bus = bus().build().await?;
         let mut properties = scope_properties(slice, description, &[pid]);
         // systemd adds processes only to a delegated unit.
         properties.push(("Delegate", Variant::from(true)));
-        let joined = match start(bus, scope, properties).await {
+        match start(&bus, scope, properties).await {
             Err(zbus::Error::MethodError(name, ..)) if name.ends_with(".UnitExists") => {
                 let body = (scope, "", vec![pid]);
                 bus.call_method(Some(NAME), OBJECT, Some(MANAGER), "AttachProcessesToUnit", &body).await.map(drop)
             }
             started => started,
-        };
-        if joined.is_ok() || super::since_boot() > deadline || Process::read(pid).is_err() {
-            joined.cannot(|| format!("move process {pid} into {scope}"))?;
-            return arrival(scope, pid).await;
         }
-    }
+    };
+    // The bus may be restarting, or the scope's last process may end between the two calls.
+    let mut joined = Ok(());
+    super::wait_until(Duration::from_secs(10), || {
+        joined = zbus::block_on(join());
+        joined.is_ok() || Process::read(pid).is_err()
+    });
+    joined.cannot(|| format!("move process {pid} into {scope}"))?;
+    zbus::block_on(arrival(scope, pid))
 }
 
 type Properties<'a> = Vec<(&'static str, Variant<'a>)>;

@@ -5,4 +5,5 @@ mod bench;
 mod model;
 mod real_gpu;
 mod scratch;
+mod stages;
 mod witness;

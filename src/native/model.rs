@@ -125,22 +125,11 @@ fn devices() -> Vec<Device> {
     nvidia.into_iter().chain(others).chain(caps).map(|(major, minor)| Device { major, minor }).collect()
 }
 
-/// Which devices a new process may read. `test -r` asks the kernel, which runs the filter.
-fn ask_kernel(scratch: &Scratch, cgroup: &str, uid: u32, in_namespaces: bool) -> Vec<bool> {
-    let mut command = scratch.enter(cgroup);
-    command.args(["setpriv", "--reuid", &uid.to_string(), "--regid", "65534", "--clear-groups"]);
-    command.args(["unshare", "--user", "--map-root-user", "--cgroup"].iter().filter(|_| in_namespaces));
-    command.args(["sh", "-c", "for node; do test -r $node; printf $?; done", "sh"]);
-    let output = command.args(devices().into_iter().map(|device| scratch.node(device))).output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    output.stdout.iter().map(|&status| status == b'0').collect()
-}
-
 #[test]
 #[ignore = "needs root: make test-kernel"]
 fn the_kernel_allows_just_what_the_policy_allows() {
     let scratch = Scratch::below("", "model").unwrap();
-    assert_eq!(ask_kernel(&scratch, "", ALICE, true), vec![true; devices().len()], "without the filter");
+    assert_eq!(scratch.may_read("", ALICE, true, &devices()), vec![true; devices().len()], "without the filter");
     scratch.filter.attach().unwrap();
 
     let caller = (select(places()), select(suffixes()), select(UIDS.to_vec()), any::<bool>());
@@ -156,7 +145,7 @@ fn the_kernel_allows_just_what_the_policy_allows() {
             let rules = Rules::of(&world);
             scratch.write(&rules);
             for (place, suffix, uid, in_namespaces) in callers {
-                let seen = ask_kernel(&scratch, &format!("{place}{suffix}"), uid, in_namespaces);
+                let seen = scratch.may_read(&format!("{place}{suffix}"), uid, in_namespaces, &devices());
                 let cgroup = format!("/{}/{place}{suffix}", scratch.cgroup);
                 let caller = Caller { uid, cgroup_ids: cgroups::ids(&cgroup), cgroup };
                 for (device, opened) in devices().into_iter().zip(seen) {

@@ -62,6 +62,17 @@ impl Scratch {
         path
     }
 
+    /// Which devices a new process may read. `test -r` asks the kernel, which runs the filter.
+    pub fn may_read(&self, cgroup: &str, uid: u32, in_namespaces: bool, devices: &[Device]) -> Vec<bool> {
+        let mut command = self.enter(cgroup);
+        command.args(["setpriv", "--reuid", &uid.to_string(), "--regid", "65534", "--clear-groups"]);
+        command.args(["unshare", "--user", "--map-root-user", "--cgroup"].iter().filter(|_| in_namespaces));
+        command.args(["sh", "-c", "for node; do test -r $node; printf $?; done", "sh"]);
+        let output = command.args(devices.iter().map(|&device| self.node(device))).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        output.stdout.iter().map(|&status| status == b'0').collect()
+    }
+
     pub fn adopt(&self, pid: u32) {
         fs::write(cgroups::directory(&self.cgroup).join("cgroup.procs"), pid.to_string()).unwrap();
     }

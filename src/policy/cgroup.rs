@@ -105,6 +105,22 @@ pub fn unit_of(path: &str) -> &str {
     names(path).find(|name| !name.ends_with(".slice")).unwrap_or_default()
 }
 
+/// Units in which logins begin, and stay unless something moves them.
+pub fn is_login_unit(unit: &str) -> bool {
+    let name = unit.strip_suffix(".service").unwrap_or_default().split('@').next().unwrap_or_default();
+    ["ssh", "sshd", "getty", "autovt", "serial-getty", "console-getty", "container-getty"].contains(&name)
+}
+
+/// Whether a cgroup belongs to one system service, rather than to a scheduler, or to whoever logs
+/// in or has a crontab.
+pub fn is_service(cgroup: &str) -> bool {
+    let unit = unit_of(cgroup);
+    let runs_for_anyone =
+        ["cron", "crond", "atd", "jupyterhub", "tailscaled", "slurmd", "slurmctld", "slurmdbd", "condor", "pbs"];
+    let name = unit.strip_suffix(".service");
+    name.is_some_and(|name| !name.starts_with("user@") && !runs_for_anyone.contains(&name)) && !is_login_unit(unit)
+}
+
 impl Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)

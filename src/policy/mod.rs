@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod allocation;
 pub mod cgroup;
 pub mod config;
 pub mod inventory;

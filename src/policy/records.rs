@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Pattern;
-use super::inventory::GpuId;
+use super::inventory::{GpuId, Inventory};
 use super::time::Now;
 use crate::text::printable;
 
@@ -82,6 +82,12 @@ impl Job {
             ends_with: None,
         }
     }
+
+    /// The `CUDA_VISIBLE_DEVICES` that names all its GPUs.
+    pub fn visible_devices(&self, inventory: &Inventory) -> String {
+        let units = inventory.resolve_all(&self.gpus);
+        inventory.visible_devices(&units, &units)
+    }
 }
 
 /// `Slurm job 41 of bob`
@@ -90,6 +96,9 @@ impl std::fmt::Display for Job {
         write!(f, "{} job {} of {}", self.title, printable(&self.key.id), self.user)
     }
 }
+
+/// How long after a boot the wall clock may still be wrong, and waiting to be set.
+const CLOCK_SETTLES: Duration = Duration::from_secs(600);
 
 /// When a grant ends, on both clocks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -134,7 +143,8 @@ impl End {
         let left = self.left(now);
         let current = Self::after(left, now);
         let stepped = !left.is_zero() && current.utc.duration_since(self.utc).abs().as_secs() >= 5;
-        (stepped || self.boot_id != now.boot_id).then_some(current)
+        let rebooted = self.boot_id != now.boot_id;
+        (if rebooted { now.since_boot >= CLOCK_SETTLES } else { stepped }).then_some(current)
     }
 }
 
@@ -208,4 +218,25 @@ pub struct Standing {
     pub gpu_lists: BTreeMap<String, Vec<GpuId>>,
     /// By scheduler.
     pub trees: BTreeMap<String, Tree>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::fixtures::{self, ALICE, HOUR};
+
+    #[test]
+    fn a_clock_that_is_wrong_at_boot_does_not_lengthen_a_grant_for_good() {
+        let mut world = fixtures::world("");
+        fixtures::lend(&mut world, ALICE, "0");
+        let (mut stored, right) = (Grants { last_id: 1, grants: world.grants }, world.now.utc);
+        let mut left_at = |since_boot, utc| {
+            let now = Now { since_boot, boot_id: "next".into(), utc };
+            stored.correct_ends(&now);
+            stored.grants[0].end.left(&now)
+        };
+        left_at(Duration::from_secs(5), right - HOUR * 1000);
+        assert_eq!(left_at(CLOCK_SETTLES, right), HOUR);
+        assert_eq!(left_at(CLOCK_SETTLES, right - HOUR * 1000), HOUR, "by now a step changes nothing");
+    }
 }

@@ -12,8 +12,8 @@ use super::world::World;
 use crate::error::{Error, Kind, Result};
 
 /// The sizes of the maps in `ebpf/filter.c`.
-const MAX_CGROUP_RULES: usize = 32_768;
-const MAX_UID_ENTRIES: usize = 131_072;
+pub const MAX_CGROUP_RULES: usize = 32_768;
+pub const MAX_UID_ENTRIES: usize = 131_072;
 
 /// Where a rule comes from. The kernel does not need it; people do.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,28 +3,11 @@
 use std::collections::BTreeSet;
 
 use crate::gate::grants::{gpus_of, term_of};
-use crate::policy::cgroup::unit_of;
 use crate::policy::config::Mode;
 use crate::policy::rules::{Rules, Source};
 use crate::policy::verdict::Caller;
 use crate::policy::world::World;
 use crate::text::{self, list, printable};
-
-/// Units in which logins begin, and stay unless something moves them.
-pub fn is_login_unit(unit: &str) -> bool {
-    let name = unit.strip_suffix(".service").unwrap_or_default().split('@').next().unwrap_or_default();
-    ["ssh", "sshd", "getty", "autovt", "serial-getty", "console-getty", "container-getty"].contains(&name)
-}
-
-/// Whether a cgroup belongs to one system service, rather than to a scheduler, or to whoever logs
-/// in or has a crontab.
-pub fn is_service(cgroup: &str) -> bool {
-    let unit = unit_of(cgroup);
-    let runs_for_anyone =
-        ["cron", "crond", "atd", "jupyterhub", "tailscaled", "slurmd", "slurmctld", "slurmdbd", "condor", "pbs"];
-    let name = unit.strip_suffix(".service");
-    name.is_some_and(|name| !name.starts_with("user@") && !runs_for_anyone.contains(&name)) && !is_login_unit(unit)
-}
 
 /// A rule to paste into the config: for the service at `cgroup`, or if that is empty, for `user`.
 pub fn access_rule(user: &str, cgroup: &str, gpus: &BTreeSet<usize>) -> String {

@@ -8,7 +8,7 @@ use super::probe::Probe;
 use super::status::State;
 use crate::error::{Cannot, Error, Result};
 use crate::filter::support;
-use crate::gate::standing::{self, CONFIG, Loaded};
+use crate::gate::config_file::{self, CONFIG, Loaded};
 use crate::host::{command::Program, systemd, users};
 use crate::policy::world::World;
 use crate::scheduler::{self, Scheduler};
@@ -92,7 +92,7 @@ fn config(world: &World) -> Result<String> {
         let fix = fix.collect::<Vec<_>>().join("\n");
         error.fix(fix)
     })?;
-    if let Some(unknown) = standing::unknown_names(&loaded.preview()?).into_iter().next() {
+    if let Some(unknown) = config_file::unknown_names(&loaded.preview()?).into_iter().next() {
         return Err(unknown);
     }
     if store::ENABLED.is_set() && !loaded.is_in_force(world) {

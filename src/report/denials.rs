@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::advice::{access_rule, is_service};
+use super::advice::access_rule;
 use crate::filter::Denial;
-use crate::policy::cgroup::{unit_of, unit_path};
+use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::store::Stored;
 
 pub const STORED: Stored<Tally> = Stored::at("/var/lib/gpu-gate/denials.json");

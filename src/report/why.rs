@@ -3,12 +3,12 @@
 use serde::Serialize;
 
 use super::GpuView;
-use super::advice::{access_rule, is_service, ways_to_a_gpu};
+use super::advice::{access_rule, ways_to_a_gpu};
 use super::status::State;
+use crate::gate::config_file::CONFIG;
 use crate::gate::grants::term_of;
-use crate::gate::standing::CONFIG;
 use crate::host::process::Process;
-use crate::policy::cgroup::unit_path;
+use crate::policy::cgroup::{is_service, unit_path};
 use crate::policy::inventory::Unit;
 use crate::policy::records::{Account, JobKey};
 use crate::policy::rules::{Rules, Source};

@@ -5,11 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use crate::error::{Error, Result};
 use crate::gate;
 use crate::host::{self, cgroups, users};
-use crate::policy::cgroup::Pattern;
+use crate::policy::cgroup::{Pattern, is_service};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::tree_around;
 use crate::policy::select::GpuList;
-use crate::report::advice::is_service;
 use crate::text::quoted;
 
 pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {

@@ -17,6 +17,7 @@ use std::time::Duration;
 use crate::error::{Error, Kind, Result};
 use crate::host::journal::OrWarn;
 use crate::host::process::Process;
+use crate::policy::cgroup::{Pattern, unit_of, unit_path};
 use crate::policy::config::Config;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
@@ -98,6 +99,16 @@ pub trait Placeholders {
     fn set_time_left(&self, id: &str, left: Duration) -> Result<()>;
 
     fn cancel(&self, id: &str) -> Result<()>;
+}
+
+/// The unit of a scheduler's daemon, or the one that it will have. One that was started by hand has
+/// none, since it shares its unit with what is not the scheduler's.
+fn unit_tree(daemon: Option<Process>, name: &str) -> Result<Option<Pattern>> {
+    let path = match daemon {
+        Some(daemon) => unit_of(&daemon.cgroup).contains(name).then(|| unit_path(&daemon.cgroup)),
+        None => Some(format!("system.slice/{name}.service")),
+    };
+    path.as_deref().map(Pattern::parse).transpose()
 }
 
 pub fn names() -> Vec<&'static str> {

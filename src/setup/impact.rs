@@ -48,7 +48,7 @@ pub fn describe(world: &World) -> Vec<String> {
 }
 
 fn is_service(process: &Process) -> bool {
-    crate::report::advice::is_service(&process.cgroup)
+    crate::policy::cgroup::is_service(&process.cgroup)
 }
 
 /// Many services open a GPU only when they have work, so these are named too.

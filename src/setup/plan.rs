@@ -9,8 +9,7 @@ use super::removal::{forget, switch_off};
 use super::{Block, assets, impact, pam, without_ours};
 use crate::error::{Error, Result};
 use crate::filter::{Filter, support};
-use crate::gate::standing::{CONFIG, Loaded};
-use crate::host::journal::OrWarn;
+use crate::gate::config_file::{self, CONFIG, Loaded};
 use crate::host::systemd::{self, systemctl};
 use crate::policy::config::Mode;
 use crate::policy::world::World;
@@ -147,7 +146,7 @@ impl Plan {
 
     /// What the admin should know, though nothing stops the setup.
     pub fn notes(&self) -> Vec<String> {
-        let mut notes: Vec<String> = gate::standing::unknown_names(&self.world).iter().map(Error::to_string).collect();
+        let mut notes: Vec<String> = config_file::unknown_names(&self.world).iter().map(Error::to_string).collect();
         if !pam::module_is_installed() {
             notes.push(format!(
                 "{} is not installed. GPUs are gated all the same, but logins get no notice, and \
@@ -178,7 +177,6 @@ impl Plan {
         let backups: Vec<_> = touched.filter_map(Backup::of).collect();
         let mut ledger = self.ledger.clone();
         let outcome = self.make_changes(&mut ledger);
-        store::SETTING_UP.set(false).or_warn();
         let Err(error) = outcome else {
             tracing::info!(event = "setup", by = %crate::host::users::operator(), "the gate is set up");
             return Ok(());
@@ -207,7 +205,7 @@ impl Plan {
 
     fn make_changes(&self, ledger: &mut Ledger) -> Result<()> {
         let schedulers = self.to_reload();
-        store::SETTING_UP.set(true)?;
+        let _setting_up = store::SettingUp::begin()?;
         for (part, change, _) in &self.pending {
             let entry = Entry { part: (*part).to_owned(), undo: change.undo() };
             if !ledger.entries.contains(&entry) {

@@ -30,6 +30,7 @@ enum Found<T> {
     Good(T),
     Absent,
     Damaged(serde_json::Error),
+    Newer(u32),
 }
 
 fn find<T: DeserializeOwned>(path: &Path) -> Result<Found<T>> {
@@ -37,26 +38,41 @@ fn find<T: DeserializeOwned>(path: &Path) -> Result<Found<T>> {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Found::Absent),
         other => other.cannot(|| format!("read {}", path.display()))?,
     };
-    match serde_json::from_slice::<Envelope<T>>(&bytes) {
-        Ok(Envelope { format: ..=FORMAT, content }) => Ok(Found::Good(content)),
-        other => match (serde_json::from_slice::<Header>(&bytes), other) {
-            (Ok(Header { format }), _) if format > FORMAT => {
-                let message = format!("{} has format {format}, and this gpu-gate reads up to {FORMAT}", path.display());
-                Err(Error::failed(message)
+    Ok(match serde_json::from_slice::<Envelope<T>>(&bytes) {
+        Ok(Envelope { format: ..=FORMAT, content }) => Found::Good(content),
+        Ok(Envelope { format, .. }) => Found::Newer(format),
+        Err(error) => match serde_json::from_slice::<Header>(&bytes) {
+            Ok(Header { format }) if format > FORMAT => Found::Newer(format),
+            _ => Found::Damaged(error),
+        },
+    })
+}
+
+impl<T> Found<T> {
+    fn require_sound(self, path: &Path) -> Result<Option<T>> {
+        let path = path.display();
+        match self {
+            Self::Good(content) => Ok(Some(content)),
+            Self::Absent => Ok(None),
+            Self::Damaged(error) => {
+                Err(Error::failed(format!("{path} is damaged: {error}"))
+                    .fix("`systemctl restart gpu-gate` sets it aside"))
+            }
+            Self::Newer(format) => {
+                Err(Error::failed(format!("{path} has format {format}, and this gpu-gate reads up to {FORMAT}"))
                     .fix("install the newer gpu-gate again, or move the file away to start afresh"))
             }
-            (_, other) => Ok(other.err().map_or(Found::Absent, Found::Damaged)),
-        },
+        }
     }
 }
 
 pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    match find(path)? {
-        Found::Good(content) => Ok(Some(content)),
-        Found::Absent => Ok(None),
-        Found::Damaged(error) => Err(Error::failed(format!("{} is damaged: {error}", path.display()))
-            .fix("`systemctl restart gpu-gate` sets it aside")),
-    }
+    find(path)?.require_sound(path)
+}
+
+/// `None` also for a file that is damaged or newer. An error says nothing about what the file holds.
+pub fn load_if_sound<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    Ok(find(path)?.require_sound(path).unwrap_or(None))
 }
 
 pub fn write<T: Serialize>(path: &Path, content: &T) -> Result<()> {
@@ -68,11 +84,13 @@ pub fn write<T: Serialize>(path: &Path, content: &T) -> Result<()> {
 
 /// Renames a damaged file, so that nothing overwrites it. One of a newer format is an error.
 fn set_aside_if_damaged<T: DeserializeOwned>(path: &Path) -> Result<()> {
-    if let Found::Damaged(error) = find::<T>(path)? {
-        let aside = format!("{}{DAMAGED}{}", path.display(), jiff::Timestamp::now().as_nanosecond());
-        fs::rename(path, &aside).cannot(|| format!("set the damaged {} aside", path.display()))?;
-        tracing::error!(event = "damaged", "{} was damaged ({error}), and is now {aside}", path.display());
-    }
+    let error = match find::<T>(path)? {
+        Found::Damaged(error) => error,
+        other => return other.require_sound(path).map(drop),
+    };
+    let aside = format!("{}{DAMAGED}{}", path.display(), jiff::Timestamp::now().as_nanosecond());
+    fs::rename(path, &aside).cannot(|| format!("set the damaged {} aside", path.display()))?;
+    tracing::error!(event = "damaged", "{} was damaged ({error}), and is now {aside}", path.display());
     Ok(())
 }
 
@@ -91,6 +109,11 @@ impl<T: Serialize + DeserializeOwned + Default> Stored<T> {
     /// The default if there is no file.
     pub fn load(&self) -> Result<T> {
         Ok(load(self.path())?.unwrap_or_default())
+    }
+
+    /// See [`load_if_sound`].
+    pub fn load_if_sound(&self) -> Result<Option<T>> {
+        load_if_sound(self.path())
     }
 
     /// As `load`, but a damaged file is set aside and counts as none.
@@ -166,6 +189,14 @@ mod tests {
         let files =
             fs::read_dir(directory.path()).unwrap().map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
         assert!(files.into_iter().any(|content| content.ends_with("\"last_")));
+    }
+
+    #[test]
+    fn a_file_that_cannot_be_read_is_not_taken_for_a_damaged_one() {
+        let (_directory, grants) = stored("{");
+        assert_eq!(grants.load_if_sound(), Ok(None));
+        fs::remove_file(grants.path()).and_then(|()| fs::create_dir(grants.path())).unwrap();
+        assert!(grants.load_if_sound().unwrap_err().message.contains("cannot read"));
     }
 
     #[test]

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use super::file;
-use crate::error::Result;
+use crate::error::{Cannot, Result};
 use crate::host::journal::OrWarn;
 use crate::policy::records::{Job, JobKey};
 
@@ -19,13 +19,22 @@ pub fn load(key: &JobKey) -> Option<Job> {
     file::load(&path(key)).or_warn()?
 }
 
-/// Oldest first. A record that cannot be read gives its job no GPU.
-pub fn load_all() -> Vec<Job> {
-    let paths = fs::read_dir(DIRECTORY).into_iter().flatten().flatten().map(|entry| entry.path());
-    let records = paths.filter(|path| path.extension().is_some_and(|extension| extension == "json"));
-    let mut jobs: Vec<Job> = records.filter_map(|path| file::load(&path).or_warn()?).collect();
+/// Oldest first. A damaged record gives its job no GPU.
+pub fn read_all() -> Result<Vec<Job>> {
+    let list = || fs::read_dir(DIRECTORY)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>();
+    let paths = match list() {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
+        other => other.cannot(|| format!("list {DIRECTORY}"))?,
+    };
+    let records = paths.iter().filter(|path| path.extension().is_some_and(|extension| extension == "json"));
+    let mut jobs: Vec<Job> = records.filter_map(|path| file::load_if_sound(path).transpose()).collect::<Result<_>>()?;
     jobs.sort_by(|a, b| (a.started, &a.key).cmp(&(b.started, &b.key)));
-    jobs
+    Ok(jobs)
+}
+
+/// As [`read_all`], for those to whom a failed read may look like no jobs.
+pub fn load_all() -> Vec<Job> {
+    read_all().or_warn().unwrap_or_default()
 }
 
 pub fn save(job: &Job) -> Result<()> {

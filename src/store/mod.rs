@@ -9,8 +9,8 @@ pub mod jobs;
 #[cfg(test)]
 mod samples;
 
-use std::fs::{self, File, OpenOptions, TryLockError};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
@@ -29,8 +29,6 @@ pub const STANDING: Stored<Standing> = Stored::at("/var/lib/gpu-gate/standing.js
 
 /// Nothing is attached until `setup` has set this.
 pub const ENABLED: Flag = Flag("/var/lib/gpu-gate/enabled");
-/// Makes the hooks keep records while `setup` waits to attach.
-pub const SETTING_UP: Flag = Flag("/run/gpu-gate/setting-up");
 /// In `/run`, so that pausing works on a full disk and a reboot shuts the gate again.
 pub const PAUSED: Flag = Flag("/run/gpu-gate/paused");
 
@@ -44,6 +42,43 @@ impl Flag {
     pub fn set(&self, on: bool) -> Result<()> {
         if on { replace(Path::new(self.0), b"", 0o644) } else { remove(Path::new(self.0)) }
     }
+}
+
+/// Makes the hooks keep records while `setup` waits to attach. It is a lock rather than a flag, so
+/// that it ends with a `setup` that is killed.
+pub struct SettingUp {
+    _locked: File,
+}
+
+impl SettingUp {
+    const PATH: &str = "/run/gpu-gate/setting-up";
+
+    pub fn begin() -> Result<Self> {
+        replace(Path::new(Self::PATH), b"", 0o600)?;
+        let lock = || {
+            let file = File::open(Self::PATH)?;
+            file.lock()?;
+            // A job's wrapper must be able to ask, but no user may get in first.
+            file.set_permissions(Permissions::from_mode(0o644)).map(|()| Self { _locked: file })
+        };
+        lock().cannot(|| format!("lock {}", Self::PATH))
+    }
+
+    fn is_under_way() -> bool {
+        File::open(Self::PATH).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    }
+}
+
+impl Drop for SettingUp {
+    fn drop(&mut self) {
+        let _ = remove(Path::new(Self::PATH));
+    }
+}
+
+/// A cluster's configuration also runs our hooks on hosts that are not gated. There they do nothing.
+pub fn keeps_jobs() -> bool {
+    // In this order, since `setup` enables the gate before it lets go.
+    SettingUp::is_under_way() || ENABLED.is_set()
 }
 
 /// Held while records and maps change. Nothing slow may run meanwhile.

@@ -83,6 +83,10 @@ class Hook(unittest.TestCase):
         self.assertIn("name its vnodes gpu01 or gpu01[N]", rejection or "")
         self.assertEqual(self.count("(left:ncpus=1)"), 0)
 
+    def test_an_ungated_host_takes_a_job_on_unrecognised_vnodes(self) -> None:
+        self.gate_does("echo ungated")
+        self.assertEqual(self.count("(left:ngpus=1)"), 0)
+
     def test_launch_moves_the_job_starter_and_shows_the_job_every_uuid(self) -> None:
         self.gate_does("echo GPU-aaa,GPU-bbb")
         mom = self.fire(pbs.EXECJOB_LAUNCH)

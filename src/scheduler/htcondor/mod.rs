@@ -15,7 +15,6 @@ use super::{Hook, Scheduler};
 use crate::error::{Error, Result};
 use crate::host::process::Process;
 use crate::host::{systemd, users};
-use crate::policy::cgroup::{Pattern, unit_of, unit_path};
 use crate::policy::config::Config;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
@@ -53,15 +52,10 @@ impl Scheduler for HtCondor {
 
     /// The whole unit, since transfer plugins and other code of a job's run outside its slot.
     fn tree(&self) -> Result<Tree> {
-        let path = match site::daemons(site::MASTER).next() {
-            // Started by hand, it shares its unit with what is not HTCondor's.
-            Some(master) => unit_of(&master.cgroup).contains("condor").then(|| unit_path(&master.cgroup)),
-            None => Some(format!("system.slice/{UNIT}")),
-        };
         Ok(Tree {
             title: TITLE.to_owned(),
             queue_command: "condor_submit -interactive request_gpus=1".to_owned(),
-            cgroup: path.as_deref().map(Pattern::parse).transpose()?,
+            cgroup: super::unit_tree(site::daemons(site::MASTER).next(), "condor")?,
             exempt_uid: users::find("condor")?.map_or(0, |account| account.uid),
             left_to_scheduler: None,
         })

@@ -118,4 +118,15 @@ mod tests {
         assert!(!dynamic.is_named_by("_execute_slot1_11@a") && !dynamic.is_named_by("_execute_myslot1_1@a"));
         assert!(!slot(json!({ "Name": "slot1@a", "SlotType": "Partitionable" })).is_named_by("_execute_slot1@a"));
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::policy::fixtures::seeded())]
+
+        #[test]
+        fn no_ad_makes_the_parser_panic(text in r"(CUDA|OCL|GPU-|MIG-|[0-9]{1,20}|[_@, ]|\.slice|.){0,8}") {
+            let ad = slot(json!({ "Name": text, "JobId": text, "AssignedGPUs": text, "CUDA0DeviceUuid": text }));
+            assert!(!ad.is_named_by(&text) && ad.job_id().is_none_or(str::is_ascii));
+            assert!(ad.units(&inventory()).ok().is_none_or(|units| units.len() <= 6));
+        }
+    }
 }

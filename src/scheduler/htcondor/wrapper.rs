@@ -7,8 +7,9 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use crate::error::{Cannot, Error, Kind, Result};
+use crate::host::output::complain;
 use crate::scheduler::Hook;
-use crate::{cli, daemon, store};
+use crate::{daemon, gate, store};
 
 pub static HOOK: Hook = Hook { name: "condor-wrapper", run };
 
@@ -33,12 +34,12 @@ fn run(job: Vec<OsString>) -> Result<()> {
 /// exits loses its job, so every failure is waited out.
 fn claim() -> Option<String> {
     let (mut said, mut pause) = (None, Duration::from_millis(250));
-    while store::ENABLED.is_set() || store::SETTING_UP.is_set() {
+    while store::keeps_jobs() {
         match daemon::client::claim() {
             Ok(visible) => return Some(visible),
-            Err(error) if error.kind == Kind::NotAuthorized || store::PAUSED.is_set() => return None,
+            Err(error) if error.kind == Kind::NotAuthorized || gate::is_lifted() => return None,
             Err(error) if said.as_ref() == Some(&error) => {}
-            Err(error) => cli::complain(format!("this job is waiting for its GPUs: {}", said.insert(error))),
+            Err(error) => complain(format!("this job is waiting for its GPUs: {}", said.insert(error))),
         }
         thread::sleep(pause);
         pause = LONGEST_PAUSE.min(pause * 2);

@@ -6,15 +6,15 @@ use clap::Parser;
 
 use super::{NAME, jobs};
 use crate::error::{Error, Kind, Result};
-use crate::host::{self, journal::OrWarn, process::Process, users};
+use crate::host::{self, journal::OrWarn, output::say, process::Process, users};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::{Rules, Source};
 use crate::scheduler::Hook;
-use crate::{cli, gate, store};
+use crate::{gate, store};
 
 pub static HOOK: Hook = Hook { name: "pbs-hook", run };
 
-/// Tells the Python hook to leave `CUDA_VISIBLE_DEVICES` as it is.
+/// Tells the Python hook to leave the job, and its `CUDA_VISIBLE_DEVICES`, as they are.
 const UNGATED: &str = "ungated";
 
 /// Only gpu-gate's hook in OpenPBS runs this.
@@ -28,6 +28,11 @@ enum Event {
         user: String,
         #[arg(long)]
         count: usize,
+    },
+    /// The hook cannot count the job's GPUs, and asks whether that matters here.
+    Uncounted {
+        #[arg(long)]
+        id: String,
     },
     Launch(Task),
     Attach(Task),
@@ -48,14 +53,14 @@ struct Task {
 fn run(arguments: Vec<OsString>) -> Result<()> {
     let event = Event::parse_from(arguments);
     host::require_root()?;
-    // The server sends its hooks to every MoM, also to those that are not gated.
-    let is_gated = store::ENABLED.is_set() || store::SETTING_UP.is_set();
+    let is_gated = store::keeps_jobs();
     match event {
         Event::Begin { id, user, count } if is_gated => begin(&id, &user, count)?,
-        Event::Launch(task) if is_gated => cli::say(launch(&task)?),
+        Event::Launch(task) if is_gated => say(launch(&task)?),
         Event::Attach(task) if is_gated => attach(&task)?,
+        Event::Uncounted { .. } if is_gated && !gate::is_lifted() => {}
         Event::Begin { .. } | Event::Attach(_) => {}
-        Event::Launch(_) => cli::say(UNGATED),
+        Event::Launch(_) | Event::Uncounted { .. } => say(UNGATED),
         Event::End { id } => drop(gate::jobs::end(&JobKey::new(NAME, &id))),
     }
     Ok(())
@@ -74,7 +79,7 @@ fn begin(id: &str, user: &str, count: usize) -> Result<()> {
 
 /// A refusal is worth it only if the job would lack its GPUs.
 fn refuse_only_if(has_gpus: bool, outcome: Result<()>) -> Result<()> {
-    if has_gpus && !store::PAUSED.is_set() {
+    if has_gpus && outcome.is_err() && !gate::is_lifted() {
         return outcome;
     }
     outcome.or_warn();
@@ -92,9 +97,7 @@ fn launch(task: &Task) -> Result<String> {
         return Ok(UNGATED.to_owned());
     };
     refuse_only_if(!job.gpus.is_empty(), jobs::join(&job, task.pid))?;
-    let inventory = gate::surroundings().inventory;
-    let units = inventory.resolve_all(&job.gpus);
-    Ok(inventory.visible_devices(&units, &units))
+    Ok(job.visible_devices(&gate::surroundings().inventory))
 }
 
 /// Whoever asks picks the pid, and MoM checks its owner only after this has run.

@@ -1,8 +1,9 @@
 //! A job's GPUs and its scope.
 
 use super::{NAME, TITLE};
-use crate::error::{Cannot, Error, Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::host::{self, systemd};
+use crate::policy::allocation::pick;
 use crate::policy::cgroup::Pattern;
 use crate::policy::inventory::Unit;
 use crate::policy::records::{Account, Job, JobKey};
@@ -17,22 +18,6 @@ fn scope(id: &str) -> String {
         _ => format!("\\x{byte:02x}"),
     };
     format!("gpu-gate-pbs-{}.scope", id.bytes().map(escape).collect::<String>())
-}
-
-/// What PBS counts as one GPU each: a partitioned GPU is used through its slices.
-pub fn countable(world: &World) -> impl Iterator<Item = Unit> {
-    world.inventory.units().filter(|&unit| unit.slice.is_some() || world.inventory.gpu(unit).slices.is_empty())
-}
-
-/// Adds GPUs that no other job has to `chosen`, lent ones last, until there are `count`.
-fn pick(key: &JobKey, mut chosen: Vec<Unit>, count: usize, world: &World) -> Vec<Unit> {
-    let is_free = |unit: &Unit| !chosen.contains(unit) && world.jobs_on(*unit).all(|job| job.key == *key);
-    let mut free: Vec<Unit> = countable(world).filter(is_free).collect();
-    free.sort_by_key(|&unit| world.grants_on(unit).next().is_some());
-    free.truncate(count.saturating_sub(chosen.len()));
-    chosen.extend(free);
-    chosen.sort();
-    chosen
 }
 
 /// The record of a job that keeps `held` and gets up to `count` GPUs in all.
@@ -57,10 +42,7 @@ pub fn allocate(id: &str, user: Account, count: usize, world: &World) -> Result<
 
 /// Moves a process into the job's scope. That exists only while it holds a process.
 pub fn join(job: &Job, pid: u32) -> Result<()> {
-    zbus::block_on(async {
-        let bus = systemd::bus().build().await.cannot(|| "reach systemd")?;
-        systemd::join_scope(&bus, &scope(&job.key.id), SLICE, &job.to_string(), pid).await
-    })
+    systemd::join_scope(&scope(&job.key.id), SLICE, &job.to_string(), pid)
 }
 
 #[cfg(test)]

@@ -14,7 +14,6 @@ use super::trial::Trial;
 use super::{Hook, Scheduler};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
-use crate::policy::cgroup::{Pattern, unit_of, unit_path};
 use crate::policy::config::Config;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
@@ -47,15 +46,10 @@ impl Scheduler for Pbs {
 
     /// MoM's own unit, where a job stays if the hook never sees it.
     fn tree(&self) -> Result<Tree> {
-        let path = match Site::find()?.mom() {
-            // Started by hand, it shares its unit with what is not PBS's.
-            Some(mom) => unit_of(&mom.cgroup).contains("pbs").then(|| unit_path(&mom.cgroup)),
-            None => Some(format!("system.slice/{UNIT}")),
-        };
         Ok(Tree {
             title: TITLE.to_owned(),
             queue_command: "qsub -I -l select=1:ngpus=1".to_owned(),
-            cgroup: path.as_deref().map(Pattern::parse).transpose()?,
+            cgroup: super::unit_tree(Site::find()?.mom(), NAME)?,
             exempt_uid: 0,
             left_to_scheduler: None,
         })

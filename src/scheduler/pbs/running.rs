@@ -8,6 +8,7 @@ use super::{NAME, jobs};
 use crate::error::Result;
 use crate::host::process::{self, Process};
 use crate::host::{journal::OrWarn, users};
+use crate::policy::allocation::countable;
 use crate::policy::inventory::Unit;
 use crate::policy::records::{Job, JobKey};
 use crate::{gate, store};
@@ -33,7 +34,7 @@ fn parse<'a>(printed: &'a str, host: &str) -> Option<Printed<'a>> {
     };
     Some(Printed {
         user: only("euser")?.trim(),
-        count: only("exec_vnode")?.split('+').filter_map(gpus_here).sum(),
+        count: only("exec_vnode")?.split('+').filter_map(gpus_here).try_fold(0, usize::checked_add)?,
         sessions: printed.lines().filter_map(|line| line.trim().strip_prefix("sid:")?.trim().parse().ok()).collect(),
     })
 }
@@ -64,7 +65,7 @@ pub fn adopt(site: &Site) -> Result<Vec<Job>> {
         // Recording what each holds comes first, so that it is not picked for another.
         gate::jobs::start_with(|world| {
             let is_open = |&unit: &Unit| world.inventory.devices(unit).iter().all(|device| open.contains(device));
-            jobs::record(&id, user.clone(), jobs::countable(world).filter(is_open).take(count).collect(), 0, world)
+            jobs::record(&id, user.clone(), countable(world).filter(is_open).take(count).collect(), 0, world)
         })
         .map(|job| found.push((job, count, sessions)))?;
     }
@@ -101,5 +102,15 @@ mod tests {
     #[test]
     fn a_variable_cannot_stand_in_for_an_attribute() {
         assert_eq!(parse(&format!("Variable_List = A=\nexec_vnode = (gpu01:ngpus=8)\n{PRINTED}"), "gpu01"), None);
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::policy::fixtures::seeded())]
+
+        #[test]
+        fn no_job_makes_the_parser_panic(vnodes in r"(\(gpu01:ngpus=(1|18446744073709551615)\)\+|[():+=\n]|sid:|euser = |.){0,8}") {
+            let printed = format!("euser = a\nexec_vnode = {vnodes}");
+            assert!(parse(&printed, "gpu01").is_none_or(|job| job.count == 0 || vnodes.contains("ngpus=")));
+        }
     }
 }

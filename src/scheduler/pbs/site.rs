@@ -84,4 +84,13 @@ mod tests {
         assert!(site.starts_mom && !site.starts_server);
         assert!(Site::parse("", "a").unwrap_err().message.contains("PBS_EXEC"));
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::policy::fixtures::seeded())]
+
+        #[test]
+        fn no_file_makes_the_parser_panic(text in r"(PBS_EXEC=|PBS_HOME=|PBS_MOM_NODE_NAME=|[\n\[.1]|.){0,12}") {
+            assert!(Site::parse(&text, "a").ok().is_none_or(|site| text.contains("PBS_EXEC=") && !site.host.contains('[')));
+        }
+    }
 }

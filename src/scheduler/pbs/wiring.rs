@@ -154,4 +154,13 @@ mod tests {
         let listing = "a[0]\n     Mom = a.example.org\n\na[1]\n     Mom = a.example.org\n\nb\n     Mom = b\n";
         assert_eq!(moms(listing), ["a".to_owned(), "b".to_owned()].into());
     }
+
+    proptest::proptest! {
+        #![proptest_config(crate::policy::fixtures::seeded())]
+
+        #[test]
+        fn no_listing_makes_the_parser_panic(text in r#"(event ?= ?|enabled=|false|[\n\t,"]|.){0,12}"#) {
+            assert!(Installed::parse(&text, String::new()).events.is_empty() || text.contains("event"));
+        }
+    }
 }

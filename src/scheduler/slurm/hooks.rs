@@ -8,8 +8,7 @@ use rustix::fs::{Access, access};
 use super::NAME;
 use super::node::Node;
 use crate::error::{Error, Result};
-use crate::host::{self, journal::OrWarn};
-use crate::policy::config::Mode;
+use crate::host::{self, journal::OrWarn, output::say};
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::select::GpuList;
@@ -36,8 +35,7 @@ fn required(name: &str) -> Result<String> {
 
 /// Runs as root, in an environment that slurmd builds from nothing.
 fn prolog(_: Vec<OsString>) -> Result<()> {
-    // A cluster's slurm.conf also runs this on nodes that are not gated.
-    if !store::ENABLED.is_set() && !store::SETTING_UP.is_set() {
+    if !store::keeps_jobs() {
         return Ok(());
     }
     host::require_root()?;
@@ -49,8 +47,7 @@ fn prolog(_: Vec<OsString>) -> Result<()> {
         gate::jobs::end(&key);
     }
     // Failing drains the node, which is worth it only if the job would lack its GPUs.
-    let is_enforcing = store::ENABLED.is_set() && !store::PAUSED.is_set() && world.config.mode == Mode::Enforce;
-    if variable("SLURM_JOB_GPUS").is_some() && is_enforcing {
+    if started.is_err() && variable("SLURM_JOB_GPUS").is_some() && store::ENABLED.is_set() && !gate::is_lifted() {
         return started;
     }
     started.or_warn();
@@ -107,11 +104,11 @@ fn task_prolog(_: Vec<OsString>) -> Result<()> {
     let numbered = if node.constrains_devices { open.iter().copied().map(Some).collect() } else { listed };
 
     if let Some(chosen) = variable("CUDA_VISIBLE_DEVICES").and_then(|numbers| chosen(&numbers, &numbered)) {
-        crate::cli::say(format!("export CUDA_VISIBLE_DEVICES={}", inventory.visible_devices(&chosen, &open)));
+        say(format!("export CUDA_VISIBLE_DEVICES={}", inventory.visible_devices(&chosen, &open)));
     }
     for name in BY_NUMBER.into_iter().filter(|_| !node.constrains_devices) {
         if let Some(chosen) = variable(name).and_then(|numbers| chosen(&numbers, &numbered)) {
-            crate::cli::say(format!("export {name}={}", Inventory::ordinals(&chosen, &open)));
+            say(format!("export {name}={}", Inventory::ordinals(&chosen, &open)));
         }
     }
     Ok(())

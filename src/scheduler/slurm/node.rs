@@ -63,7 +63,7 @@ impl Node {
             constrains_devices: site.constrains_devices()?,
             scope: scope(&site)?,
         };
-        if host::is_root() && (store::ENABLED.is_set() || store::SETTING_UP.is_set()) {
+        if host::is_root() && store::keeps_jobs() {
             CACHE.save(&Cache { node: Some(node.clone()) }).or_warn();
         }
         Ok(node)

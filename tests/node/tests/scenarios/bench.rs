@@ -126,12 +126,12 @@ fn daemon_at_rest() {
     node.user("alice").srun("--gres=gpu:1").run("gpu-gate status");
     let busy_seconds = node.try_run_within(
         "switches() { cat /proc/$(systemctl show --value -p MainPID gpu-gate)/task/*/status | grep ctxt_switches | cksum; }
-         sleep 30; last=$(switches)
-         for second in {1..40}; do sleep 3; now=$(switches); [[ $now == \"$last\" ]] || echo $((second * 3)); last=$now; done | xargs",
+         sleep 30; last=$(switches); SECONDS=0
+         while ((SECONDS < 150)); do sleep 1; now=$(switches); [[ $now == \"$last\" ]] || echo $SECONDS; last=$now; done | xargs",
         PATIENCE,
     );
     println!(
-        "bench: the daemon at rest: {} KiB resident; in two minutes it woke at second {}",
+        "bench: the daemon at rest: {} KiB resident; in 150 seconds it woke at second {}",
         daemon_kib(&node),
         busy_seconds.text()
     );
@@ -147,7 +147,7 @@ fn allow_other_devices_in_user_slice(node: &Node) -> Guard<'_> {
 }
 
 /// As pam_slurm_adopt's manual says. alice has a job with no GPU, or she could not log in.
-fn adopt_logins(node: &Node) -> [Guard<'_>; 5] {
+fn adopt_logins(node: &Node) -> [Guard<'_>; 6] {
     let restart = node.restart_slurm_later();
     let contain = node.edit(SLURM_CONF, "$a PrologFlags=Contain");
     node.restart_slurm();
@@ -158,8 +158,12 @@ fn adopt_logins(node: &Node) -> [Guard<'_>; 5] {
     node.wait_until("pgrep -u alice -x sleep");
     // With pam_systemd off she has no manager, so the one from an earlier login must go.
     node.run("loginctl terminate-user alice || true; systemctl stop user@1001");
+    // podman remembers her runtime directory, which a user who never had one would not trip over.
+    let forget =
+        "pkill -u alice -x 'podman|catatonit' || true; rm -rf /home/alice/.local/share/containers /tmp/*-run-1001";
+    let podman = node.change(forget, forget);
     let adopt = node.edit("/etc/pam.d/sshd", "$a account required pam_slurm_adopt.so");
-    [node.edit("/etc/pam.d/common-session", "/pam_systemd.so/s/^/#/"), adopt, job, contain, restart]
+    [node.edit("/etc/pam.d/common-session", "/pam_systemd.so/s/^/#/"), adopt, podman, job, contain, restart]
 }
 
 #[test]

@@ -133,7 +133,7 @@ mod long {
         let node = Node::shared();
         let Some(pool) = Pool::start(&node, NESTED, "short", "") else { return };
         // The filter goes with the cgroup, when HTCondor stops.
-        node.put(&format!("{JOBS}/exclusive.py"), include_str!("htcondor_exclusive.py"));
+        node.put(&format!("{JOBS}/exclusive.py"), include_str!("../guest/htcondor_exclusive.py"));
         node.run(&format!("python3 {JOBS}/exclusive.py /sys/fs/cgroup/system.slice/condor.service"));
         node.run("gpu-gate setup --yes");
         assert_exact(&pool.submit("alice", "job", TWO, REPORT), 2, &uuids(&node));

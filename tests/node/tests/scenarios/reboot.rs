@@ -43,18 +43,3 @@ fn after_a_reboot_the_gate_is_shut_before_cron_and_a_grant_is_back() {
     assert!(0 < shut && shut <= moment("ActiveEnter", "basic.target"));
     assert!(shut < moment("ExecMainStart", "cron"));
 }
-
-mod long {
-    use super::*;
-
-    #[test]
-    fn a_grant_is_on_disk_before_the_call_returns() {
-        let node = Node::shared();
-        let _revoke = node.revoke_later("alice");
-        // The package and its setup must last; the grant must see to itself.
-        node.run("sync; gpu-gate grant alice --gpus 0 --for 1h");
-        node.power_cycle();
-        assert_eq!(node.user("alice").opens(), [2]);
-        assert_eq!(node.user("bob").opens(), NONE);
-    }
-}

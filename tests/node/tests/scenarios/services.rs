@@ -94,7 +94,7 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
         let _devices =
             node.write("/run/systemd/system/jupyterhub.service.d/gpus.conf", &example("containers.md", "jupyterhub"));
         let _config = node.write("/etc/jupyterhub/jupyterhub_config.py", HUB_CONFIG);
-        let _client = node.write("/root/notebook.py", include_str!("notebook.py"));
+        let _client = node.write("/root/notebook.py", include_str!("../guest/notebook.py"));
         let _shadow = node.preserve("/etc/shadow");
         let _hub = node.change(
             "printf '%s:notebook\\n' alice bob | chpasswd; systemctl daemon-reload; systemctl start jupyterhub",

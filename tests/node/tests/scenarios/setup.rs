@@ -76,6 +76,9 @@ fn pause_and_resume_need_no_daemon_and_a_pause_is_plain_to_see() {
 mod long {
     use super::*;
 
+    /// A job's wrapper, which waits for the daemon wherever the gate has a say.
+    const WRAPPED: &str = "/usr/libexec/gpu-gate/condor-wrapper echo ran";
+
     #[test]
     fn declining_or_a_failure_midway_leaves_the_host_as_it_was() {
         let node = installed_only();
@@ -93,6 +96,20 @@ mod long {
     }
 
     #[test]
+    fn a_setup_that_is_killed_holds_up_no_job_and_can_be_undone() {
+        let node = installed_only();
+        let before = node.run(SNAPSHOT);
+        let undo = node.change(
+            "gpu-gate setup --yes & until [[ -e /var/lib/gpu-gate/setup.json ]]; do kill -0 $!; done; kill -KILL $!",
+            "gpu-gate setup --undo --yes",
+        );
+        node.run("test -e /run/gpu-gate/setting-up -a ! -e /var/lib/gpu-gate/enabled");
+        assert_eq!(node.user("alice").run(WRAPPED), "ran");
+        drop(undo);
+        assert_eq!(node.run(SNAPSHOT), before);
+    }
+
+    #[test]
     fn audit_mode_refuses_nothing_and_denials_are_summed_up_in_both_modes() {
         let node = installed_only();
         let _undo = node.defer("gpu-gate setup --undo --yes");
@@ -101,6 +118,9 @@ mod long {
         assert_eq!(alice.opens(), ALL);
         node.run("systemd-run --wait --unit=inference -p User=bob gpu-probe /dev/nvidia3");
         assert_has(&alice.run("gpu-gate why"), &["audit mode", "refused"]);
+        let down = stop_daemon(&node);
+        assert_eq!(alice.run(WRAPPED), "ran");
+        drop(down);
 
         node.run(&format!("gpu-gate setup --yes; test ! -e {CONFIG}"));
         assert_eq!(alice.opens(), NONE);

@@ -3,7 +3,7 @@
 mod long {
     use std::time::Duration;
 
-    use gpu_gate_node::{NONE, Node};
+    use gpu_gate_node::Node;
 
     use crate::support::*;
 
@@ -16,9 +16,10 @@ mod long {
         let script = "rm -f /tmp/key*; ssh-keygen -q -t ed25519 -N '' -f /tmp/key; cat /tmp/key.pub >>/home/alice/.ssh/authorized_keys
             for _ in {1..100}; do
                 ssh -nq -i /tmp/key -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null \
-                    -o KexAlgorithms=curve25519-sha256 alice@127.0.0.1 gpu-probe --summary &
-            done | sort | uniq -c";
-        assert_eq!(node.try_run_within(script, PATIENCE).text(), "100 opened 0 of 8");
+                    -o KexAlgorithms=curve25519-sha256 alice@127.0.0.1 \
+                    'gpu-probe --summary; cut -d/ -f3 /proc/self/cgroup' &
+            done | sort | uniq -c | xargs";
+        assert_eq!(node.try_run_within(script, PATIENCE).text(), "100 opened 0 of 8 100 user-1001.slice");
     }
 
     #[test]
@@ -29,13 +30,16 @@ mod long {
         node.try_run_within("while [[ $(squeue -h -o %A) ]]; do sleep 3; done", PATIENCE).assert_success();
         assert_eq!(node.run("cat /tmp/short.* | cut -d: -f1 | sort | uniq -c"), "500 opened 1 of 8");
         assert_eq!(node.run("ls -A /run/gpu-gate/jobs; sinfo -h -o %t"), "idle");
-        // A cgroup of the last job's name would have that job's GPU if its rule were still there.
-        let last = node.run("scontrol show job | grep -oP '^JobId=\\K[0-9]+' | sort -n | tail -n 1");
-        let opened = node.run(&format!(
-            "job=$(echo /sys/fs/cgroup/system.slice/*slurmstepd.scope)/job_{last}; mkdir $job
-             sh -c \"echo \\$\\$ >$job/cgroup.procs; exec setpriv --reuid=alice gpu-probe\"; rmdir $job"
-        ));
-        assert_eq!(gpu_gate_node::opened(&opened), NONE);
+        // In Slurm's tree root opens every GPU, unless a job's rule is still there.
+        let without_rule = node.run(
+            "last=$(scontrol show job | grep -oP '^JobId=\\K[0-9]+' | sort -n | tail -n 1)
+             cd /sys/fs/cgroup/system.slice/*slurmstepd.scope; jobs=$(seq -f job_%g $((last - 499)) $last); mkdir $jobs
+             (for job in $jobs; do
+                 echo $BASHPID >$job/cgroup.procs; [[ ! -r /dev/nvidia0 || ! -r /dev/nvidia1 ]] || echo $job
+             done) >/tmp/short.free
+             rmdir $jobs; wc -l </tmp/short.free",
+        );
+        assert_eq!(without_rule, "500");
     }
 
     #[test]
@@ -50,29 +54,45 @@ mod long {
     #[test]
     fn a_flood_fills_no_journal_grows_no_daemon_and_holds_nobody_up() {
         let node = Node::shared();
-        let lines = || node.run("journalctl --sync; journalctl -q -b -t gpu-gate | wc -l").parse::<u64>().unwrap();
+        let lines = || {
+            node.run("journalctl --sync; journalctl -q -b -t gpu-gate -t dbus-daemon -t kernel | wc -l")
+                .parse::<u64>()
+                .unwrap()
+        };
         let calls = || node.run("cat /tmp/calls 2>/dev/null || echo 0").parse::<u64>().unwrap_or(0);
-        let (lines_before, kib_before) = (lines(), daemon_kib(&node));
-        node.put(
-            "/tmp/flood.py",
-            "import dbus, dbus.lowlevel, itertools\nbus = dbus.SystemBus()\nfor sent in itertools.count():\n    \
-             call = dbus.lowlevel.MethodCallMessage('org.gpugate.Gate1', '/org/gpugate/Gate1', 'org.gpugate.Gate1', 'StatusJson')\n    \
-             call.set_no_reply(True)\n    bus.send_message(call)\n    bus.flush()\n    \
-             if sent % 1000 == 0: open('/tmp/calls', 'w').write(str(sent))\n",
-        );
+        let refused = || node.json("gpu-gate status --json")["denials_total"].as_u64().unwrap();
+        let (refused_before, lines_before, kib_before) = (refused(), lines(), daemon_kib(&node));
+        node.put("/tmp/flood.py", include_str!("../../guest/flood.py"));
         let flood = node.change(
             "systemd-run --unit=flood -p User=bob sh -c 'gpu-probe --loop /dev/nvidia0 /tmp/never & exec python3 /tmp/flood.py'",
             "systemctl stop flood; rm -f /tmp/calls",
         );
         gpu_gate_node::wait_for_within("the flood to build up", PATIENCE, || calls() >= 20_000);
         assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1]);
+        // The notice comes only if the daemon answers within the module's deadline.
         assert_has(&node.user("alice").terminal("true"), &["gpu-gate:"]);
         let (logged, kib, sent) = (lines() - lines_before, daemon_kib(&node), calls());
+        node.run("systemctl is-active flood");
         drop(flood);
+        let opens = refused() - refused_before;
         println!(
-            "{sent} calls and a loop of refused opens: {logged} journal lines, daemon from {kib_before} to {kib} KiB"
+            "{sent} calls and {opens} refused opens: {logged} journal lines, daemon from {kib_before} to {kib} KiB"
         );
-        assert!(logged < 20 && kib < kib_before + 4096);
+        assert!(opens > 100_000 && (1..20).contains(&logged) && kib < kib_before + 4096);
+    }
+
+    #[test]
+    fn a_full_map_refuses_a_job_and_can_still_be_filled_with_other_rules() {
+        let node = Node::shared();
+        let _config = configure(&node, "");
+        for slice in ["a", "b"] {
+            // With Slurm's tree, this is all that fits.
+            let rules = format!("\"$(seq -f '\"{slice}/%g\"' -s, 32766)\"");
+            node.run(&format!("printf '[[access]]\\ngpus = 0\\ncgroups = [%s]' {rules} >{CONFIG}; gpu-gate reload"));
+        }
+        let start = "gpu-gate job start --scheduler local --id 1 --user alice --cgroup system.slice/j.scope --gpus 0";
+        assert_has(&node.try_run(start).refusal(), &["fewer than 32768 cgroup rules"]);
+        assert_eq!(listing(&node, "jobs").len(), 0);
     }
 
     #[test]

@@ -109,7 +109,7 @@ mod long {
         for resource in ["threads", "handlers", "descriptors"] {
             assert_eq!(found["before"][resource], found["after"][resource]);
         }
-        // The smallest possible leak, 32 bytes a call, would be twice this.
-        assert!(found["after"]["kib"].as_u64().unwrap() <= found["before"]["kib"].as_u64().unwrap() + 32);
+        // The smallest possible leak, 32 bytes a session, would be twice this.
+        assert!(found["after"]["kib"].as_u64().unwrap() <= found["before"]["kib"].as_u64().unwrap() + 16);
     }
 }

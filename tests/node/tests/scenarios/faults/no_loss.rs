@@ -27,6 +27,24 @@ fn a_damaged_file_is_set_aside_and_a_newer_one_is_left_untouched() {
     assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  state: a damaged file was set aside"]);
 }
 
+#[test]
+fn losing_the_record_of_the_config_opens_nothing_and_a_failed_read_takes_nothing_away() {
+    let node = Node::shared();
+    let opens = |user| gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={user} gpu-probe")));
+    assert_eq!(opens("daemon"), gpu_gate_node::ALL);
+    let _grant = node.grant("alice", "0", "1h");
+    let _config = configure(&node, "allow_system_users = false");
+    let _damage = node.change(
+        "echo '{' >/var/lib/gpu-gate/standing.json; gpu-gate sync",
+        "systemctl reload gpu-gate; rm /var/lib/gpu-gate/*.damaged-*",
+    );
+    assert_eq!(opens("daemon"), NONE);
+
+    let unreadable = format!("unshare -m sh -c 'mount --bind /proc/1/mem {GRANTS}; exec gpu-gate sync'");
+    assert_has(&node.try_run(&unreadable).refusal(), &["cannot read /var/lib/gpu-gate/grants.json"]);
+    assert_eq!(opens("alice"), [2]);
+}
+
 mod long {
     use super::*;
 
@@ -76,6 +94,17 @@ mod long {
         assert!(
             acknowledged.lines().count() >= 20 && acknowledged.lines().all(|line| kept.iter().any(|id| id == line))
         );
+    }
+
+    #[test]
+    fn an_acknowledged_grant_survives_a_hard_power_off() {
+        let node = Node::shared();
+        let _revoke = node.revoke_later("alice");
+        // The package and its setup must last; the grant must see to itself.
+        node.run("sync; gpu-gate grant alice --gpus 0 --for 1h");
+        node.power_cycle();
+        assert_eq!(node.user("alice").opens(), [2]);
+        assert_eq!(node.user("bob").opens(), NONE);
     }
 
     #[test]
