@@ -13,7 +13,7 @@ fn a_verdict_that_two_configs_share_holds_at_every_stage_between_them() {
     scratch.filter.attach().unwrap();
     let gpu = [fixtures::inventory().gpus[0].device];
     let rule = |place, gpus| format!("[[access]]\ncgroups = '{}/{place}'\ngpus = '{gpus}'\n", scratch.cgroup);
-    let for_alice = "[[access]]\ngroups = 'lab'\ngpus = '0'".to_owned();
+    let for_alice = "[[access]]\nusers = 'alice'\ngpus = '0'".to_owned();
     for (uid, opens, one, other) in [
         (ALICE, true, "mode = 'audit'".to_owned(), rule("a/b", "0")),
         (ALICE, true, for_alice, rule("a/b", "0")),
