@@ -1,14 +1,14 @@
 //! One record file: JSON with a format number, replaced whole and durably.
 
-use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::marker::PhantomData;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::replace;
 use crate::error::{Cannot, Error, Result};
 
 const FORMAT: u32 = 1;
@@ -124,47 +124,6 @@ impl<T: Serialize + DeserializeOwned + Default> Stored<T> {
     pub fn save(&self, content: &T) -> Result<()> {
         set_aside_if_damaged::<T>(self.path())?;
         write(self.path(), content)
-    }
-}
-
-/// Makes a directory and its parents, readable by all whatever the umask.
-pub fn make_directory(path: &Path) -> Result<()> {
-    if path.is_dir() {
-        return Ok(());
-    }
-    path.parent().map_or(Ok(()), make_directory)?;
-    match fs::create_dir(path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-        made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755))),
-    }
-    .cannot(|| format!("make {}", path.display()))
-}
-
-/// After a crash or a power cut the file is either as it was or as given.
-pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    let directory = path.parent().unwrap_or(Path::new("/"));
-    make_directory(directory)?;
-    let write = || {
-        let mut file = tempfile::Builder::new().prefix(".gpu-gate-").tempfile_in(directory)?;
-        file.as_file_mut().write_all(bytes)?;
-        file.as_file().set_permissions(Permissions::from_mode(mode))?;
-        let is_record = path.starts_with(super::STATE) || path.starts_with(super::RUNTIME);
-        // Our own records are root's, and the daemon's sandbox forbids the call.
-        if !is_record && let Ok(old) = fs::metadata(path) {
-            fchown(file.as_file(), Some(old.uid()), Some(old.gid()))?;
-        }
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        File::open(directory)?.sync_all()
-    };
-    write().cannot(|| format!("write {}", path.display()))
-}
-
-/// Succeeds if the file is absent.
-pub fn remove(path: &Path) -> Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other.cannot(|| format!("remove {}", path.display())),
     }
 }
 

@@ -42,7 +42,7 @@ pub fn save(job: &Job) -> Result<()> {
 }
 
 pub fn remove(key: &JobKey) -> Result<()> {
-    file::remove(&path(key))
+    super::remove(&path(key))
 }
 
 pub fn count() -> usize {

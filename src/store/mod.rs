@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+mod disk;
 mod file;
 pub mod jobs;
 #[cfg(test)]
@@ -14,7 +15,8 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-pub use self::file::{Stored, make_directory, remove, replace};
+pub use self::disk::{make_directory, remove, replace};
+pub use self::file::Stored;
 use crate::error::{Cannot, Error, Result};
 use crate::host;
 use crate::policy::records::{Grants, Standing};

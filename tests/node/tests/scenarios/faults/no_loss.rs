@@ -45,6 +45,15 @@ fn losing_the_record_of_the_config_opens_nothing_and_a_failed_read_takes_nothing
     assert_eq!(opens("alice"), [2]);
 }
 
+#[test]
+fn a_writer_that_is_killed_leaves_the_old_file_and_nothing_else() {
+    let node = Node::shared();
+    let _old = node.change("mkdir /var/tmp/out; echo old >/var/tmp/out/m", "rm -r /var/tmp/out");
+    let killed = "(ulimit -c 0 -f 0; exec gpu-gate metrics --output /var/tmp/out/m) || kill -l $?";
+    assert_eq!(node.run(killed), "XFSZ");
+    assert_eq!(node.run("cd /var/tmp/out; ls -A; cat m"), "m\nold");
+}
+
 mod long {
     use super::*;
 

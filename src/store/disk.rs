@@ -1,0 +1,95 @@
+//! Making, replacing and removing any file, so that a kill or a power cut leaves no half.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
+use tempfile::TempPath;
+
+use crate::error::{Cannot, Result};
+
+/// Makes a directory and its parents, readable by all whatever the umask.
+pub fn make_directory(path: &Path) -> Result<()> {
+    if path.is_dir() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), make_directory)?;
+    match fs::create_dir(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755))),
+    }
+    .cannot(|| format!("make {}", path.display()))
+}
+
+/// After a crash or a power cut the file is either as it was or as given.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    let directory = path.parent().unwrap_or(Path::new("/"));
+    make_directory(directory)?;
+    let fill = |mut file: &File| {
+        file.write_all(bytes)?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+        let is_record = path.starts_with(super::STATE) || path.starts_with(super::RUNTIME);
+        // Our own records are root's, and the daemon's sandbox forbids the call.
+        if !is_record && let Ok(old) = fs::metadata(path) {
+            fchown(file, Some(old.uid()), Some(old.gid()))?;
+        }
+        file.sync_all()
+    };
+    let write = || {
+        draft(directory, fill)?.persist(path)?;
+        File::open(directory)?.sync_all()
+    };
+    write().cannot(|| format!("write {}", path.display()))
+}
+
+/// A complete file under a passing name. It gets that name last, so that a writer who is killed
+/// leaves nothing for pam-auth-update or a scheduler to read. NFS cannot do that.
+fn draft(directory: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result<TempPath> {
+    let mut names = tempfile::Builder::new();
+    names.prefix(".gpu-gate-");
+    let name_last = || {
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let file = File::from(open(directory, flags, Mode::RUSR | Mode::WUSR)?);
+        fill(&file)?;
+        let itself = format!("/proc/self/fd/{}", file.as_raw_fd());
+        let link = |name: &Path| Ok(linkat(CWD, &itself, CWD, name, AtFlags::SYMLINK_FOLLOW)?);
+        io::Result::Ok(names.make_in(directory, link)?.into_temp_path())
+    };
+    name_last().or_else(|_| {
+        let file = names.tempfile_in(directory)?;
+        fill(file.as_file()).map(|()| file.into_temp_path())
+    })
+}
+
+/// Succeeds if the file is absent.
+pub fn remove(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other.cannot(|| format!("remove {}", path.display())),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[test]
+    fn a_draft_has_no_name_while_it_is_written_unless_that_fails() {
+        let directory = tempfile::tempdir().unwrap();
+        let names = || fs::read_dir(directory.path()).unwrap().count();
+        for names_wanted in [0, 1] {
+            let tries = Cell::new(0);
+            let fill = |mut file: &File| {
+                assert_eq!(names(), tries.replace(tries.get() + 1));
+                if names() == names_wanted { file.write_all(b"whole") } else { Err(ErrorKind::Unsupported.into()) }
+            };
+            let draft = draft(directory.path(), fill).unwrap();
+            assert_eq!((fs::read(&draft).unwrap(), names()), (b"whole".to_vec(), 1));
+        }
+    }
+}
