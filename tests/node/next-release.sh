@@ -9,5 +9,8 @@ git ls-files -z | xargs -0 cp --parents -t "$copy"
 sed -i 's/PATH_BYTES = 196/PATH_BYTES = 188/; s/RIGHT_WORDS = 84/RIGHT_WORDS = 96/' "$copy/ebpf/filter.c"
 sed -i 's/KEY_BYTES: usize = 196/KEY_BYTES: usize = 188/' "$copy/src/policy/cgroup.rs"
 sed -i 's/RIGHT_WORDS: usize = 84/RIGHT_WORDS: usize = 96/' "$copy/src/policy/rights.rs"
-# It shares the dependencies that are built already.
-CARGO_TARGET_DIR=$(dirname "$copy") make -s -C "$copy" deb
+# It starts from the dependencies that are built already. In a shared directory, cargo would take
+# this build for that of the real sources from then on.
+mkdir "$copy/target"
+cp -a "${CARGO_TARGET_DIR:-target}/release" "$copy/target/"
+CARGO_TARGET_DIR=$copy/target make -s -C "$copy" deb

@@ -7,11 +7,14 @@ mod long {
 
     use crate::support::*;
 
-    /// Runs a script in a fresh clone, and returns as a tar file what it put into `$ROOT`.
+    /// Runs a script in a fresh clone, and returns as a tar file what it put into `$ROOT`. It gets a copy
+    /// of the built dependencies: in a shared directory, cargo would take its build for the checkout's.
     fn build(script: &str) -> Vec<u8> {
         let script = format!(
-            "top=$(git rev-parse --show-toplevel); export CARGO_TARGET_DIR=$top/target ROOT=$top/target/fresh/root
-             rm -rf $top/target/fresh; git clone -q $top $top/target/fresh; cd $top/target/fresh
+            "top=$(git rev-parse --show-toplevel); fresh=$top/target/fresh; trap 'rm -rf $fresh' EXIT
+             rm -rf $fresh; git clone -q $top $fresh; cd $fresh
+             mkdir target; cp -a ${{CARGO_TARGET_DIR:-$top/target}}/release target/ || true
+             export CARGO_TARGET_DIR=$fresh/target ROOT=$fresh/root
              {script} >&2; tar -c -C $ROOT $(cd $ROOT; find . ! -type d)"
         );
         let built = Command::new("bash").args(["-ec", &script]).output().unwrap();
