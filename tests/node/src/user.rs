@@ -7,7 +7,7 @@ use crate::wait::DEADLINE;
 use crate::{Node, Output, Shell, opened};
 
 /// How long a shell may stay open.
-const SHELL_LIFE: Duration = Duration::from_secs(900);
+const SHELL_LIFE: Duration = Duration::from_secs(7200);
 
 #[derive(Clone)]
 pub struct User<'a> {

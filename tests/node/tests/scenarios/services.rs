@@ -100,9 +100,10 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
             "printf '%s:notebook\\n' alice bob | chpasswd; systemctl daemon-reload; systemctl start jupyterhub",
             "systemctl stop jupyterhub; rm -rf /var/lib/jupyterhub/*",
         );
-        node.wait_until("ss -Hltn 'sport = 8081' | grep -q . && python3 /root/notebook.py");
+        let limit = std::time::Duration::from_secs(600);
+        let answers = "ss -Hltn 'sport = 8081' | grep -q . && python3 /root/notebook.py";
+        gpu_gate_node::wait_for_within("the hub", limit, || node.try_run(answers).success());
         let opens = |user: &str| {
-            let limit = std::time::Duration::from_secs(600);
             opened(&node.try_run_within(&format!("python3 /root/notebook.py {user} gpu-probe"), limit).text())
         };
         assert_eq!(opens("alice"), NONE);

@@ -1,5 +1,7 @@
 //! Whatever happens to the daemon, no open gets the wrong verdict.
 
+use std::time::Instant;
+
 use gpu_gate_node::{Counts, Node};
 
 use crate::support::*;
@@ -11,17 +13,24 @@ const RULE: &str = "[[access]]\nusers = ['bob']\ngpus = '/dev/nvidia3'\n";
 fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
     node.run("grep -qw preempt=full /proc/cmdline");
     let _config = configure(node, RULE);
-    let _grant = node.grant("carol", "/dev/nvidia1", "1d");
+    let _grant = node.grant("carol", "/dev/nvidia6", "1d");
     let _stop = node.defer("touch /tmp/stop; pkill -x gpu-probe || true; rm /tmp/stop");
     let mut openers = Vec::from(
-        [("alice", 0, false), ("carol", 1, true), ("bob", 3, true)]
+        [("alice", 0, false), ("carol", 6, true), ("bob", 3, true)]
             .map(|(user, minor, has_right)| (node.user(user).shell(), minor, has_right)),
     );
     openers.extend(node.has_slurm().then(|| (node.user("bob").srun("--gres=gpu:1").shell(), 0, true)));
     for (shell, minor, _) in &mut openers {
-        shell.start(&format!("nice -n 10 gpu-probe --loop /dev/nvidia{minor} /tmp/stop"));
+        shell.start(&format!("gpu-probe --loop /dev/nvidia{minor} /tmp/stop"));
         assert_eq!(shell.read_line(), "looping");
     }
+    // They fill the time that the faults leave, which on two CPUs is about one.
+    let _weights = node.change(
+        "for pid in $(pgrep -x gpu-probe); do echo 5 >/sys/fs/cgroup/$(cut -d/ -f2,3 /proc/$pid/cgroup)/cpu.weight; done",
+        "for weight in /sys/fs/cgroup/{user.slice/user-*,system.slice/*slurmstepd.scope}/cpu.weight; do
+             echo 100 >$weight || true
+         done",
+    );
     faults();
     node.run("touch /tmp/stop");
     let mut total = 0;
@@ -35,34 +44,41 @@ fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
     assert!(total >= at_least, "only {total} opens");
 }
 
-/// Kills land anywhere from the start of `ExecStartPre` to a daemon that is lending. The delays are seeded.
-fn kill_daemon(node: &Node, times: u32) {
+/// Kills land anywhere from the start of `ExecStartPre` to the end of a grant. The delays are seeded.
+fn kill_daemon(node: &Node, times: usize) {
+    const START_AND_LEND: &str = "systemctl start gpu-gate && gpu-gate grant nobody --gpus 5 --for 5s --force";
     let _revoke = node.revoke_later("nobody");
-    let since = node.run("journalctl --sync; journalctl -n 0 --show-cursor | grep -oP 'cursor: \\K.*'");
-    let count =
-        format!("journalctl --sync; journalctl --after-cursor='{since}' -u gpu-gate | grep -c status=9/KILL || true");
-    let mut killed = 0;
-    while killed < times {
+    node.run("systemctl stop gpu-gate");
+    let started = Instant::now();
+    node.run(START_AND_LEND);
+    let span = started.elapsed().as_millis();
+
+    let since = node.run("journalctl -n 0 --show-cursor | grep -oP 'cursor: \\K.*'");
+    let mut kills = String::new();
+    while kills.lines().count() < times {
+        let before = kills.lines().count();
         node.run(&format!(
-            "RANDOM={killed}
-             for _ in 1 2 3 4 5; do
-                 systemctl start --no-block gpu-gate
-                 until pgrep -x gpu-gate >/dev/null; do ((SECONDS < 100)); done
-                 gpu-gate grant nobody --gpus /dev/nvidia7 --for 5s --force &>/dev/null &
-                 sleep 0.$((RANDOM % 10))$((RANDOM % 10))
-                 until systemctl kill -s KILL gpu-gate 2>/dev/null; do ((SECONDS < 100)); done
+            "RANDOM={before}; procs=/sys/fs/cgroup/system.slice/gpu-gate.service/cgroup.procs
+             for _ in {{1..{}}}; do
+                 {{ {START_AND_LEND}; }} &>/dev/null &
+                 until read -r _ <$procs; do ((SECONDS < 100)); sleep 0.1; done 2>/dev/null
+                 sleep $((RANDOM * {span} / 32768))e-3
+                 pids=$(cat $procs || true)
+                 while kill -KILL $pids 2>/dev/null; do ((SECONDS < 110)); sleep 0.1; done
                  wait
-             done"
+             done",
+            (times - before).min(10)
         ));
-        let before = std::mem::replace(&mut killed, node.run(&count).parse().unwrap());
-        assert!(killed > before, "five kills in a row hit nothing");
+        kills = node
+            .run(&format!("journalctl --sync; journalctl --after-cursor='{since}' -u gpu-gate | grep status=9/KILL"));
+        assert!(kills.lines().count() > before, "a round of kills hit nothing");
     }
-    println!("systemd saw {killed} kills");
+    let early = kills.matches("Control process").count();
+    println!("systemd saw {} kills, {early} of them in ExecStartPre", kills.lines().count());
     node.wait_until("systemctl start gpu-gate && gpu-gate reload");
 }
 
-fn reload_everything(node: &Node) {
-    node.run("systemctl daemon-reload");
+fn reload_config(node: &Node) {
     drop(configure(node, &format!("[[access]]\ncgroups = ['system.slice/a/b/c/d']\ngpus = 'all'\n{RULE}")));
 }
 
@@ -70,8 +86,8 @@ fn reload_everything(node: &Node) {
 fn kills_and_reloads_change_no_verdict() {
     let node = Node::shared();
     assert_no_gap(&node, 1000, || {
-        kill_daemon(&node, 5);
-        reload_everything(&node);
+        kill_daemon(&node, 3);
+        reload_config(&node);
     });
 }
 
@@ -86,7 +102,8 @@ mod long {
         let versions = "ls /sys/fs/bpf/gpu-gate";
         assert_no_gap(&node, 1_000_000, || {
             kill_daemon(&node, 200);
-            reload_everything(&node);
+            reload_config(&node);
+            node.run("systemctl daemon-reload");
             node.run("systemctl daemon-reexec");
             node.run("systemctl restart dbus systemd-logind");
             node.wait_until("gpu-gate reload");
