@@ -26,6 +26,7 @@ SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
 HOST := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p' | tr a-z- A-Z_)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_$(HOST)_RUNNER=sudo)
 ON_NODE := tests/node/with-node.sh
+QUICK_SCENARIOS := $(ON_NODE) $(SCENARIOS) --skip long::
 
 .PHONY: all install uninstall deb demo lint node-tools bench clean
 .PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-matrix test-pbs
@@ -98,7 +99,10 @@ lint:
 	$(VENV)/bin/ruff format -q --check .
 	$(VENV)/bin/python -m mypy --strict config/pbs tests/pbs
 
-test: lint test-unit test-kernel test-node
+# An emulated node leaves most of a core idle, so the other tests run beside it. They print in one piece.
+test: node-tools $(PROMTOOL)
+	{ said=$$(nice $(MAKE) -s lint test-unit test-kernel 2>&1); passed=$$?; echo "$$said"; exit $$passed; } & \
+		$(QUICK_SCENARIOS); passed=$$?; wait $$! && exit $$passed
 
 test-unit:
 	tests/tools.sh build
@@ -115,29 +119,29 @@ test-gpu:
 	$(if $(shell sudo -n true 2>/dev/null && echo yes),$(AS_ROOT)) \
 		$(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture real_gpu::on_this_machine
 
-# The image and the package are built side by side, since each leaves a core idle for minutes.
+# The node and the package are prepared side by side, since each leaves a core idle for minutes.
+NODE_STEP := build
+demo test test-node test-long: NODE_STEP := up
 node-tools:
 	tests/tools.sh build deb node
-	tests/node/image/build.sh $(or $(NODE_RELEASE),trixie) $(CACHE) >/dev/null & \
-		$(MAKE) -s deb; built=$$?; wait $$! && exit $$built
+	$(NODE) $(NODE_STEP) >/dev/null & $(MAKE) -s deb; built=$$?; wait $$! && exit $$built
 
 test-node: node-tools $(PROMTOOL)
-	$(ON_NODE) $(SCENARIOS) --skip long::
+	$(QUICK_SCENARIOS)
 
 test-long: node-tools $(PROMTOOL)
 	$(ON_NODE) $(SCENARIOS) long:: --skip faults::
 
-test-faults:
+test-faults: node-tools
 	tests/node/next-release.sh $(TARGET)/next
-	$(MAKE) node-tools
 	NODE_NEXT_DEB=$$(echo $(TARGET)/next/target/debian/*.deb) $(ON_NODE) $(SCENARIOS) --nocapture faults:: daemon_down::
 
-CORE_SCENARIOS := ways_in::every_way_in_is_closed ways_in::root ways_in::other logins:: daemon_down:: \
-	grants::a_grant_works grants::a_grant_can grants::a_member grants::the_daemon platforms::a_deep
-JOB_SCENARIOS := slurm_jobs:: slurm_gres::a_job slurm_site:: reserve:: race::
+CORE_SCENARIOS := ways_in::every_way_in_is_closed ways_in::root ways_in::other logins::a_ logins::ssh logins::why \
+	daemon_down:: grants::a_grant_works grants::a_grant_can grants::a_member grants::the_daemon platforms::a_deep
+JOB_SCENARIOS := slurm_jobs:: slurm_gres::long::a_job slurm_site:: reserve::a_ race::
 
 test-matrix: node-tools
-	NODE_RELEASE=bullseye $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) --skip long:: --skip queues_command
+	NODE_RELEASE=bullseye $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) --skip queues_command
 	NODE_RELEASE=bookworm $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS)
 	NODE_RELEASE=trixie $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS) htcondor
 	NODE_RELEASE=forky $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS) htcondor

@@ -15,16 +15,6 @@ fn podman(shell: &mut Shell, flags: &str) -> Vec<u32> {
     opened(&shell.run(&format!("podman run {flags} {PROBE}")))
 }
 
-#[test]
-fn podman_has_a_grants_gpus_also_for_a_user_inside_it() {
-    let node = Node::shared();
-    let mut alice = node.user("alice").shell();
-    let grant = node.grant("alice", "0", "1h");
-    assert_eq!(podman(&mut alice, "--user 1000"), [2]);
-    drop(grant);
-    assert_eq!(podman(&mut alice, "--user 1000"), NONE);
-}
-
 mod long {
     use super::*;
 
@@ -125,5 +115,15 @@ mod long {
         assert_eq!(opened(&job.run(&docker_run("--rm"))), ALL);
         let _none = configure(&node, &example("containers.md", "docker").replace("6-7", "none"));
         assert_eq!(opened(&job.run(&docker_run("--rm"))), NONE);
+    }
+
+    #[test]
+    fn podman_has_a_grants_gpus_also_for_a_user_inside_it() {
+        let node = Node::shared();
+        let mut alice = node.user("alice").shell();
+        let grant = node.grant("alice", "0", "1h");
+        assert_eq!(podman(&mut alice, "--user 1000"), [2]);
+        drop(grant);
+        assert_eq!(podman(&mut alice, "--user 1000"), NONE);
     }
 }

@@ -41,41 +41,6 @@ fn reclaim_ends_what_has_no_right_and_nothing_else() {
     assert_eq!(spared.map(|pid| is_alive(&node, &pid)), [true, true, false]);
 }
 
-#[test]
-fn a_grants_life_is_told_to_its_holder_and_kept_in_the_journal() {
-    let node = Node::shared();
-    let _revoke = node.revoke_later("alice");
-    let _terminal = node.change(
-        "systemd-run --unit=terminal -p User=alice script -qfc 'sleep infinity' /tmp/terminal",
-        "systemctl kill -s KILL terminal; systemctl stop terminal; systemctl reset-failed; rm -f /tmp/terminal",
-    );
-    node.wait_until("pgrep -u alice -x sleep");
-    let told = |words: &str| node.wait_until(&format!("grep '{words}' /tmp/terminal"));
-
-    let grant = node.json("gpu-gate grant alice --count 2 --for 1h --reason $'a\\e[2Jb' --json");
-    told("root lent you GPUs 6, 7 until");
-    let job = node.change(
-        "gpu-gate job start --scheduler local --id 9 --user bob --cgroup system.slice/j.scope --gpus 7",
-        "gpu-gate job end --scheduler local --id 9",
-    );
-    told("local job 9 of bob has taken GPU 7");
-    drop(job);
-    told("you may use GPU 7 again");
-    assert_has(&node.run("gpu-gate grants"), &["a\\u{1b}[2Jb"]);
-    node.run(&format!("gpu-gate extend {0} --until \"$(date -d +3hours '+%F %R')\"; gpu-gate revoke {0}", grant["id"]));
-
-    node.run("gpu-gate grant alice --gpus 6,7 --for 8s --reason $'a\\e[2Jb'");
-    told("Save your work");
-    told("has expired");
-    let uuids = uuids(&node);
-    for event in ["grant", "extend", "revoke", "expire"] {
-        let entry = journal_entry(&node, event);
-        let by = if event == "expire" { "gpu-gate" } else { "root" };
-        let expected = [by, "alice", &format!("{},{}", uuids[4], uuids[5]), "a\\u{1b}[2Jb"];
-        assert_eq!(["BY", "USER", "GPUS", "REASON"].map(|field| entry[format!("GPU_GATE_{field}")].clone()), expected);
-    }
-}
-
 mod long {
     use super::*;
 
@@ -123,5 +88,46 @@ mod long {
         node.run("gpu-gate revoke --user alice.k");
         assert!(listing(&node, "grants").is_empty());
         assert_has(&node.try_run("gpu-gate grant alcie --count 1 --for 1h").refusal(), &["did you mean alice?"]);
+    }
+
+    #[test]
+    fn a_grants_life_is_told_to_its_holder_and_kept_in_the_journal() {
+        let node = Node::shared();
+        let _revoke = node.revoke_later("alice");
+        let _terminal = node.change(
+            "systemd-run --unit=terminal -p User=alice script -qfc 'sleep infinity' /tmp/terminal",
+            "systemctl kill -s KILL terminal; systemctl stop terminal; systemctl reset-failed; rm -f /tmp/terminal",
+        );
+        node.wait_until("pgrep -u alice -x sleep");
+        let told = |words: &str| node.wait_until(&format!("grep '{words}' /tmp/terminal"));
+
+        let grant = node.json("gpu-gate grant alice --count 2 --for 1h --reason $'a\\e[2Jb' --json");
+        told("root lent you GPUs 6, 7 until");
+        let job = node.change(
+            "gpu-gate job start --scheduler local --id 9 --user bob --cgroup system.slice/j.scope --gpus 7",
+            "gpu-gate job end --scheduler local --id 9",
+        );
+        told("local job 9 of bob has taken GPU 7");
+        drop(job);
+        told("you may use GPU 7 again");
+        assert_has(&node.run("gpu-gate grants"), &["a\\u{1b}[2Jb"]);
+        node.run(&format!(
+            "gpu-gate extend {0} --until \"$(date -d +3hours '+%F %R')\"; gpu-gate revoke {0}",
+            grant["id"]
+        ));
+
+        node.run("gpu-gate grant alice --gpus 6,7 --for 8s --reason $'a\\e[2Jb'");
+        told("Save your work");
+        told("has expired");
+        let uuids = uuids(&node);
+        for event in ["grant", "extend", "revoke", "expire"] {
+            let entry = journal_entry(&node, event);
+            let by = if event == "expire" { "gpu-gate" } else { "root" };
+            let expected = [by, "alice", &format!("{},{}", uuids[4], uuids[5]), "a\\u{1b}[2Jb"];
+            assert_eq!(
+                ["BY", "USER", "GPUS", "REASON"].map(|field| entry[format!("GPU_GATE_{field}")].clone()),
+                expected
+            );
+        }
     }
 }

@@ -32,15 +32,6 @@ fn assert_positions(node: &Node, gres_conf: &str, gres: &str, minors: &[u32]) {
     }
 }
 
-#[test]
-fn a_job_gets_minors_from_the_files_that_gres_conf_names() {
-    let node = Node::shared();
-    let _restart = node.restart_slurm_later();
-    let _files = configure(&node, "…[4-7]", "gpu:4");
-    let report = node.user("alice").srun("--gres=gpu:2").run(REPORT);
-    assert_eq!(opened_and_visible(&report, &uuids(&node)), [4, 5]);
-}
-
 mod long {
     use super::*;
 
@@ -164,5 +155,14 @@ mod long {
         }
         let _restart = node.restart_slurm_later();
         assert_positions(&node, "AutoDetect=nvidia", "gpu:8", &[0, 1, 2]);
+    }
+
+    #[test]
+    fn a_job_gets_minors_from_the_files_that_gres_conf_names() {
+        let node = Node::shared();
+        let _restart = node.restart_slurm_later();
+        let _files = configure(&node, "…[4-7]", "gpu:4");
+        let report = node.user("alice").srun("--gres=gpu:2").run(REPORT);
+        assert_eq!(opened_and_visible(&report, &uuids(&node)), [4, 5]);
     }
 }

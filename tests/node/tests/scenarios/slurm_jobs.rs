@@ -116,17 +116,6 @@ fn a_step_keeps_its_narrower_choice_of_visible_gpus() {
     assert_eq!(visible, uuids(&node)[0]);
 }
 
-#[test]
-fn the_gate_agrees_with_slurms_own_filter() {
-    let node = Node::shared();
-    let _constrained = constrain_devices(&node);
-    let mut first = node.user("bob").srun("--gres=gpu:1").shell();
-    assert_eq!(first.opens(), [0]);
-    let report = node.user("alice").srun(TWO).run(REPORT);
-    assert_eq!(opened_and_visible(&report, &uuids(&node)), [1, 2]);
-    assert_eq!(node.user("alice").opens(), NONE);
-}
-
 mod long {
     use super::*;
 
@@ -138,5 +127,16 @@ mod long {
         check_array(&node);
         check_requeue(&node);
         check_salloc(&node);
+    }
+
+    #[test]
+    fn the_gate_agrees_with_slurms_own_filter() {
+        let node = Node::shared();
+        let _constrained = constrain_devices(&node);
+        let mut first = node.user("bob").srun("--gres=gpu:1").shell();
+        assert_eq!(first.opens(), [0]);
+        let report = node.user("alice").srun(TWO).run(REPORT);
+        assert_eq!(opened_and_visible(&report, &uuids(&node)), [1, 2]);
+        assert_eq!(node.user("alice").opens(), NONE);
     }
 }

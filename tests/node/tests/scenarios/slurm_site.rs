@@ -4,34 +4,6 @@ use gpu_gate_node::{NONE, Node, wait_for};
 
 use crate::support::*;
 
-#[test]
-fn jobs_that_run_during_setup_keep_their_gpus_and_start_new_steps() {
-    let node = Node::ungated();
-    node.install();
-    let mut allocation = node.user("alice").salloc("--gres=gpu:2").shell();
-    let mut running = node.user("bob").srun("--gres=gpu:1").shell();
-    assert_eq!(running.opens(), gpu_gate_node::ALL);
-    node.gate();
-    assert_eq!(running.opens(), [2]);
-    assert_eq!(
-        opened_and_visible(&allocation.run(&format!("srun bash -c '{REPORT}' </dev/null")), &uuids(&node)),
-        [0, 1]
-    );
-}
-
-#[test]
-fn a_login_shares_its_jobs_gpus_only_if_the_config_says_so() {
-    let node = Node::shared();
-    let mut login = node.user("alice").shell();
-    let job = node.user("alice").srun("--gres=gpu:2").shell();
-    assert_eq!(login.opens(), NONE);
-    let _config = configure(&node, "[logins]\nshare_job_gpus = true\n");
-    assert_eq!(login.opens(), [0, 1]);
-    assert_eq!(node.user("bob").opens(), NONE);
-    drop(job);
-    assert_eq!(login.opens(), NONE);
-}
-
 mod long {
     use super::*;
 
@@ -151,5 +123,33 @@ mod long {
         let _off = node.edit("/etc/slurm/cgroup.conf", "s/=yes/=no/");
         node.restart_slurm();
         assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1], "the gate takes over by itself");
+    }
+
+    #[test]
+    fn jobs_that_run_during_setup_keep_their_gpus_and_start_new_steps() {
+        let node = Node::ungated();
+        node.install();
+        let mut allocation = node.user("alice").salloc("--gres=gpu:2").shell();
+        let mut running = node.user("bob").srun("--gres=gpu:1").shell();
+        assert_eq!(running.opens(), gpu_gate_node::ALL);
+        node.gate();
+        assert_eq!(running.opens(), [2]);
+        assert_eq!(
+            opened_and_visible(&allocation.run(&format!("srun bash -c '{REPORT}' </dev/null")), &uuids(&node)),
+            [0, 1]
+        );
+    }
+
+    #[test]
+    fn a_login_shares_its_jobs_gpus_only_if_the_config_says_so() {
+        let node = Node::shared();
+        let mut login = node.user("alice").shell();
+        let job = node.user("alice").srun("--gres=gpu:2").shell();
+        assert_eq!(login.opens(), NONE);
+        let _config = configure(&node, "[logins]\nshare_job_gpus = true\n");
+        assert_eq!(login.opens(), [0, 1]);
+        assert_eq!(node.user("bob").opens(), NONE);
+        drop(job);
+        assert_eq!(login.opens(), NONE);
     }
 }
