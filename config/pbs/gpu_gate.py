@@ -51,27 +51,27 @@ def host_of(vnode: str) -> str:
     return name if is_address else name.partition(".")[0]
 
 
-def gpus_on_this_host(job: "pbs._job") -> int:
-    """Counts from the job's chunks, since Resource_List.ngpus is for all hosts together."""
+def begin(job: "pbs._job") -> None:
+    """Counts GPUs from the job's chunks, since Resource_List.ngpus is for all hosts together."""
     host = host_of(pbs.get_local_nodename())
     chunks = [
         (host_of(chunk.vnode_name), int(chunk.chunk_resources["ngpus"] or 0))
         for chunk in job.exec_vnode.chunks
     ]
     here = [count for name, count in chunks if name == host]
-    is_unknown = not here and any(count for _, count in chunks)
-    if is_unknown and gate("uncounted", job) != UNGATED:
+    if here or not any(count for _, count in chunks):
+        gate("begin", job, "--user", job.euser, "--count", str(sum(here)))
+    elif gate("uncounted", job) != UNGATED:
         raise Refused(
             f"gpu-gate: no vnode of {job.exec_vnode} is named after this host:"
             f" name its vnodes {host} or {host}[N], or set PBS_MOM_NODE_NAME"
         )
-    return sum(here)
 
 
 def handle(event: "pbs._event") -> None:
     job = event.job
     if event.type == pbs.EXECJOB_BEGIN:
-        gate("begin", job, "--user", job.euser, "--count", str(gpus_on_this_host(job)))
+        begin(job)
     elif event.type == pbs.EXECJOB_LAUNCH:
         # Our parent is MoM's job starter, which waits for us and then becomes the job.
         uuids = gate("launch", job, "--pid", str(os.getppid()))

@@ -85,7 +85,9 @@ class Hook(unittest.TestCase):
 
     def test_an_ungated_host_takes_a_job_on_unrecognised_vnodes(self) -> None:
         self.gate_does("echo ungated")
-        self.assertEqual(self.count("(left:ngpus=1)"), 0)
+        self.assertTrue(self.fire(pbs.EXECJOB_BEGIN, "(left:ngpus=1)").accepted)
+        # A record with no GPUs would empty the job's CUDA_VISIBLE_DEVICES.
+        self.assertEqual(self.called(), "uncounted --id 5[1].gpu01")
 
     def test_launch_moves_the_job_starter_and_shows_the_job_every_uuid(self) -> None:
         self.gate_does("echo GPU-aaa,GPU-bbb")
