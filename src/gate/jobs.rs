@@ -7,7 +7,7 @@ use crate::error::{Error, Kind, Result};
 use crate::filter::Filter;
 use crate::host::journal::OrWarn;
 use crate::policy::records::{Job, JobKey};
-use crate::policy::rules::CgroupRule;
+use crate::policy::rules::{CgroupRule, Rules};
 use crate::policy::world::World;
 use crate::store;
 
@@ -24,7 +24,7 @@ pub fn start(job: &Job) -> Result<()> {
     let started = save(job).and_then(|()| {
         Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile()).map(drop).or_else(|error| {
             if error.kind == Kind::LimitExceeded {
-                return Err(error);
+                Rules::of(&super::look()).check_cgroup_count()?;
             }
             tracing::warn!("{error}; writing only the rule of {job}");
             write_alone(job)

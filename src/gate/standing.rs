@@ -34,7 +34,7 @@ pub(super) fn config_of(standing: &Standing) -> Config {
 fn commit(change: impl FnOnce(&mut Standing)) -> Result<World> {
     let turn = Turn::take()?;
     let saved = store::STANDING.load_or_set_aside().and_then(|old| {
-        let mut new = in_force();
+        let mut new = or_from_file(store::STANDING.load_if_sound()?);
         change(&mut new);
         if new == old { Ok(()) } else { store::STANDING.save(&new) }
     });

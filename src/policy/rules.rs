@@ -69,6 +69,15 @@ pub struct Rules {
     pub subuids: BTreeMap<UidBlock, u32>,
 }
 
+/// The limit itself is too many, since older kernels cannot replace an entry of a full trie.
+fn check_count(count: usize, limit: usize, what: &str) -> Result<()> {
+    if count < limit {
+        return Ok(());
+    }
+    Err(Error::new(Kind::LimitExceeded, format!("the filter holds fewer than {limit} {what}, and this needs {count}"))
+        .fix("end some jobs or grants, or narrow an [[access]] rule"))
+}
+
 impl Rules {
     pub fn of(world: &World) -> Self {
         let mut rules = Self {
@@ -88,18 +97,13 @@ impl Rules {
 
     /// Refuses what the maps could not hold, so that the record that causes it is never stored.
     pub fn check_size(&self) -> Result<()> {
-        let uids = self.uids.len().max(self.subuids.len());
-        for (count, limit, what) in
-            [(self.cgroups.len(), MAX_CGROUP_RULES, "cgroup rules"), (uids, MAX_UID_ENTRIES, "user entries")]
-        {
-            // Older kernels cannot replace an entry of a full trie.
-            if count >= limit {
-                let message = format!("the filter holds fewer than {limit} {what}, and this needs {count}");
-                return Err(Error::new(Kind::LimitExceeded, message)
-                    .fix("end some jobs or grants, or narrow an [[access]] rule"));
-            }
-        }
-        Ok(())
+        self.check_cgroup_count()?;
+        check_count(self.uids.len().max(self.subuids.len()), MAX_UID_ENTRIES, "user entries")
+    }
+
+    /// The one limit that a job's own rule can meet.
+    pub fn check_cgroup_count(&self) -> Result<()> {
+        check_count(self.cgroups.len(), MAX_CGROUP_RULES, "cgroup rules")
     }
 
     fn add_cgroups(&mut self, world: &World) {

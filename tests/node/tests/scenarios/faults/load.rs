@@ -96,6 +96,22 @@ mod long {
     }
 
     #[test]
+    fn more_user_entries_than_the_filter_holds_cost_no_job_its_gpus() {
+        let node = Node::shared();
+        let _config = configure(&node, "[[access]]\ngroups = 'gpu-admins'\ngpus = 'all'\n");
+        let _down = stop_daemon(&node);
+        // As when a large group's rule was written before the driver showed its GPUs.
+        let path = "/var/lib/gpu-gate/standing.json";
+        let _record = node.preserve(path);
+        let mut standing = node.json(&format!("cat {path}"));
+        let members = (70_000..90_000).map(|uid| serde_json::json!({ "uid": uid, "name": "member" }));
+        standing["groups"]["gpu-admins"] = members.collect();
+        node.put(path, standing.to_string());
+        assert_has(&node.try_run("gpu-gate sync").refusal(), &["fewer than 131072 user entries"]);
+        assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), [0]);
+    }
+
+    #[test]
     fn what_the_maps_cannot_hold_and_input_past_the_limits_is_refused() {
         let node = Node::shared();
         node.run("mkdir -p /etc/gpu-gate");
