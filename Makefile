@@ -9,7 +9,8 @@ PROMTOOL := $(CACHE)/bin/promtool
 # Where this host's PAM keeps its own modules.
 PAM_DIRECTORY ?= $(patsubst %/pam_permit.so,%,$(firstword $(wildcard /usr/lib/*/security/pam_permit.so \
 	/usr/lib*/security/pam_permit.so /lib/*/security/pam_permit.so)))
-MULTIARCH = $(shell $(CC) -print-multiarch 2>/dev/null)
+# On a fresh machine this is needed before a compiler has been installed.
+MULTIARCH := $(or $(shell $(CC) -print-multiarch 2>/dev/null),$(shell uname -m)-linux-gnu)
 
 # The package is linked against Debian 11's C library, so that it runs on old hosts too. That takes
 # a Debian mirror, so elsewhere it is linked against the host's.
@@ -83,7 +84,7 @@ $(VENV):
 
 # Unpacked rather than installed, since in Debian 12 its package would start a server.
 $(PROMTOOL):
-	apt-cache show prometheus >/dev/null 2>&1 || apt-get update -qq
+	tests/tools.sh lint
 	mkdir -p $(@D)
 	cd $$(mktemp -d) && { apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && \
 		dpkg-deb -x ./*.deb . && install usr/bin/promtool $@ && rm -r "$$PWD"
@@ -100,7 +101,7 @@ lint:
 	$(VENV)/bin/python -m mypy --strict config/pbs tests/pbs
 
 # An emulated node leaves most of a core idle, so the other tests run beside it. They print in one piece.
-test: node-tools $(PROMTOOL)
+test: $(PROMTOOL) node-tools
 	{ said=$$(nice $(MAKE) -s lint test-unit test-kernel 2>&1); passed=$$?; echo "$$said"; exit $$passed; } & \
 		$(QUICK_SCENARIOS); passed=$$?; wait $$! && exit $$passed
 
@@ -124,12 +125,12 @@ NODE_STEP := build
 demo test test-node test-long: NODE_STEP := up
 node-tools:
 	tests/tools.sh build deb node
-	$(NODE) $(NODE_STEP) >/dev/null & $(MAKE) -s deb; built=$$?; wait $$! && exit $$built
+	$(NODE) $(NODE_STEP) >/dev/null & $(MAKE) -s deb && wait $$! || { wait; $(ON_NODE) false; }
 
-test-node: node-tools $(PROMTOOL)
+test-node: $(PROMTOOL) node-tools
 	$(QUICK_SCENARIOS)
 
-test-long: node-tools $(PROMTOOL)
+test-long: $(PROMTOOL) node-tools
 	$(ON_NODE) $(SCENARIOS) long:: --skip faults::
 
 test-faults: node-tools
