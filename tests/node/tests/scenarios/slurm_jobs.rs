@@ -38,6 +38,8 @@ fn check_requeue(node: &Node) {
 
     let mut bob = node.user("bob").srun(TWO).shell();
     assert_eq!(bob.opens(), [0, 1]);
+    // Within two seconds of another launch, Slurm 22.05 takes the job for one whose Prolog has run.
+    node.wait_until(&format!("((EPOCHSECONDS > {} + 2))", node.run("echo $EPOCHSECONDS")));
     node.run(&format!("scontrol update job={id} StartTime=now; scontrol release {id}"));
     let (output, uuids) = (job.wait().concat(), uuids(node));
     let runs: Vec<_> = output.split("--").collect();
