@@ -22,6 +22,7 @@ mod installing;
 mod logins;
 mod mig;
 mod other_schedulers;
+mod pbs_hook;
 mod platforms;
 mod race;
 mod reboot;
