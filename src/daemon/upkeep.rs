@@ -42,8 +42,8 @@ pub fn drop_finished_jobs() {
     for scheduler in scheduler::ALL {
         let own: Vec<_> = jobs.iter().filter(|job| job.key.scheduler == scheduler.name()).cloned().collect();
         let finished = if own.is_empty() { own } else { scheduler.finished(own).or_warn().unwrap_or_default() };
-        if !finished.is_empty() && gate::jobs::end_unchanged(&finished).or_warn().is_some() {
-            finished.iter().for_each(|job| tracing::warn!("{job} ended without its end hook; its rule is removed"));
+        for job in gate::jobs::end_unchanged(finished).or_warn().unwrap_or_default() {
+            tracing::warn!("{job} ended without its end hook; its rule is removed");
         }
     }
 }
@@ -94,10 +94,7 @@ impl Watcher {
 
     /// Returns the world afterwards, and whether all that has ended is gone from the records.
     fn clear_up() -> (World, bool) {
-        let abandoned = gate::jobs::abandoned();
-        if !abandoned.is_empty() {
-            gate::jobs::end_unchanged(&abandoned).or_warn();
-        }
+        gate::jobs::end_unchanged(gate::jobs::abandoned()).or_warn();
         let world = gate::look();
         if world.grants.iter().all(|grant| world.is_live(grant)) {
             return (world, true);

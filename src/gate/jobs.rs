@@ -83,13 +83,15 @@ pub fn end(key: &JobKey) -> bool {
     true
 }
 
-/// Ends jobs that were found to be over, unless they have started again since.
-pub fn end_unchanged(over: &[Job]) -> Result<()> {
-    let turn = Turn::take()?;
-    for job in over.iter().filter(|job| store::jobs::load(&job.key).as_ref() == Some(job)) {
-        store::jobs::remove(&job.key)?;
+/// Ends jobs that were found to be over, unless they have ended or started again since. Returns those ended.
+pub fn end_unchanged(mut over: Vec<Job>) -> Result<Vec<Job>> {
+    if !over.is_empty() {
+        let turn = Turn::take()?;
+        over.retain(|job| store::jobs::load(&job.key).as_ref() == Some(job));
+        over.iter().try_for_each(|job| store::jobs::remove(&job.key))?;
+        turn.reconcile()?;
     }
-    turn.reconcile().map(drop)
+    Ok(over)
 }
 
 /// The records of jobs whose process is gone. They count for nothing, but take up room.
