@@ -26,7 +26,7 @@ const WAYS: [Way; 11] = [
         result(node)
     }),
     ("su from a root service", |node| node.run(&format!("{AS_SERVICE} su alice -c gpu-probe"))),
-    ("sudo -u from a root login", |node| node.run("sudo -u alice gpu-probe")),
+    ("sudo -u from a root login", |node| node.run("sudo -u alice /usr/local/bin/gpu-probe")),
     ("a system service with User=", |node| node.run(&format!("{AS_SERVICE} -p User=alice gpu-probe"))),
     ("ssh without pam_systemd", |node| {
         let _pam = without_pam_systemd(node);

@@ -28,7 +28,9 @@ mod long {
         let _output = node.defer("scancel -u alice; rm -f /tmp/short.*");
         node.user("alice").run("sbatch -a 1-500 --gres=gpu:1 -o /tmp/short.%a --wrap 'gpu-probe --summary'");
         node.try_run_within("while [[ $(squeue -h -o %A) ]]; do sleep 3; done", PATIENCE).assert_success();
-        assert_eq!(node.run("cat /tmp/short.* | cut -d: -f1 | sort | uniq -c"), "500 opened 1 of 8");
+        // On a starved node slurmstepd may add remarks of its own.
+        println!("{}", node.run("grep -h ^slurmstepd /tmp/short.* || true"));
+        assert_eq!(node.run("grep -hv ^slurmstepd /tmp/short.* | cut -d: -f1 | sort | uniq -c"), "500 opened 1 of 8");
         assert_eq!(node.run("ls -A /run/gpu-gate/jobs; sinfo -h -o %t"), "idle");
         // In Slurm's tree root opens every GPU, unless a job's rule is still there.
         let without_rule = node.run(
