@@ -121,8 +121,6 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
 c.Authenticator.allowed_users = {'alice', 'bob'}
 c.PAMAuthenticator.open_sessions = True
 c.Spawner.start_timeout = c.Spawner.http_timeout = 500
-from jupyterhub.objects import Server
-Server.wait_up = lambda self, timeout=0, wait=Server.wait_up, **rest: wait(self, 500, **rest)
 c.Spawner.environment = {'JUPYTERHUB_SINGLEUSER_APP': 'notebook.notebookapp.NotebookApp'}
 ";
 }
