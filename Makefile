@@ -102,7 +102,7 @@ lint:
 
 # An emulated node leaves most of a core idle, so the other tests run beside it. They print in one piece.
 test: $(PROMTOOL) node-tools
-	{ said=$$(nice $(MAKE) -s lint test-unit test-kernel 2>&1); passed=$$?; echo "$$said"; exit $$passed; } & \
+	@{ said=$$(nice $(MAKE) -s lint test-unit test-kernel 2>&1); passed=$$?; echo "$$said"; exit $$passed; } & \
 		$(QUICK_SCENARIOS); passed=$$?; wait $$! && exit $$passed
 
 test-unit:
@@ -125,7 +125,7 @@ NODE_STEP := build
 demo test test-node test-long: NODE_STEP := up
 node-tools:
 	tests/tools.sh build deb node
-	$(NODE) $(NODE_STEP) >/dev/null & $(MAKE) -s deb && wait $$! || { wait; $(ON_NODE) false; }
+	@$(NODE) $(NODE_STEP) >/dev/null & $(MAKE) -s deb && wait $$! || { wait; $(ON_NODE) false; }
 
 test-node: $(PROMTOOL) node-tools
 	$(QUICK_SCENARIOS)

@@ -45,7 +45,10 @@ fn main() -> ExitCode {
     let spec = Spec::from_env();
     match Action::parse() {
         Action::Build => println!("{}", spec.image().display()),
-        Action::Up => drop(Node::attach(spec)),
+        Action::Up => {
+            eprintln!("Getting the node {} ready, once no test is using it.", spec.name);
+            drop(Node::attach(spec));
+        }
         Action::Down => Machine::new(spec).stop(),
         Action::Ssh { user, command } => return ssh(&Machine::new(spec), &user, &command),
         Action::Install { setup: false } => Node::attach(spec).install(),
