@@ -16,17 +16,6 @@ fn assert_exact(job: &Job, count: usize, uuids: &[String]) -> Vec<u32> {
     minors
 }
 
-#[test]
-fn htcondor_jobs_at_once_open_exactly_their_own_gpus() {
-    let node = Node::shared();
-    let Some(pool) = Pool::start(&node, NESTED, "short", NO_HIDING) else { return };
-    node.run("gpu-gate setup --yes");
-    let uuids = uuids(&node);
-    let jobs = ["alice", "bob"].map(|user| pool.submit(user, user, TWO, REPORT));
-    let [first, second] = jobs.each_ref().map(|job| assert_exact(job, 2, &uuids));
-    assert!(first.iter().all(|minor| !second.contains(minor)), "{first:?} and {second:?}");
-}
-
 mod long {
     use gpu_gate_node::ALL;
 
@@ -138,5 +127,16 @@ mod long {
         node.run("gpu-gate setup --yes");
         assert_exact(&pool.submit("alice", "job", TWO, REPORT), 2, &uuids(&node));
         assert!(node.run(STARTER_LOGS).contains(ATTACH_ERROR));
+    }
+
+    #[test]
+    fn htcondor_jobs_at_once_open_exactly_their_own_gpus() {
+        let node = Node::shared();
+        let Some(pool) = Pool::start(&node, NESTED, "short", NO_HIDING) else { return };
+        node.run("gpu-gate setup --yes");
+        let uuids = uuids(&node);
+        let jobs = ["alice", "bob"].map(|user| pool.submit(user, user, TWO, REPORT));
+        let [first, second] = jobs.each_ref().map(|job| assert_exact(job, 2, &uuids));
+        assert!(first.iter().all(|minor| !second.contains(minor)), "{first:?} and {second:?}");
     }
 }

@@ -4,43 +4,6 @@ use gpu_gate_node::{Node, wait_for};
 
 use crate::support::*;
 
-#[test]
-fn reclaim_ends_what_has_no_right_and_nothing_else() {
-    let node = Node::shared();
-    let _config = configure(&node, "[grants]\ngrace = '1s'\n");
-    let _kill = node.defer("pkill -KILL -x gpu-probe || true");
-    let (mut alice, mut bob, mut root) =
-        (node.user("alice").shell(), node.user("bob").shell(), node.user("root").shell());
-    let mut job = node.user("bob").srun("--gres=gpu:1").shell();
-    let paused = node.pause();
-    bob.run("trap '' TERM");
-    let stubborn = hold(&mut bob, "/dev/nvidia2");
-    let spared = [hold(&mut job, "/dev/nvidia2"), hold(&mut root, "/dev/nvidia2"), hold(&mut alice, "/dev/nvidia2")];
-    assert_has(&node.try_run("gpu-gate reclaim --yes").refusal(), &["paused"]);
-    drop(paused);
-
-    let _revoke = node.revoke_later("alice");
-    assert_has(
-        &node.run("gpu-gate grant alice --gpus 0 --for 1h"),
-        &[&format!("(pid {stubborn}) of bob is still on it")],
-    );
-    let listed = listing(&node, "reclaim");
-    assert_eq!(listed.iter().map(|process| process["pid"].to_string()).collect::<Vec<_>>(), [stubborn.as_str()]);
-    bob.try_run("gpu-gate reclaim --yes").refusal();
-    assert!(is_alive(&node, &stubborn));
-
-    node.user("carol").run("gpu-gate reclaim --yes");
-    assert!(!is_alive(&node, &stubborn) && spared.iter().all(|pid| is_alive(&node, pid)));
-    let kill = journal_entry(&node, "kill");
-    assert_eq!(
-        ["BY", "USER", "SIGNAL"].map(|field| kill[format!("GPU_GATE_{field}")].clone()),
-        ["carol", "bob", "SIGKILL"]
-    );
-
-    node.run("gpu-gate revoke --user alice --reclaim");
-    assert_eq!(spared.map(|pid| is_alive(&node, &pid)), [true, true, false]);
-}
-
 mod long {
     use super::*;
 
@@ -129,5 +92,43 @@ mod long {
                 expected
             );
         }
+    }
+
+    #[test]
+    fn reclaim_ends_what_has_no_right_and_nothing_else() {
+        let node = Node::shared();
+        let _config = configure(&node, "[grants]\ngrace = '1s'\n");
+        let _kill = node.defer("pkill -KILL -x gpu-probe || true");
+        let (mut alice, mut bob, mut root) =
+            (node.user("alice").shell(), node.user("bob").shell(), node.user("root").shell());
+        let mut job = node.user("bob").srun("--gres=gpu:1").shell();
+        let paused = node.pause();
+        bob.run("trap '' TERM");
+        let stubborn = hold(&mut bob, "/dev/nvidia2");
+        let spared =
+            [hold(&mut job, "/dev/nvidia2"), hold(&mut root, "/dev/nvidia2"), hold(&mut alice, "/dev/nvidia2")];
+        assert_has(&node.try_run("gpu-gate reclaim --yes").refusal(), &["paused"]);
+        drop(paused);
+
+        let _revoke = node.revoke_later("alice");
+        assert_has(
+            &node.run("gpu-gate grant alice --gpus 0 --for 1h"),
+            &[&format!("(pid {stubborn}) of bob is still on it")],
+        );
+        let listed = listing(&node, "reclaim");
+        assert_eq!(listed.iter().map(|process| process["pid"].to_string()).collect::<Vec<_>>(), [stubborn.as_str()]);
+        bob.try_run("gpu-gate reclaim --yes").refusal();
+        assert!(is_alive(&node, &stubborn));
+
+        node.user("carol").run("gpu-gate reclaim --yes");
+        assert!(!is_alive(&node, &stubborn) && spared.iter().all(|pid| is_alive(&node, pid)));
+        let kill = journal_entry(&node, "kill");
+        assert_eq!(
+            ["BY", "USER", "SIGNAL"].map(|field| kill[format!("GPU_GATE_{field}")].clone()),
+            ["carol", "bob", "SIGKILL"]
+        );
+
+        node.run("gpu-gate revoke --user alice --reclaim");
+        assert_eq!(spared.map(|pid| is_alive(&node, &pid)), [true, true, false]);
     }
 }

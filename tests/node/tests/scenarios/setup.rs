@@ -24,36 +24,6 @@ fn gpu_service(node: &Node) -> gpu_gate_node::Guard<'_> {
 }
 
 #[test]
-fn setup_previews_asks_changes_once_and_undoes_byte_for_byte() {
-    let node = installed_only();
-    let _service = gpu_service(&node);
-    let mut alice = node.user("alice").shell();
-    let pid = hold(&mut alice, "/dev/nvidia2");
-    let _kill = node.defer(&format!("kill {pid}"));
-    let before = node.run(SNAPSHOT);
-
-    let plan = node.run("gpu-gate setup --dry-run");
-    assert_has(&plan, &["+++ /etc/slurm/slurm.conf", "\n+Prolog=", "+++ /etc/pam.d/common-session", "pam-auth-update"]);
-    assert_has(&plan, &[&format!("gpu-probe (pid {pid}) of alice"), "users = [\"alice\"]\n    gpus = \"0\""]);
-    assert_has(
-        &plan,
-        &["of bob in inference.service", "cgroups = [\"system.slice/inference.service\"]\n    gpus = \"1\""],
-    );
-    assert_has(&node.try_run("gpu-gate setup </dev/null").refusal(), &["--yes"]);
-    assert_eq!((node.run(SNAPSHOT), alice.opens()), (before.clone(), ALL.to_vec()));
-
-    let _undo = node.defer("gpu-gate setup --undo --yes");
-    assert_has(&node.run("echo y | script -qec 'gpu-gate setup' /dev/null"), &["Go ahead?", "The gate is set up"]);
-    assert_eq!(alice.opens(), NONE);
-    let after = node.run(SNAPSHOT);
-    assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
-    assert_eq!(node.run(SNAPSHOT), after);
-
-    node.run("gpu-gate setup --undo --yes");
-    assert_eq!((node.run(SNAPSHOT), alice.opens()), (before, ALL.to_vec()));
-}
-
-#[test]
 fn pause_and_resume_need_no_daemon_and_a_pause_is_plain_to_see() {
     let node = Node::shared();
     let mut alice = node.user("alice").shell();
@@ -173,5 +143,38 @@ mod long {
         assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
         drop(undo);
         assert_eq!(node.run(files), before);
+    }
+
+    #[test]
+    fn setup_previews_asks_changes_once_and_undoes_byte_for_byte() {
+        let node = installed_only();
+        let _service = gpu_service(&node);
+        let mut alice = node.user("alice").shell();
+        let pid = hold(&mut alice, "/dev/nvidia2");
+        let _kill = node.defer(&format!("kill {pid}"));
+        let before = node.run(SNAPSHOT);
+
+        let plan = node.run("gpu-gate setup --dry-run");
+        assert_has(
+            &plan,
+            &["+++ /etc/slurm/slurm.conf", "\n+Prolog=", "+++ /etc/pam.d/common-session", "pam-auth-update"],
+        );
+        assert_has(&plan, &[&format!("gpu-probe (pid {pid}) of alice"), "users = [\"alice\"]\n    gpus = \"0\""]);
+        assert_has(
+            &plan,
+            &["of bob in inference.service", "cgroups = [\"system.slice/inference.service\"]\n    gpus = \"1\""],
+        );
+        assert_has(&node.try_run("gpu-gate setup </dev/null").refusal(), &["--yes"]);
+        assert_eq!((node.run(SNAPSHOT), alice.opens()), (before.clone(), ALL.to_vec()));
+
+        let _undo = node.defer("gpu-gate setup --undo --yes");
+        assert_has(&node.run("echo y | script -qec 'gpu-gate setup' /dev/null"), &["Go ahead?", "The gate is set up"]);
+        assert_eq!(alice.opens(), NONE);
+        let after = node.run(SNAPSHOT);
+        assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
+        assert_eq!(node.run(SNAPSHOT), after);
+
+        node.run("gpu-gate setup --undo --yes");
+        assert_eq!((node.run(SNAPSHOT), alice.opens()), (before, ALL.to_vec()));
     }
 }
