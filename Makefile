@@ -112,7 +112,7 @@ test-unit:
 
 # Attaches the filter to a scratch cgroup of this machine, which takes root.
 test-kernel:
-	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture native::model native::stages
+	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture native::model native::paths native::stages
 
 # Where sudo would ask for a password, this runs without root and says what it skipped.
 test-gpu:
@@ -141,7 +141,10 @@ CORE_SCENARIOS := ways_in::every_way_in_is_closed ways_in::root ways_in::other l
 	daemon_down:: grants::a_grant_works grants::a_grant_can grants::a_member grants::the_daemon platforms::a_deep
 JOB_SCENARIOS := slurm_jobs:: slurm_gres::long::a_job slurm_site:: reserve::a_ race::
 
+# Compilers differ in how much of the filter's small stack they use.
 test-matrix: node-tools
+	tests/tools.sh matrix
+	for clang in /usr/bin/clang-[0-9]*; do CLANG=$$clang $(MAKE) test-kernel || exit; done
 	NODE_RELEASE=bullseye $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) --skip queues_command
 	NODE_RELEASE=bookworm $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS)
 	NODE_RELEASE=trixie $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS) htcondor

@@ -16,6 +16,8 @@ enum { WHOLE_GPU_RIGHTS = 256, CAP_RIGHTS = 1024, RIGHT_WORDS = 84 };
 enum { MAX_DEPTH = 8, PATH_BYTES = 196, NAME_BYTES = 128, MAX_CLIMB = 4096 };
 enum { REPORTS_PER_SECOND = 200 };
 
+#define GOLDEN_RATIO 0x9e3779b97f4a7c15
+
 struct settings {
 	u32 audit;
 	u32 first_regular_uid;
@@ -23,10 +25,14 @@ struct settings {
 	u32 depth;      // of the deepest cgroup rule; no more of a path needs to be read
 };
 
-// Each component ends with a NUL, so that `job_1` is no prefix of `job_12`.
+// On its way to a rule, a trie compares the key from its start at every branch. Jobs' paths differ
+// only at their ends, so a hash goes first, and the branches fall within it. The hash decides nothing:
+// the path is compared too.
 struct path_key {
 	u32 bits;
-	char path[PATH_BYTES];
+	u16 names; // how many whole names the rule has; one that ends in * is not whole
+	u16 hash;  // of those names
+	char path[PATH_BYTES]; // each name ends with a NUL, so that `job_1` is no prefix of `job_12`
 };
 
 struct cgroup_rule {
@@ -62,7 +68,8 @@ struct denial {
 	u32 uid, pid, major, minor;
 	u32 audit;
 	char program[16];
-	struct path_key cgroup;
+	u32 cgroup_bytes;
+	char cgroup[PATH_BYTES];
 };
 
 MAP(settings, MAP_ARRAY, u32, struct settings, 1, 0);
@@ -81,11 +88,13 @@ struct {
 // This program can be preempted, and another caller can then run on the same CPU. So its working
 // data lives on the stack and never in a per-CPU map.
 struct caller {
-	struct cgroup *top[MAX_DEPTH]; // its cgroup's ancestors, from just below the root
 	struct path_key key;
+	char end_of_cut_name;
+	struct cgroup *top[MAX_DEPTH]; // its cgroup's ancestors, from just below the root
+	u16 hashes[MAX_DEPTH];         // of the path down to each of those
 	// The stack has only 512 bytes, so whatever a helper needs for a moment shares this space.
 	union {
-		char overrun[NAME_BYTES]; // lets a name be copied to any offset of the key
+		char spare[48];
 		void *pointer;
 		u64 id;
 		int level;
@@ -97,6 +106,9 @@ struct caller {
 		} fresh;
 	} scratch;
 };
+
+// No name is copied beyond `end_of_cut_name`, but the verifier adds the greatest size to the greatest offset.
+_Static_assert(sizeof(struct caller) >= sizeof(struct path_key) + NAME_BYTES, "enlarge `spare`");
 
 // Computes an address afresh. The compiler would otherwise keep each in a stack slot of its own.
 #define FRESH(pointer) ({ typeof(pointer) opaque = (pointer); asm volatile("" : "+r"(opaque)); opaque; })
@@ -146,7 +158,18 @@ INLINE int find_ancestors(struct caller *caller)
 	return level;
 }
 
-// Writes as much of the caller's path as fits into its key.
+// Of the names read so far. The rest of the path is still zero.
+INLINE u16 hash_of(const struct path_key *key)
+{
+	u64 sum = 0;
+
+#pragma unroll
+	for (int i = 0; i < PATH_BYTES / 8; i++)
+		sum += ((const u64 *)key->path)[i];
+	return (sum ^ sum >> 32) * GOLDEN_RATIO >> 48;
+}
+
+// Writes as much of the caller's path as fits into its key, and returns how much that is or -1.
 INLINE int read_path(struct caller *caller, u32 depth)
 {
 	u64 length = 0;
@@ -155,7 +178,8 @@ INLINE int read_path(struct caller *caller, u32 depth)
 	for (u64 i = 0; i < MAX_DEPTH && i < depth && length < PATH_BYTES; i++) {
 		struct kernfs_node *node = POINTER(caller->top[i]->kn);
 		const char *name = POINTER(node->name);
-		long copied = read_kernel_str(FRESH(caller)->key.path + length, NAME_BYTES, name);
+		u64 room = PATH_BYTES + 1 - length;
+		long copied = read_kernel_str(FRESH(caller)->key.path + length, room < NAME_BYTES ? room : NAME_BYTES, name);
 
 		if (copied <= 0)
 			return -1;
@@ -165,9 +189,29 @@ INLINE int read_path(struct caller *caller, u32 depth)
 			break;
 		}
 		length += copied;
+		caller->hashes[i] = hash_of(&caller->key);
 	}
-	caller->key.bits = (length < PATH_BYTES ? length : PATH_BYTES) * 8;
-	return 0;
+	return length < PATH_BYTES ? length : PATH_BYTES;
+}
+
+INLINE struct cgroup_rule *rule_with(struct caller *caller, u16 names, u16 hash)
+{
+	caller->key.names = names;
+	caller->key.hash = hash;
+	return map_lookup(&cgroups, &FRESH(caller)->key);
+}
+
+// Looks from the root down, so a writer that adds longer rules first is never overtaken.
+INLINE struct cgroup_rule *longest_rule(struct caller *caller, u32 depth, u32 length)
+{
+	caller->key.bits = (2 * sizeof(u16) + length) * 8;
+
+	struct cgroup_rule *rule = rule_with(caller, 0, 0);
+
+#pragma nounroll
+	for (u64 i = 0; i < MAX_DEPTH && i < depth; i++)
+		rule = rule_with(caller, i + 1, caller->hashes[i]) ?: rule;
+	return rule;
 }
 
 INLINE int has_right(const struct cgroup_rule *rule, u64 right)
@@ -212,10 +256,16 @@ INLINE int user_may(struct caller *caller, u32 uid, struct wanted wanted)
 
 INLINE int decide(struct caller *caller, int depth, const struct settings *set, struct wanted wanted)
 {
-	if (depth < 0 || read_path(caller, (u32)depth < set->depth ? depth : set->depth))
+	if (depth < 0)
 		return DENY;
 
-	struct cgroup_rule *rule = map_lookup(&cgroups, &FRESH(caller)->key);
+	u32 deepest = set->depth, levels = (u32)depth < deepest ? depth : deepest;
+	int length = read_path(caller, levels);
+
+	if (length < 0)
+		return DENY;
+
+	struct cgroup_rule *rule = longest_rule(caller, levels, length);
 
 	if (!rule) {
 		u32 uid = current_uid_gid();
@@ -260,9 +310,8 @@ INLINE void report(const struct bpf_cgroup_dev_ctx *ctx, struct caller *caller, 
 		__sync_fetch_and_add(count, 1);
 	if (!may_report(caller))
 		return;
-	if (depth < 0 || read_path(caller, depth))
-		caller->key.bits = 0;
 
+	int length = depth < 0 ? 0 : read_path(caller, depth);
 	struct denial *denial = ring_reserve(&denials, sizeof(*denial), 0);
 
 	if (!denial)
@@ -273,7 +322,8 @@ INLINE void report(const struct bpf_cgroup_dev_ctx *ctx, struct caller *caller, 
 	denial->audit = audit;
 	READ(denial->pid, current_task()->tgid);
 	READ(denial->program, current_task()->comm);
-	READ(denial->cgroup, FRESH(caller)->key);
+	denial->cgroup_bytes = length < 0 ? 0 : length;
+	READ(denial->cgroup, FRESH(caller)->key.path);
 	ring_submit(denial, 0);
 }
 

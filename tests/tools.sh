@@ -8,6 +8,7 @@ for set in "$@"; do
         build) packages+=(clang gcc libc6-dev libpam0g-dev) ;;
         deb) packages+=(binutils debian-archive-keyring mmdebstrap) ;;
         node) packages+=(debian-archive-keyring e2fsprogs mmdebstrap openssh-client qemu-system-x86) ;;
+        matrix) packages+=(clang-19) ;;
         lint) packages+=(python3-venv shellcheck) ;;
         *) echo "unknown set of tools: $set" >&2; exit 2 ;;
     esac

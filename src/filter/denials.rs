@@ -27,7 +27,7 @@ impl Denial {
         let word = |index: usize| Some(u32::from_ne_bytes(*record.get(index * 4..)?.first_chunk()?));
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let program = record.get(20..36)?.split(|&byte| byte == 0).next()?;
-        let path = record.get(40..)?.get(..word(9)? as usize / 8)?;
+        let path = record.get(40..)?.get(..word(9)? as usize)?;
         Some(Self {
             uid: word(0)?,
             pid: word(1)?,
@@ -77,9 +77,9 @@ mod tests {
         #![proptest_config(crate::policy::fixtures::seeded())]
 
         #[test]
-        fn no_record_makes_the_parser_panic(mut record in proptest::collection::vec(0..=255u8, 0..260), bits in 0..2000u32) {
-            record.iter_mut().skip(36).zip(bits.to_ne_bytes()).for_each(|(byte, own)| *byte = own);
-            assert_eq!(Denial::parse(&record).is_some(), record.len() >= 40 + bits as usize / 8);
+        fn no_record_makes_the_parser_panic(mut record in proptest::collection::vec(0..=255u8, 0..260), length in 0..250u32) {
+            record.iter_mut().skip(36).zip(length.to_ne_bytes()).for_each(|(byte, own)| *byte = own);
+            assert_eq!(Denial::parse(&record).is_some(), record.len() >= 40 + length as usize);
         }
     }
 }

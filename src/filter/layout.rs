@@ -56,10 +56,26 @@ impl From<&CgroupRule> for Rule {
 /// A key of a trie, in a form that can be compared: its length in bits, and its bytes.
 pub type Prefix<const N: usize> = (u32, [u8; N]);
 
-pub fn path_prefix(key: &[u8]) -> Prefix<KEY_BYTES> {
-    let mut bytes = [0; KEY_BYTES];
-    bytes[..key.len()].copy_from_slice(key);
-    (key.len() as u32 * 8, bytes)
+/// The count of whole names and their hash, which go before the path.
+const HEAD_BYTES: usize = 4;
+pub const PATH_KEY_BYTES: usize = HEAD_BYTES + KEY_BYTES;
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// The `struct path_key` of a pattern's key.
+pub fn path_prefix(key: &[u8]) -> Prefix<PATH_KEY_BYTES> {
+    let whole = &key[..key.iter().rposition(|&byte| byte == 0).map_or(0, |last| last + 1)];
+    let names = whole.iter().filter(|&&byte| byte == 0).count() as u16;
+    let mut bytes = [0; PATH_KEY_BYTES];
+    let (head, path) = bytes.split_at_mut(HEAD_BYTES);
+    path[..whole.len()].copy_from_slice(whole);
+    head.copy_from_slice([names, hash_of(path)].map(u16::to_ne_bytes).as_flattened());
+    path[..key.len()].copy_from_slice(key);
+    ((HEAD_BYTES + key.len()) as u32 * 8, bytes)
+}
+
+fn hash_of(path: &[u8]) -> u16 {
+    let sum = path.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).fold(0, u64::wrapping_add);
+    ((sum ^ sum >> 32).wrapping_mul(GOLDEN_RATIO) >> 48) as u16
 }
 
 pub fn uid_key(uid: u32, right: Right) -> Prefix<8> {
@@ -69,4 +85,24 @@ pub fn uid_key(uid: u32, right: Right) -> Prefix<8> {
 
 pub fn trie_key<const N: usize>(&(bits, bytes): &Prefix<N>) -> Key<[u8; N]> {
     Key::new(bits, bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+    use crate::policy::cgroup::Pattern;
+
+    #[test]
+    fn sibling_jobs_part_within_the_head_of_their_keys() {
+        for scope in (0..8).map(|shift| format!("system.slice/{}_slurmstepd.scope", "n".repeat(shift))) {
+            let mut sharing = BTreeMap::new();
+            for id in 100_000..110_000 {
+                let (_, key) = path_prefix(&Pattern::parse(&format!("{scope}/job_{id}")).unwrap().key());
+                *sharing.entry(key[..HEAD_BYTES].to_vec()).or_insert(0) += 1;
+            }
+            assert!(sharing.len() > 8000 && sharing.values().all(|&jobs| jobs <= 8), "{scope}: {}", sharing.len());
+        }
+    }
 }

@@ -6,14 +6,14 @@ use aya::Pod;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError};
 
 use super::Filter;
-use super::layout::{Prefix, Rule, Settings, path_prefix, trie_key, uid_key};
+use super::layout::{PATH_KEY_BYTES, Prefix, Rule, Settings, path_prefix, trie_key, uid_key};
 use crate::error::{Cannot, Result};
-use crate::policy::cgroup::{KEY_BYTES, Pattern};
+use crate::policy::cgroup::Pattern;
 use crate::policy::rules::{CgroupRule, MAX_CGROUP_RULES, MAX_UID_ENTRIES, Rules};
 
 pub struct Maps {
     settings: Array<MapData, Settings>,
-    cgroups: LpmTrie<MapData, [u8; KEY_BYTES], Rule>,
+    cgroups: LpmTrie<MapData, [u8; PATH_KEY_BYTES], Rule>,
     devices: HashMap<MapData, [u32; 2], u32>,
     uids: LpmTrie<MapData, [u8; 8], u64>,
     subuids: LpmTrie<MapData, [u8; 4], u32>,
@@ -21,7 +21,7 @@ pub struct Maps {
 
 /// What the maps hold, or should.
 pub struct Contents {
-    cgroups: BTreeMap<Prefix<KEY_BYTES>, Rule>,
+    cgroups: BTreeMap<Prefix<PATH_KEY_BYTES>, Rule>,
     devices: BTreeMap<[u32; 2], u32>,
     uids: BTreeMap<Prefix<8>, u64>,
     subuids: BTreeMap<Prefix<4>, u32>,

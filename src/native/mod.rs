@@ -3,6 +3,7 @@
 
 mod bench;
 mod model;
+mod paths;
 mod real_gpu;
 mod scratch;
 mod stages;
