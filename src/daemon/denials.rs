@@ -31,7 +31,7 @@ impl Log {
     pub fn start() -> Result<Arc<Self>> {
         let ring = Filter::of_host()?.denials()?;
         let waiting = ring.as_fd().try_clone_to_owned().cannot(|| "watch for denials")?;
-        let tally = STORED.load_or_set_aside().or_warn().unwrap_or_default();
+        let tally = STORED.load_or_set_aside().or_warn().flatten().unwrap_or_default();
         let log = Arc::new(Self(Mutex::new(Inner { ring, tally, lines: (0, 0) })));
         let shared = log.clone();
         super::spawn("denials", move || {

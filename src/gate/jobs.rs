@@ -22,13 +22,8 @@ const MAX_JOBS: usize = 16_000;
 /// GPUs and would not get them.
 pub fn start(job: &Job) -> Result<()> {
     let started = save(job).and_then(|()| {
-        Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile()).map(drop).or_else(|error| {
-            if error.kind == Kind::LimitExceeded {
-                Rules::of(&super::look()).check_cgroup_count()?;
-            }
-            tracing::warn!("{error}; writing only the rule of {job}");
-            write_alone(job)
-        })
+        let reconciled = Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile());
+        reconciled.map(drop).or_else(|error| start_despite(&error, job))
     });
     match started {
         Err(error) if !job.gpus.is_empty() => {
@@ -51,7 +46,14 @@ pub fn start_with(decide: impl FnOnce(&World) -> Result<Job>) -> Result<Job> {
     };
     let job = decide(&super::look())?;
     save(&job)?;
-    turn.reconcile().inspect_err(|_| drop(store::jobs::remove(&job.key)))?;
+    let reconciled = turn.reconcile().map(drop);
+    drop(turn);
+    // After any other failure, the world that it was decided in may have had records missing.
+    let started = match reconciled {
+        Err(error) if error.kind == Kind::LimitExceeded => start_despite(&error, &job),
+        other => other,
+    };
+    started.inspect_err(|_| drop(store::jobs::remove(&job.key)))?;
     Ok(job)
 }
 
@@ -63,7 +65,12 @@ fn save(job: &Job) -> Result<()> {
     store::jobs::save(job)
 }
 
-fn write_alone(job: &Job) -> Result<()> {
+/// Writes only the job's rule, where a whole turn has failed. Of the limits, only its own can stop it.
+fn start_despite(error: &Error, job: &Job) -> Result<()> {
+    if error.kind == Kind::LimitExceeded {
+        Rules::of(&super::look()).check_cgroup_count()?;
+    }
+    tracing::warn!("{error}; writing only the rule of {job}");
     let filter = Filter::of_host()?;
     // Midway through an upgrade the kernel does not read our maps, and only a whole turn mends that.
     if filter.is_other_version_attached() {

@@ -112,7 +112,7 @@ impl Turn {
     /// Changes the grants on disk and then in the kernel. If `change` or either write fails, the
     /// old state stands.
     pub fn change_grants<T>(&self, change: impl FnOnce(&mut Grants, &World) -> Result<T>) -> Result<(T, World)> {
-        let old = store::GRANTS.load_or_set_aside()?;
+        let old = store::GRANTS.load_or_set_aside()?.unwrap_or_default();
         let mut new = old.clone();
         let outcome = change(&mut new, &look())?;
         if new == old {

@@ -34,9 +34,9 @@ pub(super) fn config_of(standing: &Standing) -> Config {
 fn commit(change: impl FnOnce(&mut Standing)) -> Result<World> {
     let turn = Turn::take()?;
     let saved = store::STANDING.load_or_set_aside().and_then(|old| {
-        let mut new = or_from_file(store::STANDING.load_if_sound()?);
+        let mut new = or_from_file(old.clone());
         change(&mut new);
-        if new == old { Ok(()) } else { store::STANDING.save(&new) }
+        if new == old.unwrap_or_default() { Ok(()) } else { store::STANDING.save(&new) }
     });
     // Even if nothing can be stored, the gate must shut.
     let world = turn.reconcile();

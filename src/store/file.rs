@@ -116,9 +116,9 @@ impl<T: Serialize + DeserializeOwned + Default> Stored<T> {
         load_if_sound(self.path())
     }
 
-    /// As `load`, but a damaged file is set aside and counts as none.
-    pub fn load_or_set_aside(&self) -> Result<T> {
-        self.load().or_else(|_| set_aside_if_damaged::<T>(self.path()).and_then(|()| self.load()))
+    /// A damaged file is set aside and counts as none.
+    pub fn load_or_set_aside(&self) -> Result<Option<T>> {
+        load(self.path()).or_else(|_| set_aside_if_damaged::<T>(self.path()).and_then(|()| load(self.path())))
     }
 
     pub fn save(&self, content: &T) -> Result<()> {

@@ -3,7 +3,7 @@
 mod long {
     use std::time::Duration;
 
-    use gpu_gate_node::Node;
+    use gpu_gate_node::{NONE, Node, opened};
 
     use crate::support::*;
 
@@ -111,6 +111,15 @@ mod long {
         node.put(path, standing.to_string());
         assert_has(&node.try_run("gpu-gate sync").refusal(), &["fewer than 131072 user entries"]);
         assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), [0]);
+
+        let in_scope = || opened(&node.run("systemd-run -q --scope --collect --unit=j --uid=alice gpu-probe"));
+        let job = node.change(
+            "gpu-gate job start --scheduler local --id 1 --user alice --cgroup system.slice/j.scope --gpus /dev/nvidia5",
+            "gpu-gate job end --scheduler local --id 1",
+        );
+        assert_eq!(in_scope(), [5]);
+        drop(job);
+        assert_eq!(in_scope(), NONE);
     }
 
     #[test]

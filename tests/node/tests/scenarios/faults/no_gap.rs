@@ -86,8 +86,9 @@ fn reload_config(node: &Node) {
 fn kills_and_reloads_change_no_verdict() {
     let node = Node::shared();
     assert_no_gap(&node, 1000, || {
-        kill_daemon(&node, 3);
+        kill_daemon(&node, 5);
         reload_config(&node);
+        node.run("systemctl daemon-reload");
     });
 }
 
