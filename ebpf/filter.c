@@ -201,7 +201,7 @@ INLINE struct cgroup_rule *rule_with(struct caller *caller, u16 names, u16 hash)
 	return map_lookup(&cgroups, &FRESH(caller)->key);
 }
 
-// Looks from the root down, so a writer that adds longer rules first is never overtaken.
+// The writer adds longer rules first. Looking from the root down, whoever sees a new rule sees those too.
 INLINE struct cgroup_rule *longest_rule(struct caller *caller, u32 depth, u32 length)
 {
 	caller->key.bits = (2 * sizeof(u16) + length) * 8;

@@ -21,6 +21,7 @@ use self::args::{Cli, Command, JobCommand};
 use crate::error::{Cannot, Error, Result};
 use crate::host::output::{complain, say, try_say};
 use crate::host::{self, journal};
+use crate::policy::rules::Rules;
 use crate::report::probe::Probe;
 use crate::scheduler::{self, generic};
 use crate::{daemon, gate, gpu, store};
@@ -68,7 +69,7 @@ fn run(command: Command) -> Result<()> {
         Command::Job(command) => job(command),
         Command::Daemon => daemon::run(),
         Command::Start => start(),
-        Command::Sync if store::ENABLED.is_set() => gate::reconcile().map(drop),
+        Command::Sync if store::ENABLED.is_set() => gate::reconcile().and_then(|world| Rules::of(&world).check_size()),
         Command::Sync => Ok(()),
         Command::Reload => daemon::client::reload().map(|warnings| warnings.iter().for_each(complain)),
         Command::Nvml => gpu::nvml::answer().map(say),

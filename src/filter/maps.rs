@@ -147,7 +147,7 @@ impl Maps {
     /// In this order each caller has its old verdict or its new one after every stage. New cgroup
     /// rules cover their callers before the entries beneath them change, and old ones until after.
     pub fn write_in_stages(&mut self, present: &Contents, rules: &Rules, mut between: impl FnMut()) -> Result<()> {
-        rules.check_size()?;
+        rules.check_cgroup_count()?;
         let wanted = Contents::from(rules);
         let (audit, caps_major) = (u32::from(rules.audit), rules.caps_major.unwrap_or(0));
         let settings = |maps: &mut Self, change: &dyn Fn(Settings) -> Settings| {

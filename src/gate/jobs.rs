@@ -7,7 +7,7 @@ use crate::error::{Error, Kind, Result};
 use crate::filter::Filter;
 use crate::host::journal::OrWarn;
 use crate::policy::records::{Job, JobKey};
-use crate::policy::rules::{CgroupRule, Rules};
+use crate::policy::rules::CgroupRule;
 use crate::policy::world::World;
 use crate::store;
 
@@ -22,8 +22,13 @@ const MAX_JOBS: usize = 16_000;
 /// GPUs and would not get them.
 pub fn start(job: &Job) -> Result<()> {
     let started = save(job).and_then(|()| {
-        let reconciled = Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile());
-        reconciled.map(drop).or_else(|error| start_despite(&error, job))
+        Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile()).map(drop).or_else(|error| {
+            if error.kind == Kind::LimitExceeded {
+                return Err(error);
+            }
+            tracing::warn!("{error}; writing only the rule of {job}");
+            write_alone(job)
+        })
     });
     match started {
         Err(error) if !job.gpus.is_empty() => {
@@ -46,14 +51,7 @@ pub fn start_with(decide: impl FnOnce(&World) -> Result<Job>) -> Result<Job> {
     };
     let job = decide(&super::look())?;
     save(&job)?;
-    let reconciled = turn.reconcile().map(drop);
-    drop(turn);
-    // After any other failure, the world that it was decided in may have had records missing.
-    let started = match reconciled {
-        Err(error) if error.kind == Kind::LimitExceeded => start_despite(&error, &job),
-        other => other,
-    };
-    started.inspect_err(|_| drop(store::jobs::remove(&job.key)))?;
+    turn.reconcile().inspect_err(|_| drop(store::jobs::remove(&job.key)))?;
     Ok(job)
 }
 
@@ -65,12 +63,7 @@ fn save(job: &Job) -> Result<()> {
     store::jobs::save(job)
 }
 
-/// Writes only the job's rule, where a whole turn has failed. Of the limits, only its own can stop it.
-fn start_despite(error: &Error, job: &Job) -> Result<()> {
-    if error.kind == Kind::LimitExceeded {
-        Rules::of(&super::look()).check_cgroup_count()?;
-    }
-    tracing::warn!("{error}; writing only the rule of {job}");
+fn write_alone(job: &Job) -> Result<()> {
     let filter = Filter::of_host()?;
     // Midway through an upgrade the kernel does not read our maps, and only a whole turn mends that.
     if filter.is_other_version_attached() {

@@ -102,11 +102,15 @@ impl Turn {
         // The maps are read before the records. A hook without the lock writes its record before
         // its rule, so no rule is seen here without its record, and none is taken for stale.
         let present = maps.read()?;
-        // A failed read must take no rule away, yet a gate that is open must shut.
+        // A failed read or write must take no rule away, yet a gate that is open must shut.
         let world = look_closely().or_else(|error| if filter.is_attached() { Err(error) } else { Ok(look()) })?;
-        maps.write(&present, &Rules::of(&world))?;
-        if store::PAUSED.is_set() { filter.detach() } else { filter.attach() }?;
-        Ok(world)
+        let written = maps.write(&present, &Rules::of(&world));
+        if store::PAUSED.is_set() {
+            filter.detach()?;
+        } else if written.is_ok() || !filter.is_attached() {
+            filter.attach()?;
+        }
+        written.map(|()| world)
     }
 
     /// Changes the grants on disk and then in the kernel. If `change` or either write fails, the

@@ -67,6 +67,8 @@ pub struct Rules {
     pub uids: BTreeMap<(u32, Right), UidEntry>,
     /// Subordinate uids, each with its owner.
     pub subuids: BTreeMap<UidBlock, u32>,
+    /// The size of the larger of those two, before what does not fit was left out.
+    user_entries_wanted: usize,
 }
 
 /// The limit itself is too many, since older kernels cannot replace an entry of a full trie.
@@ -92,16 +94,17 @@ impl Rules {
         }
         rules.add_cgroups(world);
         rules.add_users(world);
+        rules.fit_users(world, MAX_UID_ENTRIES - 1);
         rules
     }
 
-    /// Refuses what the maps could not hold, so that the record that causes it is never stored.
+    /// Refuses what the maps could not hold whole, before a config or a grant is stored.
     pub fn check_size(&self) -> Result<()> {
         self.check_cgroup_count()?;
-        check_count(self.uids.len().max(self.subuids.len()), MAX_UID_ENTRIES, "user entries")
+        check_count(self.user_entries_wanted, MAX_UID_ENTRIES, "user entries")
     }
 
-    /// The one limit that a job's own rule can meet.
+    /// No cgroup rule can be left out, since one may be all that refuses its callers.
     pub fn check_cgroup_count(&self) -> Result<()> {
         check_count(self.cgroups.len(), MAX_CGROUP_RULES, "cgroup rules")
     }
@@ -163,6 +166,22 @@ impl Rules {
             }
         }
     }
+
+    /// What fitted when it was stored can outgrow the maps, as when the driver shows more GPUs. The gate
+    /// must go on, so the highest uids go without, and those with a grant last.
+    fn fit_users(&mut self, world: &World, room: usize) {
+        self.user_entries_wanted = self.uids.len().max(self.subuids.len());
+        if self.uids.len() > room {
+            let borrowers: BTreeSet<u32> = world.live_grants().map(|grant| grant.user.uid).collect();
+            let mut entries: Vec<_> = std::mem::take(&mut self.uids).into_iter().collect();
+            entries.sort_by_key(|((uid, _), _)| !borrowers.contains(uid));
+            self.uids = entries.into_iter().take(room).collect();
+        }
+        // The widest blocks go first, so that none stands in for a narrower one of another owner.
+        while self.subuids.len() > room {
+            self.subuids.pop_first();
+        }
+    }
 }
 
 fn rights(units: &[Unit], inventory: &Inventory) -> BTreeSet<Right> {
@@ -219,7 +238,23 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::policy::fixtures::seeded;
+    use crate::policy::fixtures::{self, ALICE, BOB, seeded};
+
+    #[test]
+    fn where_user_entries_do_not_fit_a_grant_outlasts_the_rules_of_lower_uids() {
+        let mut world = fixtures::world("[[access]]\nusers = 'alice'\ngpus = 'all'");
+        fixtures::lend(&mut world, BOB, "0");
+        let whole = Rules::of(&world);
+        let count = |rules: &Rules, user| rules.uids.keys().filter(|(uid, _)| *uid == user).count();
+        let room = count(&whole, BOB) + 1;
+        const { assert!(ALICE < BOB) };
+        assert!(room > 1 && whole.uids.len() > room && whole.subuids.len() > room);
+
+        let mut fitted = whole.clone();
+        fitted.fit_users(&world, room);
+        assert_eq!([count(&fitted, ALICE), count(&fitted, BOB), fitted.subuids.len()], [1, room - 1, room]);
+        assert_eq!(fitted.user_entries_wanted, whole.user_entries_wanted);
+    }
 
     proptest! {
         #![proptest_config(seeded())]

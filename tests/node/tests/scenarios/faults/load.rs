@@ -98,9 +98,10 @@ mod long {
     }
 
     #[test]
-    fn more_user_entries_than_the_filter_holds_cost_no_job_its_gpus() {
+    fn more_user_entries_than_the_filter_holds_stop_neither_the_gate_nor_jobs_nor_grants() {
         let node = Node::shared();
         let _config = configure(&node, "[[access]]\ngroups = 'gpu-admins'\ngpus = 'all'\n");
+        let grant = node.grant("bob", "/dev/nvidia7", "1h");
         let _down = stop_daemon(&node);
         // As when a large group's rule was written before the driver showed its GPUs.
         let path = "/var/lib/gpu-gate/standing.json";
@@ -120,6 +121,35 @@ mod long {
         assert_eq!(in_scope(), [5]);
         drop(job);
         assert_eq!(in_scope(), NONE);
+
+        // As at boot, from empty maps.
+        node.run("gpu-gate pause; rm -r /sys/fs/bpf/gpu-gate");
+        assert_eq!(node.user("alice").opens().len(), 8);
+        node.run("gpu-gate resume");
+        assert_eq!(node.user("alice").opens(), NONE);
+        assert_eq!(node.user("bob").opens(), [7]);
+        let member_opens = |uid| opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe"))).len();
+        assert_eq!([70_000, 89_999].map(member_opens), [8, 0]);
+
+        node.run("systemctl start gpu-gate");
+        drop(grant);
+        assert_eq!(node.user("bob").opens(), NONE);
+    }
+
+    #[test]
+    fn rules_that_cannot_be_written_leave_the_gate_shut() {
+        let node = Node::shared();
+        let _config = configure(&node, "");
+        let _down = stop_daemon(&node);
+        // Where the record is lost, the file stands in for it unchecked.
+        let _lost = node.change("mv /var/lib/gpu-gate/standing.json /tmp", "mv /tmp/standing.json /var/lib/gpu-gate");
+        node.run(&format!(
+            "printf '[[access]]\\ngpus = 0\\ncgroups = [%s]' \"$(seq -f '\"a/%g\"' -s, 33000)\" >{CONFIG}"
+        ));
+        let _paused = node.change("gpu-gate pause", "rm -f /run/gpu-gate/paused");
+        assert_eq!(node.user("alice").opens().len(), 8);
+        assert_has(&node.try_run("gpu-gate resume").refusal(), &["fewer than 32768 cgroup rules"]);
+        assert_eq!(node.user("alice").opens(), NONE);
     }
 
     #[test]
