@@ -69,7 +69,9 @@ fn run(command: Command) -> Result<()> {
         Command::Job(command) => job(command),
         Command::Daemon => daemon::run(),
         Command::Start => start(),
-        Command::Sync if store::ENABLED.is_set() => gate::reconcile().and_then(|world| Rules::of(&world).check_size()),
+        Command::Sync if store::ENABLED.is_set() => {
+            gate::reconcile().map(|world| Rules::of(&world).check_size().unwrap_or_else(complain))
+        }
         Command::Sync => Ok(()),
         Command::Reload => daemon::client::reload().map(|warnings| warnings.iter().for_each(complain)),
         Command::Nvml => gpu::nvml::answer().map(say),

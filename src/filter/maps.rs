@@ -173,6 +173,15 @@ impl Maps {
         Ok(())
     }
 
+    /// Writes only what decides where no rule applies: the mode, who is a system user, and what is gated.
+    pub fn write_defaults(&mut self, present: &Contents, rules: &Rules) -> Result<()> {
+        let (audit, caps_major) = (u32::from(rules.audit), rules.caps_major.unwrap_or(0));
+        let settings = |old| Settings { audit, caps_major, first_regular_uid: rules.first_regular_uid, ..old };
+        self.change_settings([].iter(), settings)
+            .and_then(|()| self.devices.put_changed(&present.devices, &Contents::from(rules).devices, usize::MAX))
+            .cannot(|| "write the filter's settings")
+    }
+
     /// Also makes the filter read deep enough for `rules`. The depth never shrinks, because a hook
     /// without the lock may have added a rule that the holder has not seen.
     fn change_settings<'a>(

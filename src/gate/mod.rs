@@ -31,7 +31,7 @@ pub fn look() -> World {
     with_holders(surroundings(), grants, store::jobs::load_all())
 }
 
-/// As [`look`], but fails where a read does, as for want of memory or descriptors.
+/// As [`look`], but fails where the read of a record does, as for want of memory or descriptors.
 fn look_closely() -> Result<World> {
     let world = around(standing::or_from_file(store::STANDING.load_if_sound()?));
     Ok(with_holders(world, store::GRANTS.load_if_sound()?.unwrap_or_default(), store::jobs::read_all()?))
@@ -70,7 +70,7 @@ pub fn is_lifted() -> bool {
 }
 
 fn has_lost_its_process(job: &Job) -> bool {
-    job.ends_with.is_some_and(|id| !process::is_running(id))
+    job.ends_with.is_some_and(process::has_ended)
 }
 
 /// The lock, and the right to write the maps that comes with it.
@@ -104,10 +104,14 @@ impl Turn {
         let present = maps.read()?;
         // A failed read or write must take no rule away, yet a gate that is open must shut.
         let world = look_closely().or_else(|error| if filter.is_attached() { Err(error) } else { Ok(look()) })?;
-        let written = maps.write(&present, &Rules::of(&world));
+        let rules = Rules::of(&world);
+        let written = maps.write(&present, &rules);
         if store::PAUSED.is_set() {
             filter.detach()?;
-        } else if written.is_ok() || !filter.is_attached() {
+        } else if written.is_ok() {
+            filter.attach()?;
+        } else if !filter.is_attached() {
+            maps.write_defaults(&present, &rules).or_warn();
             filter.attach()?;
         }
         written.map(|()| world)

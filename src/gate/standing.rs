@@ -84,7 +84,9 @@ pub fn refresh() -> Result<World> {
     let mut world = super::look();
     let before = world.standing.clone();
     answer_questions(&mut world, Absent::MayBeAnOutage).or_warn();
-    if Rules::of(&world).check_size().or_warn().is_none() {
+    let rules = Rules::of(&world);
+    // Too many user entries must not keep the answers from changing, or nobody could leave a group.
+    if rules.check_size().or_warn().is_none() && rules.check_cgroup_count().is_err() {
         return super::reconcile();
     }
     // A reload or a login that came between has the newer answers.
@@ -124,7 +126,6 @@ pub fn refresh_user(name: &str) -> Result<()> {
     let mut learnt = standing.clone();
     learn(&mut learnt);
     if learnt != standing {
-        Rules::of(&World { standing: learnt, ..super::look() }).check_size()?;
         commit(learn)?;
     }
     Ok(())

@@ -11,8 +11,9 @@ pub mod systemd;
 pub mod terminals;
 pub mod users;
 
-use std::fs;
+use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
 use rustix::time::{ClockId, clock_gettime};
 
@@ -26,6 +27,11 @@ pub fn since_boot() -> Duration {
 pub fn now() -> Now {
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     Now { since_boot: since_boot(), boot_id: boot_id.trim().to_owned(), utc: jiff::Timestamp::now() }
+}
+
+/// For text that people or programs have had a hand in, where one stray byte must not lose the rest.
+pub fn read_lossy(path: impl AsRef<Path>) -> io::Result<String> {
+    fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
 
 pub fn name() -> String {

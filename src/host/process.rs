@@ -8,8 +8,10 @@ use std::{fs, io};
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
+use super::read_lossy;
 use crate::error::{Error, Result};
 use crate::policy::inventory::Device;
 use crate::policy::records::ProcessId;
@@ -28,7 +30,7 @@ pub struct Process {
 }
 
 fn read(pid: u32, file: &str) -> Option<String> {
-    fs::read(format!("/proc/{pid}/{file}")).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+    read_lossy(format!("/proc/{pid}/{file}")).ok()
 }
 
 fn numbered(directory: &str) -> Vec<u32> {
@@ -48,8 +50,23 @@ fn parse_stat(stat: &str) -> Option<(&str, u32, u64)> {
     Some((name, fields.nth(1)?.parse().ok()?, fields.nth(17)?.parse().ok()?))
 }
 
+/// `None` where the kernel would not say, as for want of memory or descriptors.
+fn runs(id: ProcessId, stat: io::Result<String>) -> Option<bool> {
+    match stat {
+        Ok(stat) => Some(parse_stat(&stat).is_some_and(|(_, _, started)| started == id.started)),
+        Err(error) => {
+            matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM))
+                .then_some(false)
+        }
+    }
+}
+
 pub fn is_running(id: ProcessId) -> bool {
-    read(id.pid, "stat").is_some_and(|stat| parse_stat(&stat).is_some_and(|(_, _, started)| started == id.started))
+    runs(id, read_lossy(format!("/proc/{}/stat", id.pid))) == Some(true)
+}
+
+pub fn has_ended(id: ProcessId) -> bool {
+    runs(id, read_lossy(format!("/proc/{}/stat", id.pid))) == Some(false)
 }
 
 /// The processes of this name. A name proves nothing: check the uid and the executable.
@@ -147,7 +164,7 @@ impl Handle {
         loop {
             let left = deadline.saturating_sub(super::since_boot()).try_into().ok();
             match poll(&mut [PollFd::new(&self.0, PollFlags::IN)], left.as_ref()) {
-                Err(rustix::io::Errno::INTR) => {}
+                Err(Errno::INTR) => {}
                 ready => return ready == Ok(1),
             }
         }
@@ -169,6 +186,14 @@ mod tests {
     fn a_name_cannot_forge_the_fields_after_it() {
         let stat = "7 (a) S 1 (\n) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 555 0";
         assert_eq!(parse_stat(stat), Some(("a) S 1 (\n", 42, 555)));
+    }
+
+    #[test]
+    fn a_read_that_fails_for_want_of_descriptors_does_not_show_that_a_process_ended() {
+        let id = Process::read(std::process::id()).unwrap().id;
+        assert!(is_running(id) && has_ended(ProcessId { started: id.started + 1, ..id }));
+        assert!(has_ended(ProcessId { pid: u32::MAX, ..id }));
+        assert_eq!(runs(id, Err(Errno::MFILE.into())), None);
     }
 
     #[test]

@@ -131,6 +131,12 @@ fn advise(caller: &Caller, user: &Account, rules: &Rules, world: &World) -> Vec<
         }
         None => {
             let mut advice = ways_to_a_gpu(world);
+            if rules.check_size().is_err() {
+                advice.push(
+                    "the filter is full, so a rule for you may be left out; ask an admin to run `gpu-gate check`"
+                        .to_owned(),
+                );
+            }
             if !world.standing.trees.is_empty() {
                 advice.push(format!("or ask an admin for a loan: gpu-gate grant {user} --count 1 --for 2h"));
             }

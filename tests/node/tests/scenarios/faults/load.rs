@@ -5,6 +5,7 @@ mod long {
 
     use gpu_gate_node::{NONE, Node, opened};
 
+    use crate::hardware::{load_module, reachable};
     use crate::support::*;
 
     const PATIENCE: Duration = Duration::from_secs(1800);
@@ -112,7 +113,9 @@ mod long {
         let members = (70_000..90_000).map(|uid| serde_json::json!({ "uid": uid, "name": "member" }));
         standing["groups"]["gpu-admins"] = members.collect();
         node.put(path, standing.to_string());
-        assert_has(&node.try_run("gpu-gate sync").refusal(), &["fewer than 131072 user entries"]);
+        // An upgrade runs this, and takes a failure to mean that the new filter did not load.
+        assert_has(&node.run("gpu-gate sync 2>&1"), &["fewer than 131072 user entries"]);
+        assert_has(&node.user("alice").run("gpu-gate why"), &["the filter is full"]);
         assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), [0]);
 
         let in_scope = || opened(&node.run("systemd-run -q --scope --collect --unit=j --uid=alice gpu-probe"));
@@ -139,8 +142,25 @@ mod long {
     }
 
     #[test]
+    fn a_user_who_leaves_a_group_loses_its_gpus_though_the_filter_is_full() {
+        let node = Node::shared();
+        let _group = node.change("groupadd lab; gpasswd -a bob lab", "groupdel lab");
+        let _config = configure(&node, "[[access]]\ngroups = 'lab'\ngpus = 'all'\n");
+        assert_eq!(node.user("bob").opens().len(), 8);
+        let _ranges = node.preserve("/etc/subuid");
+        // A range that is not aligned takes about thirty blocks.
+        node.run("seq -f 'alice:%.0f:65534' 1048577 65536 330000000 >>/etc/subuid");
+        node.run("gpasswd -a alice lab");
+        assert_eq!(node.user("alice").opens().len(), 8);
+        assert_has(&node.run("gpu-gate sync 2>&1"), &["fewer than 131072 user entries"]);
+        node.run("gpasswd -d bob lab");
+        assert_eq!(node.user("bob").opens(), NONE);
+    }
+
+    #[test]
     fn rules_that_cannot_be_written_leave_the_gate_shut() {
         let node = Node::shared();
+        let _drm = load_module(&node, "nvidia-drm");
         let _config = configure(&node, "");
         let _down = stop_daemon(&node);
         // Where the record is lost, the file stands in for it unchecked.
@@ -148,10 +168,13 @@ mod long {
         node.run(&format!(
             "printf '[[access]]\\ngpus = 0\\ncgroups = [%s]' \"$(seq -f '\"a/%g\"' -s, 33000)\" >{CONFIG}"
         ));
-        let _paused = node.change("gpu-gate pause", "rm -f /run/gpu-gate/paused");
+        // As at boot, from empty maps.
+        let _paused = node.change("gpu-gate pause; rm -r /sys/fs/bpf/gpu-gate", "rm -f /run/gpu-gate/paused");
         assert_eq!(node.user("alice").opens().len(), 8);
         assert_has(&node.try_run("gpu-gate resume").refusal(), &["fewer than 32768 cgroup rules"]);
         assert_eq!(node.user("alice").opens(), NONE);
+        assert_eq!(reachable(&mut node.user("alice").shell(), "/dev/dri/card*"), ["card0"]);
+        assert_eq!(opened(&node.run("gpu-probe")).len(), 8, "root");
     }
 
     #[test]
