@@ -23,9 +23,21 @@ const BACK_OFF: Duration = Duration::from_secs(30);
 /// The last answer, for hooks, which must not wait for NVML.
 const SLICES: Stored<Slices> = Stored::at("/run/gpu-gate/slices.json");
 
-#[derive(Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Slices {
     slices: Vec<(String, Instance, String)>,
+}
+
+impl Slices {
+    /// A GPU that did not answer, or that the caller's cgroup hides, keeps the names that it had.
+    fn with(mut self, readings: &[Reading]) -> Self {
+        self.slices.retain(|(gpu, ..)| readings.iter().all(|reading| reading.gpu != *gpu));
+        let named =
+            |reading: &Reading| reading.slice.clone().map(|(instance, uuid)| (reading.gpu.clone(), instance, uuid));
+        self.slices.extend(readings.iter().filter_map(named));
+        self.slices.sort();
+        self
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,16 +78,16 @@ pub fn ask(fresh: Duration) -> Result<Vec<Reading>> {
     let answer = match printed {
         Ok(child) => serde_json::from_str::<std::result::Result<Vec<Reading>, String>>(&child.stdout)
             .unwrap_or(Err("it crashed".into())),
-        Err(_) => Err(format!("no answer in {} s", LIMIT.as_secs())),
+        Err(_) if host::since_boot() - started >= LIMIT => Err(format!("no answer in {} s", LIMIT.as_secs())),
+        Err(error) => Err(error.message),
     };
     let answer = answer.map_err(|cause| crate::error::Error::failed(format!("NVML is not available: {cause}")));
     if let Ok(readings) = &answer
         && host::is_root()
     {
-        let named =
-            |reading: &Reading| reading.slice.clone().map(|(instance, uuid)| (reading.gpu.clone(), instance, uuid));
-        let slices = Slices { slices: readings.iter().filter_map(named).collect() };
-        if SLICES.load().ok().as_ref() != Some(&slices) {
+        let known = SLICES.load().ok();
+        let slices = known.clone().unwrap_or_default().with(readings);
+        if known.as_ref() != Some(&slices) {
             SLICES.save(&slices)?;
         }
     }

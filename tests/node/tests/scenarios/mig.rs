@@ -95,6 +95,16 @@ mod long {
     }
 
     #[test]
+    fn a_lent_slice_keeps_its_name_when_root_asks_nvml_from_where_its_gpu_is_hidden() {
+        let node = Node::shared();
+        let _slices = partition(&node);
+        let _grant = node.grant("alice", &uuid(&node, "1:1:0"), "1h");
+        let _daemon = crate::support::stop_daemon(&node);
+        node.run("systemd-run -q --scope -p DevicePolicy=closed -p DeviceAllow=/dev/nvidiactl gpu-gate metrics; gpu-gate sync");
+        assert_eq!(capabilities(&mut node.user("alice").shell()), FIRST);
+    }
+
+    #[test]
     fn a_jobs_hook_finds_new_slices_without_the_daemon() {
         let node = Node::shared();
         let _daemon = crate::support::stop_daemon(&node);
