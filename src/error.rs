@@ -41,6 +41,12 @@ impl Error {
         Self { fix: Some(fix.into()), ..self }
     }
 
+    /// Adds a line to the fix.
+    pub fn also(self, line: impl Into<String>) -> Self {
+        let lines: Vec<String> = self.fix.iter().cloned().chain([line.into()]).collect();
+        self.fix(lines.join("\n"))
+    }
+
     /// Puts the operation or the place in front of the message.
     pub fn within(self, operation: impl Display) -> Self {
         Self { message: format!("{operation}: {}", self.message), ..self }

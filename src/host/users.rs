@@ -6,6 +6,7 @@ use std::fs;
 use nix::errno::Errno;
 use nix::unistd::{Group, Uid, User, getgrouplist};
 
+use super::read_lossy;
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::policy::records::Account;
 use crate::policy::world::Subuids;
@@ -39,7 +40,7 @@ pub fn require(name: &str) -> Result<Account> {
     let by_number = || name.parse().ok().and_then(|uid| User::from_uid(Uid::from_raw(uid)).ok()?).map(account);
     find(name)?.or_else(by_number).ok_or_else(|| {
         // Directories are too large to list, so only local names are suggested.
-        let local = fs::read_to_string("/etc/passwd").unwrap_or_default();
+        let local = read_lossy("/etc/passwd").unwrap_or_default();
         let fix = match nearest(name, local.lines().filter_map(|line| line.split(':').next())) {
             Some(meant) => format!("did you mean {meant}?"),
             None => "use a name that `getent passwd NAME` finds".to_owned(),
@@ -71,7 +72,7 @@ pub fn with_groups(name: &str) -> Result<Option<(Account, Vec<u32>)>> {
 }
 
 pub fn uid_min() -> Option<u32> {
-    let text = ["/etc/login.defs", "/usr/etc/login.defs"].into_iter().find_map(|path| fs::read_to_string(path).ok())?;
+    let text = ["/etc/login.defs", "/usr/etc/login.defs"].into_iter().find_map(|path| read_lossy(path).ok())?;
     text.lines().rev().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[..] {
         ["UID_MIN", value, ..] => value.parse().ok(),
         _ => None,
@@ -84,7 +85,7 @@ pub fn subuids() -> Vec<Subuids> {
         let (first, count): (u32, u32) = (first.parse().ok()?, count.parse().ok()?);
         Some(Subuids { owner: owner.to_owned(), range: first..=first.checked_add(count.checked_sub(1)?)? })
     };
-    fs::read_to_string("/etc/subuid").unwrap_or_default().lines().filter_map(parse).collect()
+    read_lossy("/etc/subuid").unwrap_or_default().lines().filter_map(parse).collect()
 }
 
 /// Who is at the keyboard: the user who logged in, even under sudo or su.

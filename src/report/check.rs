@@ -12,7 +12,7 @@ use crate::gate::config_file::{self, CONFIG, Loaded};
 use crate::host::{command::Program, systemd, users};
 use crate::policy::world::World;
 use crate::scheduler::{self, Scheduler};
-use crate::setup::{assets::BINARY, pam};
+use crate::setup::{UNITS, Undo, assets::BINARY, ledger::Ledger, pam};
 use crate::text::list;
 use crate::{daemon, gate, store};
 
@@ -87,11 +87,7 @@ pub fn host(with_job: bool) -> Vec<Finding> {
 }
 
 fn config(world: &World) -> Result<String> {
-    let loaded = Loaded::from_host().map_err(|error| {
-        let fix = error.fix.iter().cloned().chain(["then run `systemctl reload gpu-gate`".to_owned()]);
-        let fix = fix.collect::<Vec<_>>().join("\n");
-        error.fix(fix)
-    })?;
+    let loaded = Loaded::from_host().map_err(|error| error.also("then run `systemctl reload gpu-gate`"))?;
     if let Some(unknown) = config_file::unknown_names(&loaded.preview()?).into_iter().next() {
         return Err(unknown);
     }
@@ -148,9 +144,7 @@ fn refusal(state: State) -> Finding {
 }
 
 fn daemon_and_units() -> Result<String> {
-    if let Some(unit) =
-        ["gpu-gate-early.service", "gpu-gate.service"].into_iter().find(|unit| !systemd::is_enabled(unit))
-    {
+    if let Some(unit) = UNITS.into_iter().find(|unit| !systemd::is_enabled(unit)) {
         return Err(
             Error::failed(format!("{unit} will not start at boot")).fix(format!("run `systemctl enable {unit}`"))
         );
@@ -188,13 +182,20 @@ fn wiring(scheduler: &dyn Scheduler, world: &World) -> Result<String> {
     if let Some(hook) = scheduler.hooks().iter().find(|hook| !Path::new(&hook.path()).exists()) {
         return Err(Error::failed(format!("{} is missing", hook.path())).fix(SET_UP_AGAIN));
     }
-    for change in scheduler.wiring(&world.config, &world.inventory)? {
+    let wanted = scheduler.wiring(&world.config, &world.inventory)?;
+    for change in &wanted {
         if let Some(shown) = change.pending()? {
             let why = || format!(": {}", shown.lines().next().unwrap_or_default());
             let place = change.path().map_or_else(why, |path| format!(" in {}", path.display()));
             return Err(
                 Error::failed(format!("{} is not wired to the gate{place}", scheduler.title())).fix(SET_UP_AGAIN)
             );
+        }
+    }
+    for entry in Ledger::load()?.entries.iter().filter(|entry| entry.is_obsolete(scheduler.name(), &wanted)) {
+        if let Some(path) = entry.undo.iter().find_map(Undo::path) {
+            let stale = format!("{} is left from an earlier configuration of {}", path.display(), scheduler.title());
+            return Err(Error::failed(stale).fix(SET_UP_AGAIN));
         }
     }
     let stopped = || Error::failed(format!("{} is wired, but is not running", scheduler.title())).fix("start it");

@@ -79,10 +79,10 @@ impl Text {
     fn rewrite(path: &Path, change: impl FnOnce(&str) -> String) -> Result<()> {
         let old = Self::read(path)?.unwrap_or(Self { text: String::new(), is_utf8: true });
         let new = change(&old.text);
-        let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        let (is_link, path) = (path.is_symlink(), fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()));
         if new == old.text {
             Ok(())
-        } else if new.is_empty() {
+        } else if new.is_empty() && !is_link {
             remove_with_our_directories(&path)
         } else {
             let bytes = if old.is_utf8 { new.into_bytes() } else { new.chars().map(|c| c as u8).collect() };
@@ -211,15 +211,17 @@ mod tests {
     fn an_edit_keeps_a_files_bytes_mode_and_link() {
         let directory = tempfile::tempdir().unwrap();
         let (file, link) = (directory.path().join("file"), directory.path().join("link"));
-        store::replace(&file, b"# caf\xe9\r\n", 0o640).unwrap();
         symlink(&file, &link).unwrap();
         let change =
             Change::Edit { path: link.clone(), block: Block { lines: vec!["A=1".into()], ..Block::default() } };
-        assert!(change.pending().unwrap().unwrap().contains("\n+A=1\n"));
-        change.make().unwrap();
-        assert!(change.pending().unwrap().is_none());
-        change.undo()[0].run().unwrap();
-        assert_eq!(fs::read(&file).unwrap(), b"# caf\xe9\r\n");
-        assert!(link.is_symlink() && fs::metadata(&file).unwrap().permissions().mode() & 0o777 == 0o640);
+        for bytes in [&b"# caf\xe9\r\n"[..], b""] {
+            store::replace(&file, bytes, 0o640).unwrap();
+            assert!(change.pending().unwrap().unwrap().contains("\n+A=1\n"));
+            change.make().unwrap();
+            assert!(change.pending().unwrap().is_none());
+            change.undo()[0].run().unwrap();
+            assert_eq!(fs::read(&file).unwrap(), bytes);
+            assert!(link.is_symlink() && fs::metadata(&file).unwrap().permissions().mode() & 0o777 == 0o640);
+        }
     }
 }

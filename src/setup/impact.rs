@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::gate::holders;
 use crate::host::process::{self, Process};
 use crate::host::users;
-use crate::policy::cgroup::{unit_of, unit_path};
+use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::policy::inventory::MODESET;
 use crate::policy::rules::Rules;
 use crate::policy::world::World;
@@ -17,7 +17,7 @@ pub fn describe(world: &World) -> Vec<String> {
     let mut groups: BTreeMap<(u32, String), Vec<holders::Holder>> = BTreeMap::new();
     for holder in holders::reclaimable(world) {
         let process = &holder.process;
-        let service = if is_service(process) { unit_path(&process.cgroup) } else { String::new() };
+        let service = if is_service(&process.cgroup) { unit_path(&process.cgroup) } else { String::new() };
         groups.entry((process.uid, service)).or_default().push(holder);
     }
     let mut paragraphs = Vec::new();
@@ -47,14 +47,13 @@ pub fn describe(world: &World) -> Vec<String> {
     paragraphs
 }
 
-fn is_service(process: &Process) -> bool {
-    crate::policy::cgroup::is_service(&process.cgroup)
-}
-
 /// Many services open a GPU only when they have work, so these are named too.
 fn idle_services(world: &World) -> std::collections::BTreeSet<String> {
     let rules = Rules::of(world);
-    let processes = process::pids().into_iter().filter_map(|pid| Process::read(pid).ok()).filter(is_service);
+    let processes = process::pids()
+        .into_iter()
+        .filter_map(|pid| Process::read(pid).ok())
+        .filter(|process| is_service(&process.cgroup));
     let refused = processes.filter(|process| {
         rules.cgroup_rule(&process.cgroup).is_none()
             && !rules.decide(&process.caller(), MODESET, world.now.since_boot).allowed

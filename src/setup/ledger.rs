@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::change::Undo;
+use super::change::{Change, Undo};
 use crate::error::{Error, Result};
-use crate::scheduler;
+use crate::scheduler::{self, Scheduler};
 use crate::store::Stored;
 
 pub const LEDGER: Stored<Ledger> = Stored::at("/var/lib/gpu-gate/setup.json");
@@ -14,6 +14,13 @@ pub struct Entry {
     /// A scheduler's name, or another part of the setup.
     pub part: String,
     pub undo: Vec<Undo>,
+}
+
+impl Entry {
+    /// Whether it is of this part, and of none of the changes that the part wants now.
+    pub fn is_obsolete(&self, part: &str, wanted: &[Change]) -> bool {
+        self.part == part && wanted.iter().all(|change| change.undo() != self.undo)
+    }
 }
 
 /// In the order in which the changes were made.
@@ -34,6 +41,14 @@ impl Ledger {
     }
 }
 
+pub fn schedulers_of(entries: &[Entry]) -> impl Iterator<Item = &'static dyn Scheduler> {
+    scheduler::in_use().filter(|scheduler| entries.iter().any(|entry| entry.part == scheduler.name()))
+}
+
+pub fn reload_shown(scheduler: &dyn Scheduler) -> String {
+    format!("have {} reread its configuration, by a restart if need be; running jobs go on\n", scheduler.title())
+}
+
 /// Undoes entries, last first. A scheduler rereads its configuration before any file that it may
 /// still run is removed. Returns the failures of other programs, which stop nothing.
 pub fn undo(entries: &[Entry]) -> Result<Vec<Error>> {
@@ -45,10 +60,7 @@ pub fn undo(entries: &[Entry]) -> Result<Vec<Error>> {
             (outcome, _) => outcome?,
         }
     }
-    for scheduler in scheduler::in_use().filter(|scheduler| entries.iter().any(|entry| entry.part == scheduler.name()))
-    {
-        scheduler.reload()?;
-    }
+    schedulers_of(entries).try_for_each(Scheduler::reload)?;
     steps().filter(|step| matches!(step, Undo::Remove(_))).try_for_each(Undo::run)?;
     Ok(warnings)
 }

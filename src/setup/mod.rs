@@ -16,5 +16,5 @@ mod removal;
 
 pub use self::block::{Block, without_ours};
 pub use self::change::{Action, Change, Undo};
-pub use self::plan::Plan;
+pub use self::plan::{Plan, UNITS};
 pub use self::removal::Removal;

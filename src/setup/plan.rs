@@ -1,7 +1,9 @@
 //! What `setup` will do on this host, and doing it.
 
+use std::collections::BTreeSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use super::change::{Action, Change, Text, Undo};
 use super::ledger::{self, Entry, LEDGER, Ledger};
@@ -13,11 +15,12 @@ use crate::gate::config_file::{self, CONFIG, Loaded};
 use crate::host::systemd::{self, systemctl};
 use crate::policy::config::Mode;
 use crate::policy::world::World;
-use crate::scheduler;
+use crate::scheduler::{self, Scheduler};
 use crate::{gate, store};
 
-pub(super) const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
+pub const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
 pub(super) const FILES: &str = "files";
+const AUDIT: &str = "config";
 
 pub struct Plan {
     /// The changes that are not in place, each with its part and how it is shown.
@@ -75,7 +78,7 @@ impl Plan {
         // Files that a package put there are the package's to change and to remove.
         let mut files = assets::under(Path::new("/"))?;
         files.retain(|change| is_ours(change) || change.path().is_some_and(|path| path.symlink_metadata().is_err()));
-        let mut parts = vec![(FILES, files), ("config", config_change.into_iter().collect())];
+        let mut parts = vec![(FILES, files), (AUDIT, config_change.into_iter().collect())];
         for scheduler in scheduler::in_use() {
             parts.push((scheduler.name(), scheduler.wiring(&world.config, &world.inventory)?));
         }
@@ -84,12 +87,12 @@ impl Plan {
         }
         parts.push(("units", vec![unit_change()]));
 
-        let is_obsolete = |entry: &&Entry| {
-            parts
-                .iter()
-                .any(|(part, wanted)| *part == entry.part && wanted.iter().all(|change| change.undo() != entry.undo))
-        };
-        let obsolete = ledger.entries.iter().filter(is_obsolete).cloned().collect();
+        // A config that was copied from another host can have the audit block, with no entry for it here.
+        let audit_block = Entry { part: AUDIT.to_owned(), undo: vec![Undo::Unedit(CONFIG.into())] };
+        let is_copied = !ledger.entries.contains(&audit_block) && !audit_block.undo[0].shown()?.is_empty();
+        let made = ledger.entries.iter().cloned().chain(is_copied.then_some(audit_block));
+        let obsolete =
+            made.filter(|entry| parts.iter().any(|(part, wanted)| entry.is_obsolete(part, wanted))).collect();
         let mut pending = Vec::new();
         for (part, change) in
             parts.into_iter().flat_map(|(part, wanted)| wanted.into_iter().map(move |change| (part, change)))
@@ -114,7 +117,7 @@ impl Plan {
 
     /// The schedulers that must reread their configuration. Before the first attach that is all of
     /// them, since lines that the admin added may not be in force yet.
-    fn to_reload(&self) -> Vec<&'static dyn scheduler::Scheduler> {
+    fn to_reload(&self) -> Vec<&'static dyn Scheduler> {
         let is_changed = |name| self.pending.iter().any(|(part, ..)| *part == name);
         scheduler::in_use().filter(|scheduler| !store::ENABLED.is_set() || is_changed(scheduler.name())).collect()
     }
@@ -124,12 +127,8 @@ impl Plan {
         for step in self.obsolete.iter().flat_map(|entry| &entry.undo) {
             shown.push(step.shown()?);
         }
-        shown.extend(self.to_reload().iter().map(|scheduler| {
-            format!(
-                "have {} reread its configuration, by a restart if need be; running jobs go on\n",
-                scheduler.title()
-            )
-        }));
+        let rereading = self.to_reload().into_iter().chain(ledger::schedulers_of(&self.obsolete));
+        shown.extend(rereading.map(ledger::reload_shown).collect::<BTreeSet<_>>());
         let how = if self.mode() == Mode::Audit {
             "in audit mode, refusing nothing"
         } else {
@@ -174,7 +173,7 @@ impl Plan {
         let was_enabled = store::ENABLED.is_set();
         let touched = self.pending.iter().filter_map(|(_, change, _)| change.path());
         let touched = touched.chain(self.obsolete.iter().flat_map(|entry| &entry.undo).filter_map(Undo::path));
-        let backups: Vec<_> = touched.filter_map(Backup::of).collect();
+        let backups: Vec<_> = touched.flat_map(backups_of).collect();
         let mut ledger = self.ledger.clone();
         let outcome = self.make_changes(&mut ledger);
         let Err(error) = outcome else {
@@ -185,8 +184,14 @@ impl Plan {
             if !was_enabled {
                 switch_off()?;
             }
-            backups.iter().try_for_each(Backup::restore)?;
+            for backup in &backups {
+                backup.pending()?.map_or(Ok(()), |_| backup.make())?;
+            }
             ledger.entries.retain(|entry| !self.ledger.entries.contains(entry));
+            // An entry with no steps has its scheduler reread the files that were put back.
+            let parts = self.pending.iter().map(|(part, ..)| *part).chain(self.obsolete.iter().map(|old| &*old.part));
+            let changed = parts.filter(|_| was_enabled).map(|part| Entry { part: part.to_owned(), undo: Vec::new() });
+            ledger.entries.extend(changed);
             ledger::undo(&ledger.entries)?;
             // An interrupted setup leaves entries, and no gate.
             if !was_enabled && self.ledger.entries.is_empty() {
@@ -199,8 +204,7 @@ impl Plan {
             Ok(()) => "everything that setup had changed is as it was".to_owned(),
             Err(second) => format!("rolling back failed too ({}); run `gpu-gate setup --undo`", second.message),
         };
-        let fix = error.fix.iter().cloned().chain([state]).collect::<Vec<_>>().join("\n");
-        Err(error.fix(fix))
+        Err(error.also(state))
     }
 
     fn make_changes(&self, ledger: &mut Ledger) -> Result<()> {
@@ -239,18 +243,13 @@ impl Plan {
     }
 }
 
-struct Backup(PathBuf, Vec<u8>, u32);
-
-impl Backup {
-    fn of(path: &Path) -> Option<Self> {
-        use std::os::unix::fs::PermissionsExt;
+/// The changes that make a path what it is now: a link, and the file that it leads to.
+fn backups_of(path: &Path) -> impl Iterator<Item = Change> {
+    let file = || {
         let path = fs::canonicalize(path).ok()?;
         let (content, mode) = (fs::read(&path).ok()?, fs::metadata(&path).ok()?.permissions().mode());
-        Some(Self(path, content, mode))
-    }
-
-    fn restore(&self) -> Result<()> {
-        let Self(path, content, mode) = self;
-        if fs::read(path).is_ok_and(|now| now == *content) { Ok(()) } else { store::replace(path, content, *mode) }
-    }
+        Some(Change::File { path, content, mode })
+    };
+    let link = fs::read_link(path).ok().map(|target| Change::Link { path: path.to_owned(), target });
+    link.into_iter().chain(file())
 }

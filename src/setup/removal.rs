@@ -46,7 +46,9 @@ impl Removal {
 
     pub fn shown(&self) -> Result<String> {
         let steps = self.0.entries.iter().rev().flat_map(|entry| &entry.undo).map(Undo::shown);
-        Ok(format!("stop {}, and detach the filter\n{}", UNITS[1], steps.collect::<Result<String>>()?))
+        let reloads = ledger::schedulers_of(&self.0.entries).map(ledger::reload_shown).map(Ok);
+        let rest = steps.chain(reloads).collect::<Result<String>>()?;
+        Ok(format!("stop {}, detach the filter, and cancel any placeholder jobs\n{rest}", UNITS[1]))
     }
 
     /// Returns what went wrong without stopping it.

@@ -21,7 +21,7 @@ pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
     let is_left = config.left_to_scheduler.contains(NAME);
     check_cgroups(site, is_left)?;
     let directories = site.required("LOCAL_CONFIG_DIR")?;
-    let path = Path::new(directories.rsplit([',', ' ']).next().unwrap_or_default()).join(FILE);
+    let path = Path::new(directories.rsplit([',', ' ']).find(|name| !name.is_empty()).unwrap_or_default()).join(FILE);
 
     let mut lines = vec![
         format!("# This runs the plain {WRAPPER} next. After changing that, run `gpu-gate setup` again."),
@@ -45,7 +45,12 @@ pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
     let link =
         plain.filter(|own| !is_ours(own)).map(|own| Change::Link { path: SITE_WRAPPER.into(), target: own.into() });
     // As a block, the file goes before the starters reread their configuration on undo.
-    Ok(link.into_iter().chain([Change::Edit { path, block: Block { lines, ..Block::default() } }]).collect())
+    let edit = Change::Edit { path: path.clone(), block: Block { lines, ..Block::default() } };
+    if !in_effect.as_ref().is_some_and(is_ours) && edit.pending()?.is_none() {
+        return Err(Error::failed(format!("HTCondor does not read {}", path.display()))
+            .fix("see that LOCAL_CONFIG_DIR_EXCLUDE_REGEXP lets it through"));
+    }
+    Ok(link.into_iter().chain([edit]).collect())
 }
 
 fn check_cgroups(site: &Site, is_left: bool) -> Result<()> {

@@ -27,7 +27,7 @@ pub fn host_of(vnode: &str) -> String {
 
 impl Site {
     pub fn find() -> Result<Self> {
-        Self::parse(&fs::read_to_string(CONF).cannot(|| format!("read {CONF}"))?, &host::name())
+        Self::parse(&host::read_lossy(CONF).cannot(|| format!("read {CONF}"))?, &host::name())
     }
 
     fn parse(conf: &str, host_name: &str) -> Result<Self> {

@@ -17,6 +17,7 @@ fn assert_exact(job: &Job, count: usize, uuids: &[String]) -> Vec<u32> {
 }
 
 mod long {
+    use crate::support::assert_has;
     use gpu_gate_node::ALL;
 
     use super::*;
@@ -43,6 +44,20 @@ mod long {
             job.finish();
         }
         assert!(!node.run(STARTER_LOGS).contains(ATTACH_ERROR));
+    }
+
+    #[test]
+    fn check_fails_once_the_site_drops_its_wrapper_or_htcondor_skips_our_file() {
+        let node = Node::shared();
+        let settings = "USER_JOB_WRAPPER = /usr/bin/env";
+        let Some(_pool) = Pool::start(&node, NESTED, "full", settings) else { return };
+        node.run("gpu-gate setup --yes; gpu-gate check");
+        node.run("sed -i /USER_JOB_WRAPPER/d /etc/condor/config.d/50-node.conf");
+        assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  htcondor", "site-wrapper is left"]);
+        node.run("gpu-gate setup --yes; gpu-gate check");
+        let _skipped = node.preserve("/etc/condor/condor_config");
+        node.run("echo 'LOCAL_CONFIG_DIR_EXCLUDE_REGEXP = ^99' >>/etc/condor/condor_config");
+        assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  htcondor", "does not read"]);
     }
 
     #[test]

@@ -109,6 +109,31 @@ mod long {
     }
 
     #[test]
+    fn setup_starts_enforcing_under_a_config_that_was_copied_from_a_host_in_audit_mode() {
+        let node = installed_only();
+        let _undo = node.defer(&format!("gpu-gate setup --undo --yes; rm -f {CONFIG}"));
+        let copied =
+            node.run(&format!("gpu-gate setup --audit --yes >&2; cat {CONFIG}; gpu-gate setup --undo --yes >&2"));
+        node.run("mkdir -p /etc/gpu-gate");
+        node.put(CONFIG, format!("{copied}\n# mine\n"));
+        assert_eq!(node.user("alice").opens(), ALL);
+        assert_has(&node.run("gpu-gate setup --yes"), &["-mode = \"audit\""]);
+        assert_eq!(node.user("alice").opens(), NONE);
+        assert_eq!(node.run(&format!("cat {CONFIG}")), "# mine");
+    }
+
+    #[test]
+    fn a_byte_that_is_not_utf8_in_login_defs_does_not_make_regular_users_system_users() {
+        let node = Node::shared();
+        let _reload = node.defer("systemctl reload gpu-gate");
+        let _defs = node.preserve("/etc/login.defs");
+        let opens = || gpu_gate_node::opened(&node.run("setpriv --reuid=600 gpu-probe"));
+        assert_eq!(opens(), ALL);
+        node.run("printf '# caf\\351\\nUID_MIN 500\\n' >>/etc/login.defs; systemctl reload gpu-gate");
+        assert_eq!(opens(), NONE);
+    }
+
+    #[test]
     fn removing_the_package_keeps_the_admins_later_edits_and_drains_no_node() {
         let node = installed_only();
         let _restart = node.restart_slurm_later();
@@ -174,7 +199,7 @@ mod long {
         assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
         assert_eq!(node.run(SNAPSHOT), after);
 
-        node.run("gpu-gate setup --undo --yes");
+        assert_has(&node.run("gpu-gate setup --undo --yes"), &["have Slurm reread its configuration"]);
         assert_eq!((node.run(SNAPSHOT), alice.opens()), (before, ALL.to_vec()));
     }
 }
