@@ -87,6 +87,10 @@ impl Watcher {
             let (world, is_cleared_up) = Self::clear_up();
             self.announce(&before, &world);
             let next = self.warn(&world);
+            if !is_cleared_up {
+                // The attempt wrote the records and put them back, which must not start the next.
+                self.forget_changes();
+            }
             self.wait(&world, if is_cleared_up { next } else { Some(REFRESH_EVERY) });
             before = world;
         }
@@ -176,6 +180,10 @@ impl Watcher {
             let _ = poll(&mut sources, limit.and_then(|limit| limit.try_into().ok()).as_ref());
         }
         thread::sleep(SETTLE);
+        self.forget_changes();
+    }
+
+    fn forget_changes(&self) {
         while rustix::io::read(&self.changes, &mut [0; 4096]).is_ok() {}
     }
 }

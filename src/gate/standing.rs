@@ -46,7 +46,12 @@ fn commit(change: impl FnOnce(&mut Standing)) -> Result<World> {
 /// Puts the config file in force. If anything is wrong with it, the running rules stay.
 pub fn reload() -> Result<World> {
     let standing = Loaded::from_host()?.preview()?.standing;
-    commit(|current| *current = standing)
+    let mut before = None;
+    let committed = commit(|current| before = Some(std::mem::replace(current, standing)));
+    if let (Err(_), Some(before)) = (&committed, before) {
+        commit(|current| *current = before).or_warn();
+    }
+    committed
 }
 
 /// Shuts the gate from stored answers alone, as early boot must. A bad config file leaves the last

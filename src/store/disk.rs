@@ -67,7 +67,8 @@ fn draft(directory: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result
 /// Succeeds if the file is absent.
 pub fn remove(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        // A read-only mount refuses before it looks for the file.
+        Err(_) if path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) => Ok(()),
         other => other.cannot(|| format!("remove {}", path.display())),
     }
 }

@@ -80,6 +80,21 @@ mod long {
     }
 
     #[test]
+    fn a_reload_that_fails_does_not_take_effect_later() {
+        let node = Node::shared();
+        let _grant = node.grant("alice", "0", "1h");
+        let _config = configure(&node, "");
+        let unreadable = node.change(&format!("mount --bind /proc/1/mem {GRANTS}"), &format!("umount {GRANTS}"));
+        node.put(CONFIG, "[[access]]\nusers = 'bob'\ngpus = 'all'\n");
+        assert_has(&node.try_run("gpu-gate reload").refusal(), &["the running rules stay", "cannot read"]);
+        drop(unreadable);
+        node.run("gpu-gate sync");
+        assert_eq!(node.user("bob").opens(), NONE);
+        node.run("gpu-gate reload");
+        assert_eq!(node.user("bob").opens().len(), 8);
+    }
+
+    #[test]
     fn every_acknowledged_grant_survives_a_kill_at_any_moment() {
         let node = Node::shared();
         let _revoke = node.revoke_later("alice");
