@@ -26,7 +26,7 @@ pub fn setup(args: &Setup) -> Result<()> {
         show_steps(&plan.shown()?);
         let losers = plan.losers();
         if !losers.is_empty() {
-            say(paint(BOLD, "\nThese keep what they have open, but lose the right to open a GPU:"));
+            say(paint(BOLD, "\nOnce the gate enforces, these keep what they have open, but can open no GPU:"));
             for (summary, rule) in losers.iter().filter_map(|paragraph| paragraph.split_once('\n')) {
                 say(format!("  {}\n{rule}", wrap(summary, 2)));
             }

@@ -77,6 +77,15 @@ pub fn grant(args: &Grant) -> Result<()> {
             ));
         }
     }
+    for other in world.live_grants() {
+        let mut units = world.inventory.resolve_all(&other.gpus);
+        units.retain(|&unit| {
+            world.suspended_by(other, unit).is_some_and(|job| Some(&job.key) == grant.placeholder.as_ref())
+        });
+        if !units.is_empty() {
+            note(format!("That suspends {other} on {}.", crate::text::gpus(units)));
+        }
+    }
     if State::of(&world) != State::Enforcing {
         note(format!("The gate is {}.", State::of(&world).describe()));
     }
@@ -200,7 +209,11 @@ pub fn reclaim(yes: bool, format: Format) -> Result<()> {
     }
     tell(process_table(&status, |process| process.reclaimable).render(width()));
     if !yes {
-        tell("These hold a GPU with no right to it. `gpu-gate reclaim --yes` ends them.".to_owned());
+        let next = holders::check_enforcing(&gate::look()).map_or_else(
+            |error| format!("For now, {}.", error.message),
+            |()| "`gpu-gate reclaim --yes` ends them.".into(),
+        );
+        tell(wrap(&format!("These hold a GPU with no right to it. {next}"), 0));
         return Ok(());
     }
     let signalled = if host::is_root() {

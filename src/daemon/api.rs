@@ -174,7 +174,8 @@ impl Gate {
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
         let denials = self.denials.clone();
-        self.report(bus, &header, move || json(&denials.current().within(Duration::from_secs(seconds)))).await
+        self.report(bus, &header, move || json(&denials.current().within(Duration::from_secs(seconds), &gate::look())))
+            .await
     }
 
     #[zbus(signal)]

@@ -99,7 +99,7 @@ pub fn status() -> Status {
 
 /// From the daemon, or else as it last stored them.
 pub fn denials(period: Duration) -> Result<Vec<Summary>> {
-    report("DenialsJson", &period.as_secs()).or_else(|_| Ok(STORED.load()?.within(period)))
+    report("DenialsJson", &period.as_secs()).or_else(|_| Ok(STORED.load()?.within(period, &crate::gate::look())))
 }
 
 pub fn reload() -> Result<Vec<String>> {

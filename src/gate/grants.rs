@@ -111,7 +111,7 @@ pub fn extend(id: u64, by: Duration, who: &Account) -> Result<Grant> {
 
 pub fn revoke(id: u64, who: &Account, reason: &str, reclaim: bool) -> Result<()> {
     if reclaim {
-        holders::check_enforcing(&super::surroundings())?;
+        holders::check_enforcing(&super::look())?;
     }
     let (grant, world) = Turn::take()?.change_grants(|grants, world| {
         let grant = lending::find(id, world)?.clone();

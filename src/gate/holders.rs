@@ -81,7 +81,7 @@ pub fn check_enforcing(world: &World) -> Result<()> {
     } else if world.config.mode == Mode::Audit {
         Err(Error::failed("no process is ended in audit mode"))
     } else {
-        Ok(())
+        Rules::of(world).check_size().map_err(|error| error.within("no process is ended while rules are left out"))
     }
 }
 

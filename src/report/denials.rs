@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::advice::access_rule;
 use crate::filter::Denial;
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
+use crate::policy::rules::{Rules, Source};
+use crate::policy::verdict::{Caller, Reason};
+use crate::policy::world::World;
 use crate::store::Stored;
 
 pub const STORED: Stored<Tally> = Stored::at("/var/lib/gpu-gate/denials.json");
@@ -101,13 +104,24 @@ impl Tally {
     }
 
     /// Those of the last `period`. This asks NSS for names.
-    pub fn within(&self, period: std::time::Duration) -> Vec<Summary> {
-        let since = Timestamp::now().checked_sub(period).unwrap_or(Timestamp::MIN);
-        self.summarize(since, |uid| crate::host::users::by_uid(uid).name)
+    pub fn within(&self, period: std::time::Duration, world: &World) -> Vec<Summary> {
+        let since = world.now.utc.checked_sub(period).unwrap_or(Timestamp::MIN);
+        self.summarize(since, world, |uid| crate::host::users::by_uid(uid).name)
     }
 
     /// By user, unit and program, the most frequent first.
-    fn summarize(&self, since: Timestamp, name_of: impl Fn(u32) -> String) -> Vec<Summary> {
+    fn summarize(&self, since: Timestamp, world: &World, name_of: impl Fn(u32) -> String) -> Vec<Summary> {
+        let rules = Rules::of(world);
+        let has_its_rule = |uid, place: &String, gpus: &BTreeSet<usize>| {
+            let caller = Caller { uid, cgroup: place.clone(), ..Caller::default() };
+            let is_allowed = |unit| {
+                let verdict = rules.decide_unit(&caller, unit, &world.inventory, world.now.since_boot);
+                verdict.allowed && matches!(verdict.reason, Reason::Rule(Source::Access(_)))
+            };
+            let allowed =
+                world.inventory.whole_gpus().filter(|&unit| is_allowed(unit)).map(|unit| unit.gpu.0).collect();
+            !gpus.is_empty() && gpus.is_subset(&allowed)
+        };
         let mut groups: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
         for row in self.rows.iter().filter(|row| row.last >= since) {
             groups.entry((row.uid, &row.place, &row.program)).or_default().push(row);
@@ -123,7 +137,7 @@ impl Tally {
                 refused: count(false),
                 audited: count(true),
                 last: super::whole_seconds(rows.iter().map(|row| row.last).max().unwrap_or(since)),
-                rule: is_service(place).then(|| access_rule("", place, &gpus)),
+                rule: (is_service(place) && !has_its_rule(uid, place, &gpus)).then(|| access_rule("", place, &gpus)),
                 gpus,
             }
         };
@@ -136,6 +150,7 @@ impl Tally {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::fixtures::world;
     use crate::policy::inventory::MODESET;
 
     fn denial(cgroup: &str, program: &str) -> Denial {
@@ -160,13 +175,13 @@ mod tests {
             tally.add(&denial("/system.slice/ollama.service/sub", "ollama"), Some(gpu), at(second));
         }
         tally.add(&denial("/user.slice/user-1000.slice/session-4.scope", "python"), None, at(7201));
-        let all = tally.summarize(at(0), |uid| uid.to_string());
+        let all = tally.summarize(at(0), &world(""), |uid| uid.to_string());
         assert_eq!(
             (all[0].unit.as_str(), all[0].refused, all[1].unit.as_str(), &all[1].rule),
             ("ollama.service", 3, "login", &None)
         );
         assert!(all[0].rule.as_ref().unwrap().contains("[\"system.slice/ollama.service\"]\n    gpus = \"0,2\""));
-        assert_eq!(tally.summarize(at(3600), |uid| uid.to_string())[0].refused, 1);
+        assert_eq!(tally.summarize(at(3600), &world(""), |uid| uid.to_string())[0].refused, 1);
     }
 
     #[test]

@@ -5,10 +5,11 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
+use super::block::{Block, take_apart};
 use super::change::{Action, Change, Text, Undo};
 use super::ledger::{self, Entry, LEDGER, Ledger};
 use super::removal::{forget, switch_off};
-use super::{Block, assets, impact, pam, without_ours};
+use super::{assets, impact, pam};
 use crate::error::{Error, Result};
 use crate::filter::{Filter, support};
 use crate::gate::config_file::{self, CONFIG, Loaded};
@@ -21,6 +22,7 @@ use crate::{gate, store};
 pub const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
 pub(super) const FILES: &str = "files";
 const AUDIT: &str = "config";
+const ENABLING: &str = "units";
 
 pub struct Plan {
     /// The changes that are not in place, each with its part and how it is shown.
@@ -35,16 +37,20 @@ pub struct Plan {
 /// The config as it will be. `--audit` overrides its mode with a block that a later setup removes.
 fn config_change(audit: bool) -> Result<(Loaded, Option<Change>)> {
     let current = Loaded::from_host()?;
-    let text = without_ours(&Text::read(Path::new(CONFIG))?.map(|file| file.text).unwrap_or_default());
+    let sets_mode = |line: &str| {
+        line.split('=').next().is_some_and(|key| key.trim().trim_matches(['"', '\'']).eq_ignore_ascii_case("mode"))
+    };
+    let (text, present) = take_apart(&Text::read(Path::new(CONFIG))?.map(|file| file.text).unwrap_or_default());
+    if let Some(line) = present.lines.iter().find(|line| !line.is_empty() && !sets_mode(line)) {
+        return Err(Error::failed(format!("{CONFIG} has {line:?} inside setup's own block, where it would be lost"))
+            .fix("move your lines below `# END gpu-gate`"));
+    }
     let own = Loaded::from_text(text.clone()).unwrap_or(current);
     if !audit || own.config.mode == Mode::Audit {
         return Ok((own, None));
     }
     let before_tables =
         text.trim_start_matches('\u{feff}').lines().take_while(|line| !line.trim_start().starts_with('['));
-    let sets_mode = |line: &str| {
-        line.split('=').next().is_some_and(|key| key.trim().trim_matches(['"', '\'']).eq_ignore_ascii_case("mode"))
-    };
     let block = Block {
         lines: vec!["mode = \"audit\"  # `gpu-gate setup` without --audit starts enforcing".to_owned()],
         disabled: before_tables.enumerate().filter(|(_, line)| sets_mode(line)).map(|(number, _)| number).collect(),
@@ -85,7 +91,7 @@ impl Plan {
         if pam::module_is_installed() {
             parts.push(("pam", pam::changes(Path::new(pam::DIRECTORY))));
         }
-        parts.push(("units", vec![unit_change()]));
+        parts.push((ENABLING, vec![unit_change()]));
 
         // A config that was copied from another host can have the audit block, with no entry for it here.
         let audit_block = Entry { part: AUDIT.to_owned(), undo: vec![Undo::Unedit(CONFIG.into())] };
@@ -118,8 +124,11 @@ impl Plan {
     /// The schedulers that must reread their configuration. Before the first attach that is all of
     /// them, since lines that the admin added may not be in force yet.
     fn to_reload(&self) -> Vec<&'static dyn Scheduler> {
-        let is_changed = |name| self.pending.iter().any(|(part, ..)| *part == name);
-        scheduler::in_use().filter(|scheduler| !store::ENABLED.is_set() || is_changed(scheduler.name())).collect()
+        scheduler::in_use().filter(|scheduler| !store::ENABLED.is_set() || self.changes(scheduler.name())).collect()
+    }
+
+    fn changes(&self, name: &str) -> bool {
+        self.pending.iter().any(|(part, ..)| *part == name)
     }
 
     pub fn shown(&self) -> Result<String> {
@@ -230,12 +239,17 @@ impl Plan {
                     store::jobs::save(&job)?;
                 }
             }
+            // Only now can it show that a scheduler does not read what was written.
+            scheduler.wiring(&self.world.config, &self.world.inventory)?;
         }
         gate::standing::reload()?;
         store::ENABLED.set(true)?;
         gate::reconcile()?;
-        if self.pending.iter().any(|(part, ..)| *part == FILES) {
+        // After an enable with no reload, systemctl would say of every unit that its file has changed.
+        if self.changes(FILES) || self.changes(ENABLING) {
             systemctl(&["daemon-reload"])?;
+        }
+        if self.changes(FILES) {
             systemctl(&["reload", "dbus.service"])?;
         }
         let _ = systemctl(&["reset-failed", UNITS[1]]);

@@ -63,8 +63,8 @@ impl Removal {
             LEDGER.save(&Ledger { entries: files.clone() })?;
             scheduler::check_unwired()?;
             ledger::undo(&files)?;
-            systemctl(&["daemon-reload"]).or_warn();
         }
+        systemctl(&["daemon-reload"]).or_warn();
         tracing::info!(event = "undo", by = %crate::host::users::operator(), "the gate's setup is undone");
         forget().map(|()| warnings)
     }

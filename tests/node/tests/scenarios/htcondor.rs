@@ -58,6 +58,9 @@ mod long {
         let _skipped = node.preserve("/etc/condor/condor_config");
         node.run("echo 'LOCAL_CONFIG_DIR_EXCLUDE_REGEXP = ^99' >>/etc/condor/condor_config");
         assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  htcondor", "does not read"]);
+        node.run("gpu-gate setup --undo --yes");
+        assert_has(&node.try_run("gpu-gate setup --yes").refusal(), &["does not read", "is as it was"]);
+        assert_eq!(node.user("alice").opens(), ALL);
     }
 
     #[test]

@@ -49,6 +49,15 @@ mod long {
     }
 
     #[test]
+    fn the_admin_is_told_whose_grant_a_reservation_suspends() {
+        let node = Node::shared();
+        let _revoke = node.revoke_later("alice");
+        let _bobs = node.grant("bob", "/dev/nvidia0", "1h");
+        assert_has(&node.run("gpu-gate grant alice --count 1 --for 2h --reserve"), &["That suspends", "bob on GPU 2"]);
+        assert_eq!(node.user("bob").opens(), NONE);
+    }
+
+    #[test]
     fn with_no_gpu_free_it_says_so_and_leaves_nothing_queued() {
         let node = Node::shared();
         let _job = node.user("bob").srun("--gres=gpu:7").shell();

@@ -43,6 +43,26 @@ fn pause_and_resume_need_no_daemon_and_a_pause_is_plain_to_see() {
     );
 }
 
+#[test]
+fn grants_and_reloads_work_during_a_pause_and_the_daemon_puts_a_lost_filter_back() {
+    let node = Node::shared();
+    let _revoke = node.revoke_later("alice");
+    let mut alice = node.user("alice").shell();
+    let paused = node.pause();
+    let id = node.json("gpu-gate grant alice --gpus /dev/nvidia4 --for 1h --json")["id"].clone();
+    node.run(&format!("gpu-gate extend {id} --by 1h; systemctl reload gpu-gate"));
+    node.run(&format!("gpu-gate grant alice --gpus /dev/nvidia5 --for 1h; gpu-gate revoke {id}"));
+    assert_eq!(alice.opens(), ALL);
+    drop(paused);
+    assert_eq!(alice.opens(), [5]);
+
+    // A pause that ends without `resume` leaves the attaching to the daemon.
+    let _paused = node.pause();
+    assert_eq!(alice.opens(), ALL);
+    node.run("rm /run/gpu-gate/paused; systemctl reload gpu-gate");
+    assert_eq!(alice.opens(), [5]);
+}
+
 mod long {
     use super::*;
 
@@ -92,7 +112,9 @@ mod long {
         assert_eq!(alice.run(WRAPPED), "ran");
         drop(down);
 
-        node.run(&format!("gpu-gate setup --yes; test ! -e {CONFIG}"));
+        node.run(&format!("sed -i '/^# END/i gate_amd_gpus = false' {CONFIG}"));
+        assert_has(&node.try_run("gpu-gate setup --yes").refusal(), &["gate_amd_gpus", "below `# END gpu-gate`"]);
+        node.run(&format!("sed -i /^gate_amd/d {CONFIG}; gpu-gate setup --yes; test ! -e {CONFIG}"));
         assert_eq!(alice.opens(), NONE);
         let rows = node.json("gpu-gate denials --since 1d --json");
         let row =
@@ -106,6 +128,7 @@ mod long {
         let _config = configure(&node, &shown[shown.find("[[access]]").expect("a rule to paste")..]);
         let opened = node.run("systemd-run -q --wait --pipe --unit=inference -p User=bob gpu-probe");
         assert_eq!(gpu_gate_node::opened(&opened), [3]);
+        assert!(!node.run("gpu-gate denials").contains("[[access]]"), "the rule is in force");
     }
 
     #[test]
@@ -198,6 +221,7 @@ mod long {
         let after = node.run(SNAPSHOT);
         assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
         assert_eq!(node.run(SNAPSHOT), after);
+        assert_eq!(node.run("systemctl show --value -p NeedDaemonReload ssh"), "no");
 
         assert_has(&node.run("gpu-gate setup --undo --yes"), &["have Slurm reread its configuration"]);
         assert_eq!((node.run(SNAPSHOT), alice.opens()), (before, ALL.to_vec()));

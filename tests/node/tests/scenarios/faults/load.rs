@@ -146,7 +146,10 @@ mod long {
         let node = Node::shared();
         let _group = node.change("groupadd lab; gpasswd -a bob lab", "groupdel lab");
         let _config = configure(&node, "[[access]]\ngroups = 'lab'\ngpus = 'all'\n");
-        assert_eq!(node.user("bob").opens().len(), 8);
+        let mut bob = node.user("bob").shell();
+        assert_eq!(bob.opens().len(), 8);
+        let holder = hold(&mut bob, "/dev/nvidia0");
+        let _holder = node.defer(&format!("kill {holder} || true"));
         let _ranges = node.preserve("/etc/subuid");
         // A range that is not aligned takes about thirty blocks.
         node.run("seq -f 'alice:%.0f:65534' 1048577 65536 330000000 >>/etc/subuid");
@@ -155,6 +158,10 @@ mod long {
         assert_has(&node.run("gpu-gate sync 2>&1"), &["fewer than 131072 user entries"]);
         node.run("gpasswd -d bob lab");
         assert_eq!(node.user("bob").opens(), NONE);
+        // Someone whose rule was left out would look just the same.
+        assert_has(&node.run("gpu-gate reclaim"), &["For now, no process"]);
+        assert_has(&node.try_run("gpu-gate reclaim --yes").refusal(), &["no process is ended"]);
+        assert!(is_alive(&node, &holder));
     }
 
     #[test]
