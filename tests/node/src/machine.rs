@@ -94,6 +94,8 @@ impl Machine {
             .expect("no free loopback port")
             .port();
         fs::write(self.dir.join("port"), port.to_string()).expect("cannot record the port");
+        // If the last guest hung, this is all that says why.
+        let _ = fs::rename(self.dir.join("console"), self.dir.join("console.before"));
 
         let mut qemu = Command::new("qemu-system-x86_64");
         let mut option = |name: &str, value: &str| {
