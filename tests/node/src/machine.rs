@@ -16,6 +16,9 @@ use crate::{Output, wait_for};
 const KERNEL_ARGS: &str = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 preempt=full \
                            mitigations=off norandmaps init_on_alloc=0 audit=0 no_timer_check \
                            cryptomgr.notests fsck.mode=skip";
+/// QEMU 7.2 can leave an operand in the flags after `cmpxchg16b`. The kernel's allocator uses that
+/// instruction where there is one, and an interrupt just then ends in a double fault.
+const EMULATED_CPU: &str = "Nehalem,-cx16";
 const KVM_BOOT: Duration = Duration::from_secs(45);
 pub(crate) const EMULATED_BOOT: Duration = Duration::from_secs(300);
 
@@ -44,6 +47,13 @@ impl Machine {
 
     pub fn is_running(&self) -> bool {
         UnixStream::connect(self.dir.join("monitor")).is_ok()
+    }
+
+    /// What the guest wrote to its console, if its kernel has panicked.
+    pub fn crash(&self) -> Option<String> {
+        let console = fs::read(self.dir.join("console")).ok()?;
+        let console = String::from_utf8_lossy(&console);
+        console.contains("Kernel panic").then(|| console.into_owned())
     }
 
     /// An ssh command line for a person to use, without waiting for the node's lock.
@@ -107,7 +117,7 @@ impl Machine {
         } else {
             option("-accel", if kvm { "kvm" } else { "tcg,thread=multi" });
         }
-        option("-cpu", if kvm { "host" } else { "Nehalem" });
+        option("-cpu", if kvm { "host" } else { EMULATED_CPU });
         option("-smp", &cpus.to_string());
         option("-m", "3G");
         option("-display", "none");

@@ -14,6 +14,15 @@ pub struct Node {
     _lock: File,
 }
 
+impl Drop for Node {
+    /// A test whose guest has crashed would otherwise report only that something took too long.
+    fn drop(&mut self) {
+        if let Some(console) = self.machine.crash() {
+            eprintln!("The node's kernel panicked:\n{console}");
+        }
+    }
+}
+
 impl Node {
     /// The node that the environment names, with the built package installed and set up.
     pub fn shared() -> Self {

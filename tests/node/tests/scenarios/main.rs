@@ -16,6 +16,7 @@ mod drm;
 mod faults;
 mod grants;
 mod hardware;
+mod harness;
 mod htcondor;
 mod htcondor_pool;
 mod installing;
