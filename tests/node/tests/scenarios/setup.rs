@@ -126,9 +126,10 @@ mod long {
 
         let shown = node.run("gpu-gate denials");
         let _config = configure(&node, &shown[shown.find("[[access]]").expect("a rule to paste")..]);
+        assert!(!node.run("gpu-gate denials").contains("[[access]]"), "the rule is in force");
         let opened = node.run("systemd-run -q --wait --pipe --unit=inference -p User=bob gpu-probe");
         assert_eq!(gpu_gate_node::opened(&opened), [3]);
-        assert!(!node.run("gpu-gate denials").contains("[[access]]"), "the rule is in force");
+        assert_has(&node.run("gpu-gate denials"), &["[[access]]", "gpus = \"0,1,2,3,4,5,6,7\""]);
     }
 
     #[test]
