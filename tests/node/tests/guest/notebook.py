@@ -3,6 +3,7 @@
 Usage: notebook.py USER COMMAND. With no arguments, it only checks that the hub answers.
 """
 
+import ast
 import asyncio
 import json
 import sys
@@ -34,7 +35,8 @@ def sign_in(user):
     return (browser.get(kernels).json() or [browser.post(kernels).json()])[0]["id"]
 
 
-async def run_cell(user, kernel, code):
+async def run_cell(user, kernel, command):
+    """Returns the command's output from the cell's reply, since its printed stream may lag."""
     url = f"://{HUB}/user/{user}/api/kernels/{kernel}/channels"
     headers = browser.prepare_request(requests.Request("GET", "http" + url)).headers
     socket = await websocket_connect(
@@ -53,18 +55,23 @@ async def run_cell(user, kernel, code):
         "metadata": {},
         "channel": "shell",
     }
-    await socket.write_message(
-        json.dumps({**request, "content": {"code": code, "silent": False}})
-    )
+    content = {
+        "code": f"import subprocess; output = subprocess.getoutput({command!r})",
+        "user_expressions": {"output": "output"},
+        "silent": False,
+    }
+    await socket.write_message(json.dumps({**request, "content": content}))
     while True:
         message = json.loads(await socket.read_message())
-        if message["parent_header"].get("msg_id") == cell:
-            print(message["content"].get("text", ""), end="")
-            if message["content"].get("execution_state") == "idle":
-                return
+        is_reply = message["header"]["msg_type"] == "execute_reply"
+        if is_reply and message["parent_header"]["msg_id"] == cell:
+            reply = message["content"]
+            assert reply["status"] == "ok", reply
+            output = reply["user_expressions"]["output"]
+            return ast.literal_eval(output["data"]["text/plain"])
 
 
 browser.get(f"http://{HUB}/hub/login").raise_for_status()
 if sys.argv[1:]:
     user, command = sys.argv[1:]
-    asyncio.run(run_cell(user, sign_in(user), f"!{command}"))
+    print(asyncio.run(run_cell(user, sign_in(user), command)))
