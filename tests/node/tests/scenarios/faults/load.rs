@@ -3,7 +3,7 @@
 mod long {
     use std::time::Duration;
 
-    use gpu_gate_node::{NONE, Node, opened};
+    use gpu_gate_node::{NONE, Node, opened, wait_for};
 
     use crate::hardware::{load_module, reachable};
     use crate::support::*;
@@ -154,10 +154,11 @@ mod long {
         // A range that is not aligned takes about thirty blocks.
         node.run("seq -f 'alice:%.0f:65534' 1048577 65536 330000000 >>/etc/subuid");
         node.run("gpasswd -a alice lab");
-        assert_eq!(node.user("alice").opens().len(), 8);
+        // So many entries can take longer to write than a login waits for the daemon.
+        wait_for("alice to gain the group's GPUs", || node.user("alice").opens().len() == 8);
         assert_has(&node.run("gpu-gate sync 2>&1"), &["fewer than 131072 user entries"]);
         node.run("gpasswd -d bob lab");
-        assert_eq!(node.user("bob").opens(), NONE);
+        wait_for("bob to lose the group's GPUs", || node.user("bob").opens() == NONE);
         // Someone whose rule was left out would look just the same.
         assert_has(&node.run("gpu-gate reclaim"), &["For now, no process"]);
         assert_has(&node.try_run("gpu-gate reclaim --yes").refusal(), &["no process is ended"]);
