@@ -6,11 +6,9 @@ TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpu-gate
 VENV := $(CACHE)/venv
 PROMTOOL := $(CACHE)/bin/promtool
-# Where this host's PAM keeps its own modules.
-PAM_DIRECTORY ?= $(patsubst %/pam_permit.so,%,$(firstword $(wildcard /usr/lib/*/security/pam_permit.so \
-	/usr/lib*/security/pam_permit.so /lib/*/security/pam_permit.so)))
 # On a fresh machine this is needed before a compiler has been installed.
 MULTIARCH := $(or $(shell $(CC) -print-multiarch 2>/dev/null),$(shell uname -m)-linux-gnu)
+PAM_DIRECTORY ?= $(shell packaging/pam-directory.sh $(MULTIARCH))
 
 # The package is linked against Debian 11's C library, so that it runs on old hosts too. That takes
 # a Debian mirror, so elsewhere it is linked against the host's.
