@@ -46,6 +46,11 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     if items.is_empty() { "none".to_owned() } else { items.join(", ") }
 }
 
+/// `1 GPU`, or `2 GPUs`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// `no GPU`, `GPU 2`, or `GPUs 0, 2`.
 pub fn gpus<T: Display>(names: impl IntoIterator<Item = T>) -> String {
     match &names.into_iter().collect::<Vec<_>>()[..] {

@@ -9,6 +9,7 @@ use super::{complain, say, say_json};
 use crate::error::{Cannot, Error, Result};
 use crate::host::{self, users};
 use crate::policy::config::Mode;
+use crate::report::advice;
 use crate::report::check::{self, Outcome};
 use crate::setup::{Plan, Removal};
 use crate::text::printable;
@@ -32,7 +33,7 @@ pub fn setup(args: &Setup) -> Result<()> {
             }
         }
     }
-    plan.notes().iter().for_each(|note| say(paint(DOUBTFUL, format!("Note: {}", wrap(note, 6)))));
+    show_notes(plan.notes());
     if plan.is_empty() || !confirmed(args)? {
         return Ok(());
     }
@@ -41,6 +42,9 @@ pub fn setup(args: &Setup) -> Result<()> {
         Mode::Enforce => "\nThe gate is set up. Test it with `gpu-gate check`; undo it with\n`gpu-gate setup --undo`.",
         Mode::Audit => "\nThe gate is set up in audit mode. `gpu-gate denials` shows who would be refused.",
     });
+    if plan.mode() == Mode::Enforce {
+        show_notes(advice::unconfined_jobs(&gate::look()));
+    }
     Ok(())
 }
 
@@ -50,11 +54,20 @@ fn undo(args: &Setup) -> Result<()> {
         return Ok(());
     };
     show_steps(&removal.shown()?);
+    show_notes(removal.notes());
     if confirmed(args)? {
         removal.apply()?.into_iter().for_each(complain);
         say("\nThe setup is undone, and every GPU is open to everyone.");
     }
     Ok(())
+}
+
+/// Lines after a note's first are a rule to paste, and are not wrapped.
+fn show_notes(notes: impl IntoIterator<Item = String>) {
+    for note in notes {
+        let (sentence, rule) = note.split_at(note.find('\n').unwrap_or(note.len()));
+        say(paint(DOUBTFUL, format!("Note: {}{rule}", wrap(sentence, 6))));
+    }
 }
 
 fn show_steps(steps: &str) {
@@ -99,6 +112,7 @@ pub fn pause(reason: &str) -> Result<()> {
     let (by, reason) = (users::operator(), printable(reason));
     tracing::warn!(event = "pause", by = %by, gpus = "all", reason, "the gate is paused by {by}");
     say("The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\nthe next boot.");
+    show_notes(advice::disturbed_jobs(&gate::look()));
     Ok(())
 }
 
@@ -113,6 +127,7 @@ pub fn resume() -> Result<()> {
     let by = users::operator();
     tracing::info!(event = "resume", by = %by, gpus = "all", "the gate is resumed by {by}");
     say("The gate is back. `gpu-gate reclaim` lists who opened a GPU meanwhile.");
+    show_notes(advice::unconfined_jobs(&gate::look()));
     Ok(())
 }
 

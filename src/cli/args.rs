@@ -148,7 +148,11 @@ Examples:
     Start,
     /// Bring the filter up to date with the driver
     #[command(hide = true)]
-    Sync,
+    Sync {
+        /// Even where a sandbox seems to forbid it
+        #[arg(long)]
+        here: bool,
+    },
     /// Have the daemon read the config
     #[command(hide = true)]
     Reload,

@@ -68,8 +68,8 @@ pub fn grant(args: &Grant) -> Result<()> {
                 .standing
                 .trees
                 .keys()
-                .filter_map(|name| crate::scheduler::named(name))
-                .any(|scheduler| scheduler.placeholders().is_some());
+                .filter_map(|name| crate::scheduler::named(name, &world.config))
+                .any(|scheduler| scheduler.controller().is_some());
             let remedy = if can_reserve { " To prevent that, use --count with --reserve." } else { "" };
             let schedulers = list(world.standing.trees.values().map(|tree| &tree.title));
             note(format!(
@@ -79,9 +79,7 @@ pub fn grant(args: &Grant) -> Result<()> {
     }
     for other in world.live_grants() {
         let mut units = world.inventory.resolve_all(&other.gpus);
-        units.retain(|&unit| {
-            world.suspended_by(other, unit).is_some_and(|job| Some(&job.key) == grant.placeholder.as_ref())
-        });
+        units.retain(|&unit| world.suspended_by(other, unit).is_some_and(|job| grant.is_held_by(job)));
         if !units.is_empty() {
             note(format!("That suspends {other} on {}.", crate::text::gpus(units)));
         }
@@ -150,6 +148,9 @@ pub fn revoke(args: &Revoke) -> Result<()> {
         say(grant.map_or(format!("Grant {id} is revoked."), |grant| {
             format!("Grant {id} of {} to {} is revoked.", grants::gpus_of(grant, &world), grant.user)
         }));
+        if let Some(job) = grant.and_then(|grant| gate::look().jobs.into_iter().find(|job| grant.is_held_by(job))) {
+            say(format!("{} does not answer, so job {} holds the GPUs until it does.", job.title, job.key.id));
+        }
     }
     Ok(())
 }

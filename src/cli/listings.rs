@@ -56,7 +56,7 @@ pub fn grants(format: Format) -> Result<()> {
             let gpus = list(grant.gpus.iter().map(label));
             [
                 grant.id.to_string(),
-                grant.user.clone(),
+                if grant.orphaned { format!("{} (orphaned)", grant.user) } else { grant.user.clone() },
                 gpus,
                 local(grant.until),
                 duration(grant.seconds_left),
@@ -68,6 +68,7 @@ pub fn grants(format: Format) -> Result<()> {
 }
 
 pub fn jobs(format: Format) -> Result<()> {
+    client::update_jobs();
     show(
         &JobView::all(&gate::look()),
         format,
@@ -78,7 +79,7 @@ pub fn jobs(format: Format) -> Result<()> {
                 job.scheduler.clone(),
                 job.id.clone(),
                 job.user.clone(),
-                list(job.gpus.iter().map(GpuView::label)),
+                list(job.gpus.iter().map(GpuView::label)) + if job.unconfined { " (unconfined)" } else { "" },
                 duration(job.seconds_running),
             ]
         },

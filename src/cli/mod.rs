@@ -20,10 +20,11 @@ use clap::Parser;
 use self::args::{Cli, Command, JobCommand};
 use crate::error::{Cannot, Error, Result};
 use crate::host::output::{complain, say, try_say};
-use crate::host::{self, journal};
+use crate::host::{self, command::Program, journal};
 use crate::policy::rules::Rules;
 use crate::report::probe::Probe;
 use crate::scheduler::{self, generic};
+use crate::setup::assets::BINARY;
 use crate::{daemon, gate, gpu, store};
 
 /// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
@@ -69,15 +70,12 @@ fn run(command: Command) -> Result<()> {
         Command::Job(command) => job(command),
         Command::Daemon => daemon::run(),
         Command::Start => start(),
-        Command::Sync if store::ENABLED.is_set() => {
-            gate::reconcile().map(|world| Rules::of(&world).check_size().unwrap_or_else(complain))
-        }
-        Command::Sync => Ok(()),
+        Command::Sync { here } => sync(here),
         Command::Reload => daemon::client::reload().map(|warnings| warnings.iter().for_each(complain)),
         Command::Nvml => gpu::nvml::answer().map(say),
         Command::Probe => serde_json::to_string(&Probe::run()?).cannot(|| "print the probe's answer").map(say),
         Command::InstallFiles { root } => packaging::install_files(&root),
-        Command::CheckUnwired => scheduler::check_unwired(),
+        Command::CheckUnwired => scheduler::check_unwired(&gate::config_file::best_known()),
     }
 }
 
@@ -91,13 +89,27 @@ fn start() -> Result<()> {
     Ok(())
 }
 
+fn sync(here: bool) -> Result<()> {
+    if !store::ENABLED.is_set() {
+        return Ok(());
+    }
+    if !here && crate::filter::support::is_forbidden_by_seccomp() {
+        return Program::new(BINARY).args(["sync", "--here"]).through_systemd().run().map(drop);
+    }
+    gate::reconcile().map(|world| Rules::of(&world).check_size().unwrap_or_else(complain))
+}
+
 fn job(command: JobCommand) -> Result<()> {
     host::require_root()?;
     match command {
         JobCommand::Start { scheduler, id, user, cgroup, gpus } => {
             gate::require_enabled()?;
             let job = generic::start(generic::key(&scheduler, &id)?, &user, &cgroup, &gpus)?;
-            say(format!("CUDA_VISIBLE_DEVICES={}", job.visible_devices(&gate::surroundings().inventory)));
+            let world = gate::surroundings();
+            say(format!(
+                "CUDA_VISIBLE_DEVICES={}",
+                job.visible_devices(&world.inventory, gate::is_lifted(&world.config))
+            ));
         }
         JobCommand::End { scheduler, id } => {
             if !gate::jobs::end(&generic::key(&scheduler, &id)?) {

@@ -10,10 +10,11 @@ use zruntime::unblock;
 
 use super::callers::Callers;
 use super::denials::Log;
+use super::queue::{Asker, Reviewer};
 use super::wire::{BusError, Dictionary, Options, dictionaries};
 use crate::error::{Cannot, Error, Result};
 use crate::gate::{self, grants, holders};
-use crate::host::{journal::OrWarn, users};
+use crate::host::{self, journal::OrWarn, users};
 use crate::policy::lending::{Request, Wanted};
 use crate::policy::select::GpuList;
 use crate::policy::world::World;
@@ -23,6 +24,7 @@ use crate::report::{GrantView, JobView};
 pub struct Gate {
     pub callers: Arc<Callers>,
     pub denials: Arc<Log>,
+    pub queue: Arc<Reviewer>,
 }
 
 impl Gate {
@@ -36,6 +38,20 @@ impl Gate {
         let _call = self.callers.anyone(bus, header).await?;
         let _turn = self.callers.reporting.lock().await;
         Ok(unblock(make).await?)
+    }
+
+    /// For a report that shows jobs. `make` gets a note if some may be missing.
+    async fn report_on_jobs<T: Send + 'static>(
+        &self,
+        bus: &Connection,
+        header: &Header<'_>,
+        make: impl FnOnce(Option<String>) -> Result<T> + Send + 'static,
+    ) -> Result<T, BusError> {
+        let call = self.callers.anyone(bus, header).await?;
+        let (asker, asked) = (if call.uid == 0 { Asker::RootsReport } else { Asker::UsersReport }, host::since_boot());
+        let queue = self.queue.clone();
+        let _turn = self.callers.reporting.lock().await;
+        Ok(unblock(move || make(queue.catch_up(asker, asked))).await?)
     }
 }
 
@@ -89,7 +105,17 @@ impl Gate {
     ) -> Result<u64, BusError> {
         let call = self.callers.admin(bus, &header).await?;
         let (options, by) = (Options::new(options, &["reason", "force", "count", "reserve"])?, call.person());
-        Ok(unblock(move || grant(&user, &gpus, seconds, &options, by)).await?)
+        let queue = self.queue.clone();
+        let grant = move || {
+            // If the queue does not answer, the grant goes ahead: a job wins over it anyway.
+            queue.catch_up(Asker::Grant, host::since_boot());
+            let made = grant(&user, &gpus, seconds, &options, by);
+            if made.is_err() && options.flag("reserve") == Ok(true) {
+                queue.request();
+            }
+            made
+        };
+        Ok(unblock(grant).await?)
     }
 
     async fn revoke(
@@ -102,7 +128,10 @@ impl Gate {
         let call = self.callers.admin(bus, &header).await?;
         let (options, by) = (Options::new(options, &["reason", "reclaim"])?, call.person());
         let (reason, reclaim) = (options.text("reason")?, options.flag("reclaim")?);
-        Ok(unblock(move || grants::revoke(id, &users::by_uid(by), &reason, reclaim)).await?)
+        let revoked = unblock(move || grants::revoke(id, &users::by_uid(by), &reason, reclaim)).await;
+        // Its placeholder is cancelled by now, unless the queue did not answer.
+        self.queue.request();
+        Ok(revoked?)
     }
 
     async fn extend(
@@ -145,7 +174,7 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<Dictionary>, BusError> {
-        self.report(bus, &header, || dictionaries(&JobView::all(&gate::look()))).await
+        self.report_on_jobs(bus, &header, |_| dictionaries(&JobView::all(&gate::look()))).await
     }
 
     #[zbus(out_args("gpus"))]
@@ -154,7 +183,7 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<Dictionary>, BusError> {
-        self.report(bus, &header, || dictionaries(&Status::gather(&current(), true).gpus)).await
+        self.report_on_jobs(bus, &header, |_| dictionaries(&Status::gather(&current(), true).gpus)).await
     }
 
     #[zbus(out_args("json"))]
@@ -163,7 +192,12 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
-        self.report(bus, &header, || json(&Status::gather(&current(), true))).await
+        let status = |doubt| {
+            let mut status = Status::gather(&current(), true);
+            status.notes.extend(doubt);
+            json(&status)
+        };
+        self.report_on_jobs(bus, &header, status).await
     }
 
     #[zbus(out_args("json"))]

@@ -97,6 +97,11 @@ pub fn status() -> Status {
     report("StatusJson", &()).unwrap_or_else(|_| Status::gather(&crate::gate::look(), false))
 }
 
+/// Has the daemon record the jobs that no hook has reported, if it is there to ask.
+pub fn update_jobs() {
+    let _ = call::<Vec<super::wire::Dictionary>>(NAME, "ListJobs", &(), QUICK);
+}
+
 /// From the daemon, or else as it last stored them.
 pub fn denials(period: Duration) -> Result<Vec<Summary>> {
     report("DenialsJson", &period.as_secs()).or_else(|_| Ok(STORED.load()?.within(period, &crate::gate::look())))

@@ -7,6 +7,7 @@ use zbus::{Connection, interface};
 use zruntime::unblock;
 
 use super::callers::Callers;
+use super::queue::Reviewer;
 use super::strays::{self, Sweeper};
 use super::wire::BusError;
 use crate::error::{Error, Kind, Result};
@@ -19,6 +20,7 @@ use crate::{scheduler, store};
 pub struct Internal {
     pub callers: Arc<Callers>,
     pub sweeper: Sweeper,
+    pub queue: Arc<Reviewer>,
 }
 
 #[interface(name = "org.gpugate.Gate1.Internal")]
@@ -66,10 +68,12 @@ impl Internal {
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<String>, BusError> {
         let _call = self.callers.root(bus, &header).await?;
-        let reload = || {
+        let queue = self.queue.clone();
+        let reload = move || {
             let world = standing::reload().map_err(|error| error.within("the running rules stay"))?;
             tracing::info!(event = "reload", "the config is reloaded");
             super::upkeep::drop_finished_jobs();
+            queue.request();
             Ok::<_, Error>(config_file::unknown_names(&world).iter().map(Error::to_string).collect())
         };
         Ok(unblock(reload).await?)
@@ -86,14 +90,14 @@ fn greet(user: &str, terminal: bool, process: &Process) -> Result<String> {
 }
 
 fn claim(caller: &Process) -> Result<String> {
-    let inventory = gate::surroundings().inventory;
-    for scheduler in scheduler::ALL {
-        if let Some(job) = scheduler.job_of(caller, &inventory)? {
+    let world = gate::surroundings();
+    for scheduler in scheduler::all(&world.config) {
+        if let Some(job) = scheduler.job_of(caller, &world)? {
             // A job that repeats the call must not keep others from the lock.
             if store::jobs::load(&job.key).as_ref() != Some(&job) {
                 gate::jobs::start(&job)?;
             }
-            return Ok(job.visible_devices(&inventory));
+            return Ok(job.visible_devices(&world.inventory, gate::is_lifted(&world.config)));
         }
     }
     Err(Error::new(Kind::NotAuthorized, "the caller is in no job's slot"))

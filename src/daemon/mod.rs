@@ -9,6 +9,7 @@ mod callers;
 pub mod client;
 mod denials;
 mod internal;
+mod queue;
 mod strays;
 mod upkeep;
 mod wire;
@@ -30,15 +31,16 @@ pub fn run() -> Result<()> {
     host::require_root()?;
     crate::gate::require_enabled()?;
     let (callers, denials) = (Arc::new(callers::Callers::default()), denials::Log::start()?);
+    let queue = queue::Reviewer::start();
     zbus::block_on(async {
         let bus = systemd::bus()
-            .serve_at(OBJECT, api::Gate { callers: callers.clone(), denials })
-            .serve_at(OBJECT, internal::Internal { callers, sweeper: strays::Sweeper::start() })
+            .serve_at(OBJECT, api::Gate { callers: callers.clone(), denials, queue: queue.clone() })
+            .serve_at(OBJECT, internal::Internal { callers, sweeper: strays::Sweeper::start(), queue: queue.clone() })
             .name(NAME)
             .build()
             .await
             .cannot(|| format!("take the name {NAME} on the system bus"))?;
-        let watcher = upkeep::Watcher::new(bus.clone())?;
+        let watcher = upkeep::Watcher::new(bus.clone(), queue)?;
         spawn("watcher", move || watcher.run());
         spawn("refresh", upkeep::refresh_forever);
         sd_notify::notify(&[NotifyState::Ready]).cannot(|| "tell systemd that the daemon is ready")?;

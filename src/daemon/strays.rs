@@ -11,7 +11,7 @@ use zbus::Connection;
 use crate::error::Result;
 use crate::host::process::{self, Process};
 use crate::host::{journal::OrWarn, systemd, users};
-use crate::policy::cgroup::{is_login_unit, unit_of};
+use crate::policy::cgroup::{is_login_unit, is_slurm_v1_job, unit_of};
 use crate::policy::records::Account;
 
 /// Long enough for a login whose module has given up to start its user's program.
@@ -20,7 +20,8 @@ const SWEEPS: usize = 5;
 
 /// Going by the unit spares a hub that opens sessions for many users from one process.
 pub fn is_stray(process: &Process) -> bool {
-    is_login_unit(unit_of(&process.cgroup))
+    // On a hybrid host pam_slurm_adopt moves a login only in the v1 trees, and a scope would undo that.
+    is_login_unit(unit_of(&process.cgroup)) && !process.v1_cgroups().iter().any(|path| is_slurm_v1_job(path))
 }
 
 pub async fn place(bus: &Connection, user: &Account, login: &[Process]) -> Result<()> {

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
@@ -13,10 +14,11 @@ use zbus::Connection;
 use zbus::object_server::SignalEmitter;
 
 use super::api::Gate;
+use super::queue::Reviewer;
 use crate::error::{Cannot, Result};
 use crate::gate::{self, grants};
+use crate::host::journal::OrWarn;
 use crate::host::process::Handle;
-use crate::host::{journal::OrWarn, terminals};
 use crate::policy::inventory::Unit;
 use crate::policy::records::Grant;
 use crate::policy::world::World;
@@ -39,7 +41,7 @@ pub fn refresh_forever() {
 /// Clears up after end hooks that never ran.
 pub fn drop_finished_jobs() {
     let jobs = store::jobs::load_all();
-    for scheduler in scheduler::ALL {
+    for scheduler in scheduler::all(&gate::config_in_force()) {
         let own: Vec<_> = jobs.iter().filter(|job| job.key.scheduler == scheduler.name()).cloned().collect();
         let finished = if own.is_empty() { own } else { scheduler.finished(own).or_warn().unwrap_or_default() };
         for job in gate::jobs::end_unchanged(finished).or_warn().unwrap_or_default() {
@@ -51,6 +53,7 @@ pub fn drop_finished_jobs() {
 pub struct Watcher {
     bus: Connection,
     changes: OwnedFd,
+    queue: Arc<Reviewer>,
     /// Grants whose holders know that the end is near, each with that end.
     warned: BTreeSet<(u64, Duration)>,
 }
@@ -70,7 +73,7 @@ fn suspensions(world: &World) -> BTreeSet<(u64, Unit)> {
 }
 
 impl Watcher {
-    pub fn new(bus: Connection) -> Result<Self> {
+    pub fn new(bus: Connection, queue: Arc<Reviewer>) -> Result<Self> {
         let changes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)
             .cannot(|| "watch the records")?;
         for directory in [store::STATE, store::jobs::DIRECTORY] {
@@ -78,13 +81,13 @@ impl Watcher {
             let replaced_or_removed = inotify::WatchFlags::MOVED_TO | inotify::WatchFlags::DELETE;
             inotify::add_watch(&changes, directory, replaced_or_removed).cannot(|| format!("watch {directory}"))?;
         }
-        Ok(Self { bus, changes, warned: BTreeSet::new() })
+        Ok(Self { bus, changes, queue, warned: BTreeSet::new() })
     }
 
     pub fn run(mut self) {
         let mut before = gate::look();
         loop {
-            let (world, is_cleared_up) = Self::clear_up();
+            let (world, is_cleared_up) = self.clear_up();
             self.announce(&before, &world);
             let next = self.warn(&world);
             if !is_cleared_up {
@@ -97,16 +100,22 @@ impl Watcher {
     }
 
     /// Returns the world afterwards, and whether all that has ended is gone from the records.
-    fn clear_up() -> (World, bool) {
+    fn clear_up(&self) -> (World, bool) {
         gate::jobs::end_unchanged(gate::jobs::abandoned()).or_warn();
         let world = gate::look();
         if world.grants.iter().all(|grant| world.is_live(grant)) {
             return (world, true);
         }
         let Some((ended, world)) = grants::expire().or_warn() else { return (world, false) };
-        for grant in ended {
-            let world = world.clone();
-            thread::spawn(move || grants::after_expiry(&grant, &world).or_warn());
+        for ended in ended {
+            let (world, queue) = (world.clone(), self.queue.clone());
+            thread::spawn(move || {
+                let has_placeholder = ended.has_placeholder();
+                grants::after_expiry(ended, &world).or_warn();
+                if has_placeholder {
+                    queue.request();
+                }
+            });
         }
         (world, true)
     }
@@ -132,7 +141,7 @@ impl Watcher {
                 None => ("unsuspend", format!("you may use {gpus} again, under grant {id}.")),
             };
             tracing::info!(event, grant = id, user = %grant.user, uid = grant.user.uid, "told {}: {news}", grant.user);
-            terminals::tell(grant.user.uid, &news);
+            grants::tell_holder(grant, world, &news);
         }
         let emit = async {
             let emitter = SignalEmitter::new(&self.bus, super::OBJECT)?;
@@ -162,7 +171,7 @@ impl Watcher {
                     grants::gpus_of(grant, world),
                     grants::term_of(grant, world)
                 );
-                terminals::tell(grant.user.uid, &news);
+                grants::tell_holder(grant, world, &news);
             }
             left
         };

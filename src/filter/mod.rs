@@ -128,7 +128,11 @@ impl Filter {
     /// Lifts the filter at once. Its maps stay.
     pub fn detach(&self) -> Result<()> {
         if let Ok(link) = sys::open_pin(&self.link()) {
-            sys::detach_link(link.as_fd()).cannot(|| "detach the filter")?;
+            match sys::detach_link(link.as_fd()) {
+                // A kernel without that call detaches a link when its pin goes.
+                Err(error) if error.kind() == std::io::ErrorKind::InvalidInput => {}
+                detached => detached.cannot(|| "detach the filter")?,
+            }
         }
         store::remove(&self.link())
     }

@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use aya_obj::generated::{bpf_attach_type, bpf_cmd};
+use aya_obj::generated::{BPF_F_ALLOW_MULTI, bpf_attach_type, bpf_cmd};
 
 /// Runs a command on the leading fields of `union bpf_attr`. The kernel takes the rest as zero.
 ///
@@ -64,6 +64,18 @@ pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
 pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
     // SAFETY: the command takes this one number.
     unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, &mut [number(link)]) }.map(drop)
+}
+
+/// How many device filters are attached to a cgroup itself, and whether more may be.
+pub fn query_filters(cgroup: BorrowedFd) -> io::Result<(u32, bool)> {
+    // The cgroup, the kind, flags; the answer's flags; no address for the ids; their count; and the
+    // fields that newer kernels write to.
+    let mut attr = [0; 16];
+    attr[..2].copy_from_slice(&[number(cgroup), bpf_attach_type::BPF_CGROUP_DEVICE as u32]);
+    // SAFETY: the command takes these numbers, and with null addresses writes only among them.
+    unsafe { bpf(bpf_cmd::BPF_PROG_QUERY, &mut attr) }?;
+    let (flags, count) = (attr[3], attr[6]);
+    Ok((count, count == 0 || flags & BPF_F_ALLOW_MULTI != 0))
 }
 
 /// The first `N` words of the kernel's description of an object.

@@ -30,12 +30,15 @@ impl Absent {
 pub fn answer_questions(world: &mut World, absent: Absent) -> Result<()> {
     gpu::nvml::learn_names(&world.inventory);
     world.inventory = gpu::discover(&world.config);
+    super::accounts::review(world, absent);
     let old = world.standing.clone();
     let World { config, standing, inventory, .. } = world;
     (standing.users, standing.groups, standing.gpu_lists) = Default::default();
     for rule in &config.access {
         for name in &rule.users {
-            let user = absent.settle(users::find(name), old.users.get(name));
+            let found = users::find(name);
+            let is_unknown = matches!(found, Ok(None));
+            let user = absent.settle(found, old.users.get(name)).filter(|user| !is_unknown || !is_replaced(user));
             standing.users.extend(user.map(|user| (name.clone(), user)));
         }
         for name in &rule.groups {
@@ -51,6 +54,11 @@ pub fn answer_questions(world: &mut World, absent: Absent) -> Result<()> {
     scheduler::update_trees(&mut standing.trees, config, inventory)
 }
 
+/// Whether the uid of an account that NSS no longer knows has been given to someone else.
+fn is_replaced(user: &Account) -> bool {
+    users::presence(user) == Ok(users::Presence::Replaced)
+}
+
 /// Those that the group lists, and those known from their logins who are still in it.
 fn members(group: &str, known: Option<&BTreeSet<Account>>, absent: Absent) -> Result<Option<BTreeSet<Account>>> {
     let Some((gid, listed)) = users::group(group)? else { return Ok(None) };
@@ -62,7 +70,8 @@ fn members(group: &str, known: Option<&BTreeSet<Account>>, absent: Absent) -> Re
         if !members.contains(user) {
             match users::with_groups(&user.name)? {
                 Some((user, gids)) => members.extend(gids.contains(&gid).then_some(user)),
-                None => members.extend((absent == Absent::MayBeAnOutage).then(|| user.clone())),
+                None if absent == Absent::MayBeAnOutage && !is_replaced(user) => _ = members.insert(user.clone()),
+                None => {}
             }
         }
     }

@@ -68,6 +68,14 @@ impl Loaded {
     }
 }
 
+/// The config in force. Before a setup has ended, or after it is undone, that is the file's.
+pub fn best_known() -> Config {
+    if crate::store::ENABLED.is_set() {
+        return super::config_in_force();
+    }
+    Loaded::from_host().map(|loaded| loaded.config).unwrap_or_default()
+}
+
 /// Refuses rules that name what this host does not have, or that the filter cannot hold.
 pub(super) fn check_rules(world: &World) -> Result<()> {
     for rule in &world.config.access {

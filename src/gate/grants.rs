@@ -5,16 +5,15 @@ use std::time::Duration;
 
 use jiff::tz::TimeZone;
 
-use super::{Turn, holders};
+use super::{Turn, holders, queue, standing};
 use crate::error::{Error, Result};
 use crate::gpu;
 use crate::host::{journal::OrWarn, terminals};
 use crate::policy::config::OnExpiry;
 use crate::policy::lending::{self, Request, Wanted};
-use crate::policy::records::{Account, Grant, JobKey};
+use crate::policy::records::{Account, Grant};
 use crate::policy::time::{show_duration, show_time};
 use crate::policy::world::World;
-use crate::scheduler::{self, Placeholders};
 use crate::text::{self, list, printable};
 
 /// `GPUs 0, 2`. One that is missing goes by its stored name.
@@ -42,18 +41,17 @@ fn record(event: &str, grant: &Grant, by: &str, reason: &str, world: &World, wha
     );
 }
 
-fn placeholders(name: &str) -> Result<&'static dyn Placeholders> {
-    scheduler::named(name)
-        .and_then(|scheduler| scheduler.placeholders())
-        .ok_or_else(|| Error::failed(format!("{name} cannot reserve GPUs")))
-}
-
-fn release(job: &JobKey) -> Result<()> {
-    placeholders(&job.scheduler)?.cancel(&job.id)
+/// An orphan's uid is someone else's.
+pub fn tell_holder(grant: &Grant, world: &World, message: &str) {
+    if !world.is_orphaned(grant) {
+        terminals::tell(grant.user.uid, message);
+    }
 }
 
 pub fn make(request: &Request) -> Result<Grant> {
     gpu::nvml::learn_names(&super::surroundings().inventory);
+    // The user may have the uid of someone who was deleted, or be someone who has come back.
+    standing::refresh_user(&request.user.name).or_warn();
     let (grant, world) = Turn::take()?.change_grants(|grants, world| {
         grants.last_id += 1;
         let grant = lending::grant(request, grants.last_id, world)?;
@@ -82,21 +80,29 @@ pub fn make(request: &Request) -> Result<Grant> {
 
 /// Has a scheduler hold `count` GPUs, and grants those that it picks.
 pub fn reserve(mut request: Request, count: usize) -> Result<Grant> {
-    lending::check_terms(&request, &super::look())?;
-    let none = || Error::invalid("GPUs can be reserved only where Slurm runs").fix("leave out --reserve");
-    let (name, holder) = scheduler::in_use()
-        .find_map(|scheduler| Some((scheduler.name(), scheduler.placeholders()?)))
-        .ok_or_else(none)?;
-    let job = JobKey::new(name, &holder.start(count, request.length, &request.user.to_string())?);
-    request.wanted = Wanted::HeldBy(job.clone());
-    make(&request).inspect_err(|_| _ = release(&job).or_warn())
+    let world = super::look();
+    lending::check_terms(&request, &world)?;
+    let _reserving = queue::reserving();
+    let started = queue::with_controller(&world.config, |_, controller| {
+        controller.start_placeholder(count, request.length, &request.user.to_string(), &world)
+    });
+    let job = started
+        .ok_or_else(|| Error::invalid("GPUs can be reserved only where Slurm runs").fix("leave out --reserve"))??;
+    request.wanted = Wanted::HeldBy(job.key.clone());
+    let made = super::jobs::start(&job).and_then(|()| make(&request));
+    if made.is_err() {
+        queue::release_unwanted(&world).or_warn();
+    }
+    made
 }
 
 pub fn extend(id: u64, by: Duration, who: &Account) -> Result<Grant> {
     let world = super::look();
     let longer = lending::extend(id, by, &world)?;
-    if let Some(job) = &longer.placeholder {
-        placeholders(&job.scheduler)?.set_time_left(&job.id, longer.end.left(&world.now))?;
+    if let Some(job) = world.jobs.iter().find(|job| longer.is_held_by(job)) {
+        let left = longer.end.left(&world.now);
+        let extended = queue::with_controller(&world.config, |_, controller| controller.set_time_left(job, left));
+        extended.ok_or_else(|| Error::failed("Slurm is not running, so the placeholder job cannot be extended"))??;
     }
     let (grant, world) = Turn::take()?.change_grants(|grants, world| {
         let longer = lending::extend(id, by, world)?;
@@ -105,7 +111,7 @@ pub fn extend(id: u64, by: Duration, who: &Account) -> Result<Grant> {
     })?;
     let term = term_of(&grant, &world);
     record("extend", &grant, &who.to_string(), &grant.reason, &world, &format!("extended by {who}, {term}"));
-    terminals::tell(grant.user.uid, &format!("{who} extended your grant of {} {term}.", gpus_of(&grant, &world)));
+    tell_holder(&grant, &world, &format!("{who} extended your grant of {} {term}.", gpus_of(&grant, &world)));
     Ok(grant)
 }
 
@@ -113,42 +119,59 @@ pub fn revoke(id: u64, who: &Account, reason: &str, reclaim: bool) -> Result<()>
     if reclaim {
         holders::check_enforcing(&super::look())?;
     }
-    let (grant, world) = Turn::take()?.change_grants(|grants, world| {
-        let grant = lending::find(id, world)?.clone();
+    let (ended, world) = Turn::take()?.change_grants(|grants, world| {
+        let ended = Ended::new(lending::find(id, world)?.clone());
         grants.grants.retain(|other| other.id != id);
-        Ok(grant)
+        Ok(ended)
     })?;
+    let grant = &ended.grant;
     let reason = if reason.is_empty() { &grant.reason } else { reason };
-    record("revoke", &grant, &who.to_string(), reason, &world, &format!("revoked by {who}"));
-    terminals::tell(grant.user.uid, &format!("{who} ended your grant of {}.", gpus_of(&grant, &world)));
-    wind_up(&grant, &who.to_string(), reclaim, &world)
+    record("revoke", grant, &who.to_string(), reason, &world, &format!("revoked by {who}"));
+    tell_holder(grant, &world, &format!("{who} ended your grant of {}.", gpus_of(grant, &world)));
+    wind_up(ended, &who.to_string(), reclaim, &world)
+}
+
+/// A grant that is gone from the records. Its placeholder stays queued until this is dropped.
+pub struct Ended {
+    grant: Grant,
+    placeholder: Option<queue::Kept>,
+}
+
+impl Ended {
+    fn new(grant: Grant) -> Self {
+        Self { placeholder: grant.placeholder.as_ref().map(queue::Kept::new), grant }
+    }
+
+    pub fn has_placeholder(&self) -> bool {
+        self.placeholder.is_some()
+    }
 }
 
 /// Drops the grants that the kernel no longer honours, and ties the others to both clocks.
 /// Each that is returned must be given to [`after_expiry`].
-pub fn expire() -> Result<(Vec<Grant>, World)> {
+pub fn expire() -> Result<(Vec<Ended>, World)> {
     let (ended, world) = Turn::take()?.change_grants(|grants, world| {
-        let ended: Vec<Grant> = grants.grants.extract_if(.., |grant| !world.is_live(grant)).collect();
+        let ended: Vec<Ended> = grants.grants.extract_if(.., |grant| !world.is_live(grant)).map(Ended::new).collect();
         grants.correct_ends(&world.now);
         Ok(ended)
     })?;
-    for grant in &ended {
+    for Ended { grant, .. } in &ended {
         let how =
             if grant.end.left(&world.now).is_zero() { "has expired" } else { "has ended with its placeholder job" };
         record("expire", grant, "gpu-gate", &grant.reason, &world, how);
-        terminals::tell(grant.user.uid, &format!("your grant of {} {how}.", gpus_of(grant, &world)));
+        tell_holder(grant, &world, &format!("your grant of {} {how}.", gpus_of(grant, &world)));
     }
     Ok((ended, world))
 }
 
 /// May take the whole grace period.
-pub fn after_expiry(grant: &Grant, world: &World) -> Result<()> {
+pub fn after_expiry(ended: Ended, world: &World) -> Result<()> {
     let terminate = world.config.on_expiry == OnExpiry::Terminate && holders::check_enforcing(world).is_ok();
-    wind_up(grant, "gpu-gate", terminate, world)
+    wind_up(ended, "gpu-gate", terminate, world)
 }
 
 /// Ends or reports the processes that a grant leaves behind, and then frees its GPUs in the queue.
-fn wind_up(grant: &Grant, by: &str, terminate: bool, world: &World) -> Result<()> {
+fn wind_up(Ended { grant, placeholder }: Ended, by: &str, terminate: bool, world: &World) -> Result<()> {
     let left = holders::left_by(&grant.user, &world.inventory.resolve_all(&grant.gpus), world);
     let mut outcome = Ok(());
     if terminate {
@@ -156,19 +179,13 @@ fn wind_up(grant: &Grant, by: &str, terminate: bool, world: &World) -> Result<()
     } else if !left.is_empty() {
         let pids = list(left.iter().map(|holder| holder.process.id.pid));
         tracing::warn!(event = "left", grant = grant.id, user = %grant.user, pids, "{grant} has ended, but pid {pids} still has its GPU open; `gpu-gate reclaim` ends it");
-        terminals::tell(grant.user.uid, &format!("pid {pids} still has the GPU open. Please stop it."));
+        tell_holder(&grant, world, &format!("pid {pids} still has the GPU open. Please stop it."));
     }
-    let still_held = grant.placeholder.as_ref().filter(|job| world.job(job).is_some());
-    still_held.map_or(Ok(()), release).and(outcome)
-}
-
-/// Cancels every placeholder job, which ends their grants.
-pub fn release_placeholders() -> Result<()> {
-    let world = super::look();
-    world
-        .grants
-        .iter()
-        .filter_map(|grant| grant.placeholder.as_ref())
-        .filter(|job| world.job(job).is_some())
-        .try_for_each(release)
+    if let Some(kept) = placeholder {
+        drop(kept);
+        let _reserving = queue::reserving();
+        // If Slurm does not answer, a later review cancels it.
+        queue::release_unwanted(world).or_warn();
+    }
+    outcome
 }

@@ -66,9 +66,13 @@ pub fn reclaimable(world: &World) -> Vec<Holder> {
 
 /// The processes of one user, or of their subordinate uids, that are left on `units`.
 pub fn left_by(user: &Account, units: &[Unit], world: &World) -> Vec<Holder> {
-    let mut subuids = users::subuids();
-    subuids.retain(|line| line.owner == user.name || line.owner == user.uid.to_string());
-    let is_theirs = |uid| uid == user.uid || subuids.iter().any(|line| line.range.contains(&uid));
+    if world.standing.orphans.contains(user) {
+        // What runs under that uid now is someone else's.
+        return Vec::new();
+    }
+    // A world with no grants left has not read the ranges.
+    let subuids = World { subuids: users::subuids(), ..world.clone() }.subuids_of([user]);
+    let is_theirs = |uid| uid == user.uid || subuids.iter().any(|(range, _)| range.contains(&uid));
     let is_there = |holder: &Holder| holder.refused.iter().any(|held| units.iter().any(|unit| unit.overlaps(*held)));
     reclaimable(world).into_iter().filter(|holder| is_theirs(holder.process.uid) && is_there(holder)).collect()
 }

@@ -3,11 +3,13 @@
 
 #![forbid(unsafe_code)]
 
+mod accounts;
 mod answers;
 pub mod config_file;
 pub mod grants;
 pub mod holders;
 pub mod jobs;
+pub mod queue;
 pub mod standing;
 
 use std::time::Duration;
@@ -16,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::gpu;
 use crate::host::{self, journal::OrWarn, process};
-use crate::policy::config::Mode;
+use crate::policy::config::{Config, Mode};
 use crate::policy::records::{Grants, Job, Standing};
 use crate::policy::rules::Rules;
 use crate::policy::world::World;
@@ -64,9 +66,13 @@ fn with_holders(mut world: World, grants: Grants, jobs: Vec<Job>) -> World {
     world
 }
 
-/// Whether every open succeeds for now. No hook should then stop a job for the gate's sake.
-pub fn is_lifted() -> bool {
-    store::PAUSED.is_set() || standing::config_of(&standing::in_force()).mode == Mode::Audit
+pub fn config_in_force() -> Config {
+    standing::config_of(&standing::in_force())
+}
+
+/// Whether every open succeeds for now. No hook should then stop a job or change its variables.
+pub fn is_lifted(config: &Config) -> bool {
+    config.mode == Mode::Audit || store::PAUSED.is_set() || !store::ENABLED.is_set()
 }
 
 fn has_lost_its_process(job: &Job) -> bool {

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::Turn;
+use super::accounts::Sighting;
 use super::answers::{Absent, answer_questions};
 use super::config_file::{CONFIG, Loaded, check_rules};
 use crate::error::{Error, Result};
 use crate::host::{journal::OrWarn, users};
 use crate::policy::config::Config;
-use crate::policy::records::Standing;
+use crate::policy::records::{Account, Standing};
 use crate::policy::rules::Rules;
 use crate::policy::world::World;
 use crate::{scheduler, store};
@@ -57,6 +58,7 @@ pub fn reload() -> Result<World> {
 /// Shuts the gate from stored answers alone, as early boot must. A bad config file leaves the last
 /// good one in force, and is returned beside the world.
 pub fn start() -> Result<Option<Error>> {
+    store::spill::remove_those_of_earlier_boots().or_warn();
     let loaded = Loaded::from_host().and_then(|loaded| {
         let world = loaded.apply_to(super::look());
         check_rules(&world).map(|()| world.standing).map_err(|error| error.within(CONFIG))
@@ -102,16 +104,19 @@ pub fn refresh() -> Result<World> {
     })
 }
 
-/// Learns which of the config's groups a user is in. Directories often do not list the members of
-/// a group, and primary groups never do, so a login may be the first that we hear of one.
+/// Learns who a uid is, and which of the config's groups they are in. Directories often list neither
+/// their users nor a group's members, so a login may be the first that we hear of one.
 pub fn refresh_user(name: &str) -> Result<()> {
     let standing = in_force();
     let config = config_of(&standing);
     let rules = &config.access;
-    if rules.iter().all(|rule| rule.users.is_empty() && rule.groups.is_empty()) {
-        return Ok(());
-    }
-    let Some((user, gids)) = users::with_groups(name)? else { return Ok(()) };
+    let Some(user) = users::find(name)? else { return Ok(()) };
+    let holders: Vec<Account> =
+        store::GRANTS.load().unwrap_or_default().grants.into_iter().map(|grant| grant.user).collect();
+    let sighting = Sighting::of(&user, &holders, &standing, &users::subuids())?;
+    let has_groups = rules.iter().any(|rule| !rule.groups.is_empty());
+    let gids =
+        if has_groups { users::with_groups(name)?.map(|(_, gids)| gids).unwrap_or_default() } else { Vec::new() };
     let mut belongs = BTreeMap::new();
     for group in rules.iter().flat_map(|rule| &rule.groups) {
         belongs.extend(users::group(group)?.map(|(gid, _)| (group.clone(), gids.contains(&gid))));
@@ -121,6 +126,7 @@ pub fn refresh_user(name: &str) -> Result<()> {
         named.extend(users::find(name)?.map(|user| (name.clone(), user)));
     }
     let learn = |standing: &mut Standing| {
+        sighting.record(standing);
         standing.users.extend(named.clone());
         for (group, &is_member) in &belongs {
             let members = standing.groups.entry(group.clone()).or_default();

@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::process::{Pid, Signal, kill_process_group};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::process::Handle;
+use super::process::{Handle, Process};
 use crate::error::{Cannot, Error, Result};
 use crate::text::{printable, shorten};
 
@@ -35,6 +35,22 @@ pub struct Finished {
     pub stderr: String,
 }
 
+impl Finished {
+    /// What it said of its failure, on one line.
+    pub fn complaint(&self) -> String {
+        let said = if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr };
+        shorten(&printable(&said.split_whitespace().collect::<Vec<_>>().join(" ")), 600)
+    }
+}
+
+/// Whether this process is root, but under limits that its children would inherit: the daemon's
+/// sandbox, or the device filter of a Slurm job.
+fn is_confined_root() -> bool {
+    let lacks_capabilities = capabilities(None).is_ok_and(|sets| !sets.effective.contains(CapabilitySet::SETGID));
+    let is_in_a_job = Process::read(std::process::id()).is_ok_and(|own| own.cgroup.contains("slurmstepd.scope/"));
+    super::is_root() && (lacks_capabilities || is_in_a_job)
+}
+
 impl Program {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         let mut command = Command::new(program);
@@ -42,13 +58,14 @@ impl Program {
         Self { command, limit: DEFAULT_LIMIT }
     }
 
-    /// For a program that needs more than the daemon's sandbox allows. From there, systemd runs it.
+    /// For a program that needs more than a sandbox or a job allows. From there, systemd runs it.
     /// Of what is set after this call, only arguments reach the program.
     pub fn unconfined(self) -> Self {
-        let is_confined = capabilities(None).is_ok_and(|sets| !sets.effective.contains(CapabilitySet::SETGID));
-        if !super::is_root() || !is_confined {
-            return self;
-        }
+        if is_confined_root() { self.through_systemd() } else { self }
+    }
+
+    /// Runs it as a service of its own, which inherits nothing from this process.
+    pub fn through_systemd(self) -> Self {
         let Self { command, limit } = self;
         let variables = command
             .get_envs()
@@ -59,6 +76,8 @@ impl Program {
                 "--pipe",
                 "--quiet",
                 "--collect",
+                // It may be needed before the boot has come far.
+                "--property=DefaultDependencies=no",
                 &format!("--property=RuntimeMaxSec={}", limit.as_secs()),
             ])
             .args(variables)
@@ -102,13 +121,11 @@ impl Program {
     /// Its standard output, if it succeeds.
     pub fn run(self) -> Result<String> {
         let shown = self.shown();
-        let Finished { success, stdout, stderr } = self.finish()?;
-        if !success {
-            let said = if stderr.trim().is_empty() { &stdout } else { &stderr };
-            let said = said.split_whitespace().collect::<Vec<_>>().join(" ");
-            return Err(Error::failed(format!("{shown} failed: {}", shorten(&printable(&said), 600))));
+        let finished = self.finish()?;
+        if !finished.success {
+            return Err(Error::failed(format!("{shown} failed: {}", finished.complaint())));
         }
-        Ok(stdout)
+        Ok(finished.stdout)
     }
 
     fn capture(&mut self) -> io::Result<Option<Finished>> {

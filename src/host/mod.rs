@@ -12,6 +12,7 @@ pub mod terminals;
 pub mod users;
 
 use std::path::Path;
+use std::sync::OnceLock;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -24,9 +25,19 @@ pub fn since_boot() -> Duration {
     clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
 }
 
+/// Empty if it cannot be read, which is then tried again the next time.
+pub fn boot_id() -> &'static str {
+    static ID: OnceLock<String> = OnceLock::new();
+    if ID.get().is_none()
+        && let Ok(id) = fs::read_to_string("/proc/sys/kernel/random/boot_id")
+    {
+        ID.get_or_init(|| id.trim().to_owned());
+    }
+    ID.get().map_or("", String::as_str)
+}
+
 pub fn now() -> Now {
-    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    Now { since_boot: since_boot(), boot_id: boot_id.trim().to_owned(), utc: jiff::Timestamp::now() }
+    Now { since_boot: since_boot(), boot_id: boot_id().to_owned(), utc: jiff::Timestamp::now() }
 }
 
 /// For text that people or programs have had a hand in, where one stray byte must not lose the rest.

@@ -69,10 +69,16 @@ pub fn has_ended(id: ProcessId) -> bool {
     runs(id, read_lossy(format!("/proc/{}/stat", id.pid))) == Some(false)
 }
 
-/// The processes of this name. A name proves nothing: check the uid and the executable.
-pub fn named(name: &str) -> impl Iterator<Item = Process> {
-    let has_name = move |&pid: &u32| read(pid, "comm").is_some_and(|comm| comm.trim_end() == name);
-    pids().into_iter().filter(has_name).filter_map(|pid| Process::read(pid).ok())
+/// The processes with one of these names. A name proves nothing: check the uid and the executable.
+pub fn named(names: &[&str]) -> Vec<Process> {
+    let has_name = |&pid: &u32| read(pid, "comm").is_some_and(|comm| names.contains(&comm.trim_end()));
+    pids().into_iter().filter(has_name).filter_map(|pid| Process::read(pid).ok()).collect()
+}
+
+/// Of the threads that a process has started. [`is_running`] takes it like a process.
+pub fn oldest_other_thread(pid: u32) -> Option<ProcessId> {
+    let others = numbered(&format!("/proc/{pid}/task")).into_iter().filter(|&thread| thread != pid);
+    others.filter_map(|thread| Process::read(thread).ok()).map(|thread| thread.id).min_by_key(|id| (id.started, id.pid))
 }
 
 impl Process {
@@ -117,8 +123,11 @@ impl Process {
         read(self.id.pid, "sessionid")?.trim().parse().ok()
     }
 
-    pub fn started_since_boot(&self) -> Duration {
-        Duration::from_millis(self.id.started * 1000 / rustix::param::clock_ticks_per_second())
+    /// Its paths in the v1 trees of a hybrid host.
+    pub fn v1_cgroups(&self) -> Vec<String> {
+        let lines = read(self.id.pid, "cgroup").unwrap_or_default();
+        let v1 = lines.lines().filter(|line| !line.starts_with("0::"));
+        v1.filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned())).collect()
     }
 }
 

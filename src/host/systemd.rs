@@ -23,6 +23,12 @@ pub fn systemctl(args: &[&str]) -> Result<String> {
     Program::new("systemctl").args(args).run()
 }
 
+/// A property of a unit, or with no unit, of systemd itself.
+pub fn property(name: &str, unit: Option<&str>) -> Result<String> {
+    let arguments: Vec<&str> = ["show", "--value", "--property", name].into_iter().chain(unit).collect();
+    systemctl(&arguments).map(|value| value.trim().to_owned())
+}
+
 pub fn is_active(unit: &str) -> bool {
     systemctl(&["is-active", "--quiet", unit]).is_ok()
 }

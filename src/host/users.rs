@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::fs;
+use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::unistd::{Group, Uid, User, getgrouplist};
@@ -9,7 +10,7 @@ use nix::unistd::{Group, Uid, User, getgrouplist};
 use super::read_lossy;
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::policy::records::Account;
-use crate::policy::world::Subuids;
+use crate::policy::subuids::Subuids;
 use crate::text::{nearest, quoted};
 
 const MAX_NAME_BYTES: usize = 256;
@@ -39,9 +40,7 @@ pub fn find(name: &str) -> Result<Option<Account>> {
 pub fn require(name: &str) -> Result<Account> {
     let by_number = || name.parse().ok().and_then(|uid| User::from_uid(Uid::from_raw(uid)).ok()?).map(account);
     find(name)?.or_else(by_number).ok_or_else(|| {
-        // Directories are too large to list, so only local names are suggested.
-        let local = read_lossy("/etc/passwd").unwrap_or_default();
-        let fix = match nearest(name, local.lines().filter_map(|line| line.split(':').next())) {
+        let fix = match nearest(name, local().iter().map(|account| account.name.as_str())) {
             Some(meant) => format!("did you mean {meant}?"),
             None => "use a name that `getent passwd NAME` finds".to_owned(),
         };
@@ -52,6 +51,41 @@ pub fn require(name: &str) -> Result<Account> {
 /// Named by its number if NSS does not know it.
 pub fn by_uid(uid: u32) -> Account {
     User::from_uid(Uid::from_raw(uid)).ok().flatten().map_or_else(|| Account { uid, name: uid.to_string() }, account)
+}
+
+/// Whether an account still exists. A right belongs to a uid and a name together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Presence {
+    Present,
+    /// Its uid is someone else's now.
+    Replaced,
+    /// It has been deleted, or its directory is down.
+    Unknown,
+}
+
+pub fn presence(account: &Account) -> Result<Presence> {
+    if find(&account.name)?.is_some_and(|found| found.uid == account.uid) {
+        return Ok(Presence::Present);
+    }
+    Ok(match answer(User::from_uid(Uid::from_raw(account.uid)), &account.name)? {
+        Some(user) if user.name == account.name => Presence::Present,
+        Some(_) => Presence::Replaced,
+        None => Presence::Unknown,
+    })
+}
+
+/// The accounts in `/etc/passwd`. Directories are too large to list.
+pub fn local() -> Vec<Account> {
+    let parse = |line: &str| {
+        let [name, _, uid, ..] = line.split(':').collect::<Vec<_>>()[..] else { return None };
+        Some(Account { uid: uid.parse().ok()?, name: name.to_owned() })
+    };
+    read_lossy("/etc/passwd").unwrap_or_default().lines().filter_map(parse).collect()
+}
+
+/// An account's shell and home directory.
+pub fn shell_and_home(uid: u32) -> Option<(PathBuf, PathBuf)> {
+    User::from_uid(Uid::from_raw(uid)).ok()?.map(|user| (user.shell, user.dir))
 }
 
 pub fn primary_gid(name: &str) -> Result<Option<u32>> {

@@ -94,6 +94,7 @@ fn take(step: Step, world: &mut World, scratch: &Scratch) {
             reason: String::new(),
             shares_with: Vec::new(),
             placeholder: None,
+            placeholder_started: None,
         }),
         Step::EndJob(n) if n < world.jobs.len() => drop(world.jobs.remove(n)),
         Step::Revoke(n) if n < world.grants.len() => drop(world.grants.remove(n)),

@@ -111,6 +111,11 @@ pub fn is_login_unit(unit: &str) -> bool {
     ["ssh", "sshd", "getty", "autovt", "serial-getty", "console-getty", "container-getty"].contains(&name)
 }
 
+/// Whether a path in a v1 tree is like `/slurm/uid_1000/job_7/step_extern`, or `/slurm_gpu01/…`.
+pub fn is_slurm_v1_job(path: &str) -> bool {
+    matches!(names(path).collect::<Vec<_>>()[..], [top, _, job, ..] if top.starts_with("slurm") && job.starts_with("job_"))
+}
+
 /// Whether a cgroup belongs to one system service, rather than to a scheduler, or to whoever logs
 /// in or has a crontab.
 pub fn is_service(cgroup: &str) -> bool {

@@ -1,13 +1,16 @@
 //! The config file. `config/config.toml` describes each key.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use self::reader::{Table, Value};
 use super::cgroup::Pattern;
 use super::select::GpuList;
 use super::time::parse_duration;
+use super::visible::Naming;
 use crate::error::{Error, Result};
+use crate::text::quoted;
 
 mod reader;
 
@@ -36,18 +39,30 @@ pub struct Access {
     pub gpus: GpuList,
 }
 
+/// The keys that only `[slurm]` has.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct SlurmConfig {
+    pub conf: Option<PathBuf>,
+    pub reserve_options: Vec<String>,
+    /// The site's own scripts call our hooks, in a way that setup cannot see.
+    pub wired_by_site: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Config {
     pub mode: Mode,
     pub allow_system_users: bool,
     pub gate_amd_gpus: bool,
     pub access: Vec<Access>,
+    /// Absent unless the file sets it, since `job start` has another default than the hooks.
+    pub visible_devices: Option<Naming>,
     pub share_job_gpus: bool,
     pub max_duration: Duration,
     pub on_expiry: OnExpiry,
     pub grace: Duration,
     /// The schedulers with `enforced_by = "scheduler"`.
     pub left_to_scheduler: BTreeSet<String>,
+    pub slurm: SlurmConfig,
 }
 
 impl Default for Config {
@@ -57,11 +72,13 @@ impl Default for Config {
             allow_system_users: true,
             gate_amd_gpus: false,
             access: Vec::new(),
+            visible_devices: None,
             share_job_gpus: false,
             max_duration: Duration::from_secs(30 * 86_400),
             on_expiry: OnExpiry::Report,
             grace: Duration::from_secs(30),
             left_to_scheduler: BTreeSet::new(),
+            slurm: SlurmConfig::default(),
         }
     }
 }
@@ -71,7 +88,7 @@ impl Config {
     pub fn parse(text: &str, schedulers: &[&str]) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
         let document = reader::parse(text)?;
-        let mut keys = vec!["mode", "allow_system_users", "gate_amd_gpus", "access", "logins", "grants"];
+        let mut keys = vec!["mode", "allow_system_users", "gate_amd_gpus", "access", "jobs", "logins", "grants"];
         keys.extend(schedulers);
         let top = Table::top(&document, text, &keys)?;
 
@@ -82,6 +99,10 @@ impl Config {
         for table in top.tables("access", &["users", "groups", "cgroups", "gpus"])? {
             config.access.push(Access::read(&table)?);
         }
+
+        let jobs = top.table("jobs", &["visible_devices"])?;
+        let namings = [("numbers", Some(Naming::Numbers)), ("uuid", Some(Naming::Uuids))];
+        jobs.read("visible_devices", &mut config.visible_devices, |value| value.one_of(namings))?;
 
         let logins = top.table("logins", &["share_job_gpus"])?;
         logins.read("share_job_gpus", &mut config.share_job_gpus, Value::boolean)?;
@@ -95,12 +116,53 @@ impl Config {
 
         for name in schedulers {
             let mut left = false;
-            let table = top.table(name, &["enforced_by"])?;
+            let is_slurm = *name == "slurm";
+            let table = top.table(name, if is_slurm { &SlurmConfig::KEYS } else { &["enforced_by"] })?;
+            if is_slurm {
+                config.slurm = SlurmConfig::read(&table)?;
+            }
             table.read("enforced_by", &mut left, |value| value.one_of([("gate", false), ("scheduler", true)]))?;
             config.left_to_scheduler.extend(left.then(|| name.to_string()));
         }
         Ok(config)
     }
+
+    /// How the hooks name a job's GPUs.
+    pub fn naming(&self) -> Naming {
+        self.visible_devices.unwrap_or_default()
+    }
+}
+
+impl SlurmConfig {
+    const KEYS: [&str; 4] = ["enforced_by", "conf", "reserve_options", "wired_by_site"];
+
+    fn read(table: &Table) -> Result<Self> {
+        let mut slurm = Self::default();
+        table.read("conf", &mut slurm.conf, |value| absolute_path(&value.text()?).map(Some))?;
+        table.read("reserve_options", &mut slurm.reserve_options, |value| {
+            value.texts()?.into_iter().map(long_option).collect()
+        })?;
+        table.read("wired_by_site", &mut slurm.wired_by_site, Value::boolean)?;
+        Ok(slurm)
+    }
+}
+
+fn absolute_path(text: &str) -> Result<PathBuf> {
+    if !text.starts_with('/') {
+        return Err(Error::invalid(format!("{} is not a full path", quoted(text)))
+            .fix("write it like \"/opt/slurm/etc/slurm.conf\""));
+    }
+    Ok(text.into())
+}
+
+/// Any other word would be taken for a command to run.
+fn long_option(text: String) -> Result<String> {
+    let name = text.split('=').next().unwrap_or_default();
+    if name.len() <= 2 || !name.starts_with("--") || name.contains(char::is_whitespace) || text.contains(" --") {
+        return Err(Error::invalid(format!("{} is not one long option", quoted(&text)))
+            .fix("write them like [\"--account=admin\", \"--qos=normal\"]"));
+    }
+    Ok(text)
 }
 
 impl Access {

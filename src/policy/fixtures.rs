@@ -10,8 +10,9 @@ use super::inventory::{DRM_MAJOR, Device, Gpu, Instance, Inventory, NVIDIA_MAJOR
 use super::lending::{self, Request, Wanted};
 use super::records::{Account, Job, JobKey, Standing, Tree};
 use super::select::GpuList;
+use super::subuids::Subuids;
 use super::time::Now;
-use super::world::{Subuids, World};
+use super::world::World;
 
 pub const ALICE: u32 = 1000;
 pub const BOB: u32 = 1001;

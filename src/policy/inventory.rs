@@ -219,19 +219,6 @@ impl Inventory {
         }
     }
 
-    /// `CUDA_VISIBLE_DEVICES` for `chosen`, in a process that can open just `open`. CUDA numbers
-    /// only the GPUs that it can open, so a GPU with no UUID yet is named by its place among those.
-    pub fn visible_devices(&self, chosen: &[Unit], open: &[Unit]) -> String {
-        let uuids: Option<Vec<String>> = chosen.iter().map(|&unit| self.uuid(unit)).collect();
-        uuids.map_or_else(|| Self::ordinals(chosen, open), |uuids| uuids.join(","))
-    }
-
-    /// The places of `chosen` among `open`, in PCI order.
-    pub fn ordinals(chosen: &[Unit], open: &[Unit]) -> String {
-        let ordinal = |unit: &Unit| open.iter().filter(|other| *other < unit).count().to_string();
-        chosen.iter().map(ordinal).collect::<Vec<_>>().join(",")
-    }
-
     /// `GPU 2 (/dev/nvidia0)`
     pub fn describe(&self, unit: Unit) -> String {
         format!("GPU {unit} ({})", self.gpu(unit).node())

@@ -77,6 +77,7 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
         granted_at: world.now.utc,
         reason: request.reason.clone(),
         shares_with: sharing.filter(|_| request.force).collect(),
+        placeholder_started: placeholder.as_ref().and_then(|key| world.job(key)).map(|job| job.started),
         placeholder,
     };
     let mut after = world.clone();
@@ -111,11 +112,14 @@ fn choose(request: &Request, world: &World) -> Result<Vec<Unit>> {
 
 fn check_free(unit: Unit, user: &Account, world: &World) -> Result<()> {
     let grant = world.grants_on(unit).next();
-    let job = world.jobs_on(unit).find(|job| grant.is_none_or(|grant| grant.placeholder.as_ref() != Some(&job.key)));
+    let job = world.jobs_on(unit).find(|job| grant.is_none_or(|grant| !grant.is_held_by(job)));
     let Some(holder) = job.map(ToString::to_string).or(grant.map(ToString::to_string)) else {
         return Ok(());
     };
     let fix = match grant {
+        Some(orphan) if job.is_none() && world.is_orphaned(orphan) => {
+            format!("that account no longer exists; free the GPU with `gpu-gate revoke {}`", orphan.id)
+        }
         Some(own) if job.is_none() && own.user.uid == user.uid => {
             format!("lengthen it with `gpu-gate extend {} --by 1h`", own.id)
         }

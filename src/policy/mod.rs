@@ -11,8 +11,10 @@ pub mod records;
 pub mod rights;
 pub mod rules;
 pub mod select;
+pub mod subuids;
 pub mod time;
 pub mod verdict;
+pub mod visible;
 pub mod world;
 
 #[cfg(test)]

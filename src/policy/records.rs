@@ -7,8 +7,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Pattern;
-use super::inventory::{GpuId, Inventory};
+use super::inventory::GpuId;
 use super::time::Now;
+use super::visible::Numbering;
 use crate::text::printable;
 
 /// A user is a uid. The name is what NSS called it when the record was made.
@@ -65,6 +66,20 @@ pub struct Job {
     /// For schedulers with no end hook: the job is over when this process is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ends_with: Option<ProcessId>,
+    /// Absent where the gate cannot disturb its variables: they hold UUIDs, or numbers that follow
+    /// the scheduler's own filter.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub numbering: Option<Numbering>,
+    /// The scheduler's root helper runs inside the job's cgroup, and needs to see every GPU.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub exempts_root: bool,
+    /// No hook has run for it yet. It was found in the scheduler's queue.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub from_queue: bool,
+}
+
+fn is_false(flag: &bool) -> bool {
+    !flag
 }
 
 impl Job {
@@ -80,13 +95,10 @@ impl Job {
             until: None,
             cgroup_id: None,
             ends_with: None,
+            numbering: None,
+            exempts_root: false,
+            from_queue: false,
         }
-    }
-
-    /// The `CUDA_VISIBLE_DEVICES` that names all its GPUs.
-    pub fn visible_devices(&self, inventory: &Inventory) -> String {
-        let units = inventory.resolve_all(&self.gpus);
-        inventory.visible_devices(&units, &units)
     }
 }
 
@@ -163,6 +175,17 @@ pub struct Grant {
     /// The job that holds its GPUs in the scheduler. The two end together.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placeholder: Option<JobKey>,
+    /// When that job started, since boot. A later job with the same id is not the placeholder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub placeholder_started: Option<Duration>,
+}
+
+impl Grant {
+    pub fn is_held_by(&self, job: &Job) -> bool {
+        self.placeholder.as_ref() == Some(&job.key)
+            && job.user.uid == 0
+            && self.placeholder_started.is_none_or(|started| started == job.started)
+    }
 }
 
 /// `grant 7 to alice`
@@ -218,6 +241,12 @@ pub struct Standing {
     pub gpu_lists: BTreeMap<String, Vec<GpuId>>,
     /// By scheduler.
     pub trees: BTreeMap<String, Tree>,
+    /// Accounts with a grant that no longer exist. Their uid may be someone else's by now.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub orphans: BTreeSet<Account>,
+    /// Real accounts whose uid lies in someone else's range of subordinate uids.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub among_subuids: BTreeSet<Account>,
 }
 
 #[cfg(test)]

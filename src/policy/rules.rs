@@ -149,7 +149,7 @@ impl Rules {
                 allow(user, &units, Duration::MAX, Source::Access(access.line));
             }
         }
-        for grant in world.live_grants() {
+        for grant in world.live_grants().filter(|grant| !world.is_orphaned(grant)) {
             let mut units = inventory.resolve_all(&grant.gpus);
             units.retain(|&unit| world.suspended_by(grant, unit).is_none());
             let deadline = world.now.since_boot.saturating_add(grant.end.left(&world.now));
@@ -158,12 +158,8 @@ impl Rules {
         for job in world.jobs.iter().filter(|_| world.config.share_job_gpus) {
             allow(&job.user, &inventory.resolve_all(&job.gpus), Duration::MAX, Source::SharedJob(job.key.clone()));
         }
-        let uid_of: BTreeMap<String, u32> =
-            holders.into_iter().flat_map(|user| [(user.uid.to_string(), user.uid), (user.name, user.uid)]).collect();
-        for subuids in &world.subuids {
-            if let Some(&owner) = uid_of.get(&subuids.owner) {
-                self.subuids.extend(UidBlock::covering(&subuids.range).into_iter().map(|block| (block, owner)));
-            }
+        for (range, owner) in world.subuids_of(&holders) {
+            self.subuids.extend(UidBlock::covering(&range).into_iter().map(|block| (block, owner)));
         }
     }
 
@@ -205,9 +201,13 @@ impl CgroupRule {
         if tree.is_some_and(|tree| tree.left_to_scheduler.is_some()) {
             return Vec::new();
         }
+        let inventory = &world.inventory;
+        let units =
+            if job.is_unconfined() { inventory.whole_gpus().collect() } else { inventory.resolve_all(&job.gpus) };
+        let exempts = job.cgroup_id.is_some() || job.exempts_root;
         let rule = |pattern| Self {
-            rights: rights(&world.inventory.resolve_all(&job.gpus), &world.inventory),
-            exempt_uid: job.cgroup_id.map(|_| tree.map_or(0, |tree| tree.exempt_uid)),
+            rights: rights(&units, inventory),
+            exempt_uid: exempts.then(|| tree.map_or(0, |tree| tree.exempt_uid)),
             bound_to: job.cgroup_id,
             ..Self::new(pattern, Source::Job(job.key.clone()))
         };

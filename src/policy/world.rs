@@ -6,17 +6,12 @@ use std::ops::RangeInclusive;
 use super::config::{Access, Config};
 use super::inventory::{Inventory, Unit};
 use super::records::{Account, Grant, Job, JobKey, Standing};
+use super::subuids::{self, Subuids};
 use super::time::Now;
 
-const DEFAULT_UID_MIN: u32 = 1000;
-
-/// A line of `/etc/subuid`.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Subuids {
-    /// A name or a uid.
-    pub owner: String,
-    pub range: RangeInclusive<u32>,
-}
+/// No uid from here up is a system user's. Hardening guides raise `UID_MIN` on hosts that have
+/// people below the new value already.
+const HIGHEST_UID_MIN: u32 = 1000;
 
 #[derive(Clone, Debug)]
 pub struct World {
@@ -34,7 +29,10 @@ pub struct World {
 impl World {
     /// Uids below this may open every GPU outside jobs and cgroup rules.
     pub fn first_regular_uid(&self) -> u32 {
-        if self.config.allow_system_users { self.standing.uid_min.unwrap_or(DEFAULT_UID_MIN).max(1) } else { 1 }
+        if !self.config.allow_system_users {
+            return 1;
+        }
+        self.standing.uid_min.unwrap_or(HIGHEST_UID_MIN).clamp(1, HIGHEST_UID_MIN)
     }
 
     pub fn job(&self, key: &JobKey) -> Option<&Job> {
@@ -42,7 +40,25 @@ impl World {
     }
 
     pub fn is_live(&self, grant: &Grant) -> bool {
-        !grant.end.left(&self.now).is_zero() && grant.placeholder.as_ref().is_none_or(|key| self.job(key).is_some())
+        let has_lost_its_placeholder =
+            grant.placeholder.is_some() && !self.jobs.iter().any(|job| grant.is_held_by(job));
+        !grant.end.left(&self.now).is_zero() && !has_lost_its_placeholder
+    }
+
+    /// An orphaned grant still holds its GPUs, but gives them to nobody.
+    pub fn is_orphaned(&self, grant: &Grant) -> bool {
+        self.standing.orphans.contains(&grant.user)
+    }
+
+    /// The live grants that give GPUs to this uid.
+    pub fn grants_to(&self, uid: u32) -> impl Iterator<Item = &Grant> {
+        self.live_grants().filter(move |grant| grant.user.uid == uid && !self.is_orphaned(grant))
+    }
+
+    /// The subordinate uids that have the rights of one of `users`, each range with that user's uid.
+    pub fn subuids_of<'a>(&self, users: impl IntoIterator<Item = &'a Account>) -> Vec<(RangeInclusive<u32>, u32)> {
+        let real_uids = self.standing.among_subuids.iter().map(|account| account.uid).collect();
+        subuids::ranges_of(users, &self.subuids, &real_uids)
     }
 
     pub fn live_grants(&self) -> impl Iterator<Item = &Grant> {
@@ -65,8 +81,7 @@ impl World {
 
     /// The job that has taken `unit` from `grant` for as long as it runs.
     pub fn suspended_by(&self, grant: &Grant, unit: Unit) -> Option<&Job> {
-        self.jobs_on(unit)
-            .find(|job| grant.placeholder.as_ref() != Some(&job.key) && !grant.shares_with.contains(&job.key))
+        self.jobs_on(unit).find(|job| !grant.is_held_by(job) && !grant.shares_with.contains(&job.key))
     }
 
     /// Whole GPUs that no job and no grant holds a part of.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::gate::grants::{gpus_of, term_of};
 use crate::policy::config::Mode;
+use crate::policy::records::Job;
 use crate::policy::rules::{Rules, Source};
 use crate::policy::verdict::Caller;
 use crate::policy::world::World;
@@ -28,6 +29,31 @@ pub fn ways_to_a_gpu(world: &World) -> Vec<String> {
     if queues.is_empty() { vec!["ask an admin to lend you one with `gpu-gate grant`".to_owned()] } else { queues }
 }
 
+/// Names the jobs that the gate leaves every GPU to.
+pub fn unconfined_jobs(world: &World) -> Option<String> {
+    let jobs: Vec<&Job> = world.jobs.iter().filter(|job| job.is_unconfined()).collect();
+    (!jobs.is_empty()).then(|| {
+        format!(
+            "{} began while the gate was not enforcing, with host-wide numbers in CUDA_VISIBLE_DEVICES, and so {} \
+             unconfined until the end",
+            list(&jobs),
+            if jobs.len() == 1 { "stays" } else { "stay" }
+        )
+    })
+}
+
+/// Names the running jobs whose numbers mean other GPUs once the gate is lifted.
+pub fn disturbed_jobs(world: &World) -> Option<String> {
+    let jobs: Vec<&Job> = world.jobs.iter().filter(|job| job.is_disturbed_by_lifting(&world.inventory)).collect();
+    (!jobs.is_empty()).then(|| {
+        format!(
+            "While every GPU is open, the numbers in CUDA_VISIBLE_DEVICES mean other GPUs for {}. Programs that \
+             already use their GPUs go on; those that start now may use someone else's.",
+            list(jobs)
+        )
+    })
+}
+
 /// The few lines that a terminal login sees. Empty for those whom the gate does not concern.
 pub fn login_notice(caller: &Caller, world: &World) -> String {
     if caller.uid < world.first_regular_uid() || world.config.mode == Mode::Audit {
@@ -43,7 +69,7 @@ pub fn login_notice(caller: &Caller, world: &World) -> String {
         );
     }
     let mut lines = Vec::new();
-    for grant in world.live_grants().filter(|grant| grant.user.uid == caller.uid) {
+    for grant in world.grants_to(caller.uid) {
         lines.push(format!("You have {} {}.", gpus_of(grant, world), term_of(grant, world)));
     }
     for rule in

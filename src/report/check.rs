@@ -4,15 +4,16 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use super::coverage;
 use super::probe::Probe;
 use super::status::State;
 use crate::error::{Cannot, Error, Result};
 use crate::filter::support;
 use crate::gate::config_file::{self, CONFIG, Loaded};
-use crate::host::{command::Program, systemd, users};
+use crate::host::{command::Program, systemd};
 use crate::policy::world::World;
 use crate::scheduler::{self, Scheduler};
-use crate::setup::{UNITS, Undo, assets::BINARY, ledger::Ledger, pam};
+use crate::setup::{Change, UNITS, Undo, assets::BINARY, ledger::Ledger, pam};
 use crate::text::list;
 use crate::{daemon, gate, store};
 
@@ -74,15 +75,26 @@ pub fn host(with_job: bool) -> Vec<Finding> {
         Finding::of("state", records()),
         pam_line(),
     ]);
-    for scheduler in scheduler::in_use() {
-        findings.push(Finding::of(scheduler.name(), wiring(scheduler, &world)));
-        findings.extend(with_job.then(|| Finding::of(&format!("{} job", scheduler.name()), trial(scheduler))));
+    let schedulers = scheduler::in_use(&world.config);
+    for scheduler in &schedulers {
+        let name = scheduler.name();
+        match wiring(scheduler.as_ref(), &world) {
+            Ok(warnings) => {
+                findings.push(Finding::of(name, Ok("runs our hooks".to_owned())));
+                findings.extend(warnings.into_iter().map(|warning| Finding::warning(name, warning)));
+            }
+            Err(fault) => findings.push(Finding::of(name, Err(fault))),
+        }
+        if with_job {
+            findings.push(Finding::of(&format!("{name} job"), trial(scheduler.as_ref(), state)));
+        }
     }
-    if with_job && scheduler::in_use().next().is_none() {
+    if with_job && schedulers.is_empty() {
         findings
             .push(Finding::of("job", Err(Error::failed("no scheduler runs here").fix("start it, or leave out --job"))));
     }
-    findings.extend(docker().map(|warning| Finding::warning("docker", warning)));
+    let gaps = coverage::gaps(&world, &schedulers).into_iter().chain(coverage::refused_services(&world));
+    findings.extend(gaps.map(|(check, warning)| Finding::warning(check, warning)));
     findings
 }
 
@@ -163,7 +175,13 @@ fn records() -> Result<String> {
 }
 
 fn pam_line() -> Finding {
-    let unwired = pam::unwired_services(Path::new(pam::DIRECTORY));
+    let stacks = pam::Stacks::of_host();
+    let unwired = stacks.unwired_services();
+    if pam::module_is_installed() && stacks.services().is_empty() {
+        let unknown = Error::failed("neither sshd nor login has a PAM stack here, so logins get no notice")
+            .fix(format!("add `session optional {}` to the stack that people log in through", pam::MODULE));
+        return Finding::warning("pam", unknown);
+    }
     match (pam::module_is_installed(), unwired.is_empty()) {
         (true, true) => Finding::of("pam", Ok(format!("logins run {}", pam::MODULE))),
         (true, false) => Finding::of(
@@ -178,12 +196,27 @@ fn pam_line() -> Finding {
     }
 }
 
-fn wiring(scheduler: &dyn Scheduler, world: &World) -> Result<String> {
+/// Returns the warnings about a scheduler whose jobs get their GPUs.
+fn wiring(scheduler: &dyn Scheduler, world: &World) -> Result<Vec<Error>> {
     if let Some(hook) = scheduler.hooks().iter().find(|hook| !Path::new(&hook.path()).exists()) {
         return Err(Error::failed(format!("{} is missing", hook.path())).fix(SET_UP_AGAIN));
     }
-    let wanted = scheduler.wiring(&world.config, &world.inventory)?;
-    for change in &wanted {
+    let mut wiring = scheduler.wiring(&world.config, &world.inventory)?;
+    if let Some(fault) = wiring.fault {
+        return Err(fault);
+    }
+    match wiring.spare {
+        Some(spare) => wiring.warnings.push(spare),
+        None => check_made(scheduler, &wiring.changes)?,
+    }
+    if scheduler.tree()?.cgroup.is_none() {
+        return Err(Error::failed(format!("{} is wired, but is not running", scheduler.title())).fix("start it"));
+    }
+    Ok(wiring.warnings)
+}
+
+fn check_made(scheduler: &dyn Scheduler, wanted: &[Change]) -> Result<()> {
+    for change in wanted {
         if let Some(shown) = change.pending()? {
             let why = || format!(": {}", shown.lines().next().unwrap_or_default());
             let place = change.path().map_or_else(why, |path| format!(" in {}", path.display()));
@@ -192,40 +225,45 @@ fn wiring(scheduler: &dyn Scheduler, world: &World) -> Result<String> {
             );
         }
     }
-    for entry in Ledger::load()?.entries.iter().filter(|entry| entry.is_obsolete(scheduler.name(), &wanted)) {
+    for entry in Ledger::load()?.entries.iter().filter(|entry| entry.is_obsolete(scheduler.name(), wanted)) {
         if let Some(path) = entry.undo.iter().find_map(Undo::path) {
             let stale = format!("{} is left from an earlier configuration of {}", path.display(), scheduler.title());
             return Err(Error::failed(stale).fix(SET_UP_AGAIN));
         }
     }
-    let stopped = || Error::failed(format!("{} is wired, but is not running", scheduler.title())).fix("start it");
-    scheduler.tree()?.cgroup.map(|_| "runs our hooks".to_owned()).ok_or_else(stopped)
+    Ok(())
 }
 
-fn trial(scheduler: &dyn Scheduler) -> Result<String> {
+fn trial(scheduler: &dyn Scheduler, state: State) -> Result<String> {
     let printed = scheduler
         .run_trial(&[BINARY, "probe"])
         .map_err(|error| if error.fix.is_some() { error } else { error.fix("try again when a GPU is free") })?;
     let Probe { opened, allocated, visible, .. } = parse_probe(&printed)?;
     let allocated =
         allocated.ok_or_else(|| Error::failed("the job had no record, so our hook did not run").fix(SET_UP_AGAIN))?;
-    let visible = visible.unwrap_or_default();
-    let is_named = |gpu: &String| visible == "0" || (visible.len() > 4 && gpu.starts_with(&visible));
-    if allocated.len() != 1 || opened != allocated || !allocated.iter().all(is_named) {
+    let is_enforcing = state == State::Enforcing;
+    let is_right = match is_enforcing {
+        true => opened == allocated && visible.as_deref().is_none_or(|visible| names_only(visible, &allocated)),
+        false => allocated.iter().all(|gpu| opened.contains(gpu)),
+    };
+    // An exclusive partition gives a job more than the one GPU that it asked for.
+    if allocated.is_empty() || !is_right {
+        let visible = visible.unwrap_or_default();
         let found = format!(
-            "a one-GPU job was allocated {}, opened {}, and had CUDA_VISIBLE_DEVICES={visible}",
+            "a job was allocated {}, opened {}, and had CUDA_VISIBLE_DEVICES={visible}",
             list(allocated),
             list(opened)
         );
         return Err(Error::failed(found).fix(format!("restart {}, and see the other lines here", scheduler.title())));
     }
-    Ok(format!("was allocated, opened and saw only {}", allocated[0]))
+    let what = if is_enforcing { "was allocated, opened and saw only" } else { "was allocated, and opened," };
+    Ok(format!("{what} {}", list(allocated)))
 }
 
-fn docker() -> Option<Error> {
-    let (_, members) = users::group("docker").ok()??;
-    (!members.is_empty()).then(|| {
-        Error::failed(format!("members of the docker group can get round the gate: {}", list(members)))
-            .fix("give them rootless podman instead; an [[access]] rule for system.slice/docker-* stops only accidents")
+/// Whether a confined job's `CUDA_VISIBLE_DEVICES` names some of its GPUs, and no others.
+fn names_only(visible: &str, allocated: &[String]) -> bool {
+    visible.split(',').all(|name| match name.parse::<usize>() {
+        Ok(number) => number < allocated.len(),
+        Err(_) => name.len() > 4 && allocated.iter().any(|uuid| uuid.starts_with(name)),
     })
 }

@@ -6,6 +6,7 @@
 
 pub mod advice;
 pub mod check;
+pub mod coverage;
 pub mod denials;
 pub mod metrics;
 pub mod probe;
@@ -80,6 +81,9 @@ pub struct GrantView {
     pub reason: String,
     /// The id of the job that holds its GPUs in the queue.
     pub placeholder_job: Option<String>,
+    /// Its account no longer exists, so it gives its GPUs to nobody.
+    #[serde(default)]
+    pub orphaned: bool,
 }
 
 impl GrantView {
@@ -99,6 +103,7 @@ impl GrantView {
             granted_at: whole_seconds(grant.granted_at),
             reason: grant.reason.clone(),
             placeholder_job: grant.placeholder.as_ref().map(|job| job.id.clone()),
+            orphaned: world.is_orphaned(grant),
         }
     }
 
@@ -117,6 +122,9 @@ pub struct JobView {
     pub cgroup: Option<String>,
     pub gpus: Vec<GpuView>,
     pub seconds_running: u64,
+    /// It began while the gate was lifted, and may open every GPU until it ends.
+    #[serde(default)]
+    pub unconfined: bool,
 }
 
 impl JobView {
@@ -130,6 +138,7 @@ impl JobView {
             cgroup: cgroup.map(ToString::to_string),
             gpus: job.gpus.iter().map(|id| GpuView::of_id(id, &world.inventory)).collect(),
             seconds_running: world.now.since_boot.saturating_sub(job.started).as_secs(),
+            unconfined: job.is_unconfined(),
         }
     }
 

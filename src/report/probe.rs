@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::gate;
-use crate::host::process::Process;
+use crate::host::{cgroups, process::Process};
 use crate::policy::inventory::Unit;
 use crate::policy::rules::Rules;
 
@@ -41,9 +41,13 @@ impl Probe {
                 .allowed
                 .extend(rules.decide_unit(&caller, unit, inventory, world.now.since_boot).allowed.then(|| name(unit)));
         }
-        let by_cgroup = world.jobs.iter().rfind(|job| job.cgroups.iter().any(|cgroup| cgroup.matches(&caller.cgroup)));
-        // On a hybrid host jobs have no cgroup here, and the newest is the trial.
-        let job = by_cgroup.or(world.jobs.last().filter(|job| job.cgroups.is_empty()));
+        let mut reported = world.jobs.iter().filter(|job| !job.from_queue);
+        let job = if cgroups::is_hybrid() {
+            // There jobs have no cgroup in our tree, and the newest is the trial.
+            reported.next_back()
+        } else {
+            reported.rfind(|job| job.cgroups.iter().any(|cgroup| cgroup.matches(&caller.cgroup)))
+        };
         probe.allocated = job.map(|job| inventory.resolve_all(&job.gpus).into_iter().map(name).collect());
         Ok(probe)
     }

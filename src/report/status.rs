@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{GpuView, GrantView, JobView};
+use super::{GpuView, GrantView, JobView, advice};
 use crate::filter::Filter;
 use crate::gate::holders::{self, Holder};
 use crate::gpu::nvml::{self, Reading};
@@ -125,6 +125,13 @@ impl Status {
         }
         let (grants, jobs) = (GrantView::all(world), JobView::all(world));
         notes.extend(missing(world, &grants, &jobs));
+        notes.extend(advice::unconfined_jobs(world));
+        for grant in world.live_grants().filter(|grant| world.is_orphaned(grant)) {
+            notes.push(format!(
+                "{grant} is orphaned: that account no longer exists; end it with `gpu-gate revoke {}`",
+                grant.id
+            ));
+        }
         Self {
             host: host::name(),
             state,
@@ -188,8 +195,8 @@ impl GpuStatus {
         let reading = nvml::reading_of(readings, unit, inventory);
         let is_here = |ids: &[_]| inventory.resolve_all(ids).contains(&unit);
         let grants = world.live_grants().filter(|grant| is_here(&grant.gpus));
-        let is_placeholder = |key| world.live_grants().any(|grant| grant.placeholder.as_ref() == Some(key));
-        let jobs = world.jobs.iter().filter(|job| is_here(&job.gpus) && !is_placeholder(&job.key));
+        let is_placeholder = |job| world.live_grants().any(|grant| grant.is_held_by(job));
+        let jobs = world.jobs.iter().filter(|job| is_here(&job.gpus) && !is_placeholder(job));
         let jobs = jobs.map(|job| HolderView {
             kind: "job".to_owned(),
             scheduler: Some(job.key.scheduler.clone()),

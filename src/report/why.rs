@@ -8,9 +8,9 @@ use super::status::State;
 use crate::gate::config_file::CONFIG;
 use crate::gate::grants::term_of;
 use crate::host::process::Process;
-use crate::policy::cgroup::{is_service, unit_path};
+use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::policy::inventory::Unit;
-use crate::policy::records::{Account, JobKey};
+use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::rules::{Rules, Source};
 use crate::policy::verdict::{Caller, Reason, Verdict};
 use crate::policy::world::World;
@@ -78,6 +78,9 @@ fn explain(verdict: &Verdict, caller: &Caller, unit: Unit, world: &World) -> (&'
     let title = |name: &String| world.standing.trees.get(name).map_or(name.clone(), |tree| tree.title.clone());
     let not = if verdict.allowed { "" } else { "not " };
     match &verdict.reason {
+        Reason::Rule(Source::Job(key)) if world.job(key).is_some_and(Job::is_unconfined) => {
+            ("job", format!("{} began while the gate was not enforcing, and stays unconfined", job(key)))
+        }
         Reason::Rule(Source::Job(key)) => ("job", format!("{not}allocated to {}", job(key))),
         Reason::Rule(Source::Tree(name)) => {
             ("scheduler_tree", format!("in {}'s cgroups, but in no job that was given GPUs", title(name)))
@@ -98,7 +101,8 @@ fn explain(verdict: &Verdict, caller: &Caller, unit: Unit, world: &World) -> (&'
             ("system_user", "root and system accounts may open every GPU".to_owned())
         }
         Reason::NoRule => {
-            let mut own = world.grants_on(unit).filter(|grant| grant.user.uid == caller.uid);
+            let mut own =
+                world.grants_on(unit).filter(|grant| grant.user.uid == caller.uid && !world.is_orphaned(grant));
             let suspended = own.find_map(|grant| {
                 Some(format!("grant {} is suspended while {} runs", grant.id, world.suspended_by(grant, unit)?))
             });
@@ -123,6 +127,12 @@ fn advise(caller: &Caller, user: &Account, rules: &Rules, world: &World) -> Vec<
             vec!["the scheduler's hook has not run for this job; ask an admin to run `gpu-gate check`".to_owned()]
         }
         Some(_) => vec![format!("an admin can change that rule in {CONFIG}")],
+        None if unit_of(&caller.cgroup).starts_with("slurmd") => {
+            vec![format!(
+                "Slurm's Prolog or Epilog started this process, outside any job. With share_job_gpus = true under \
+                 [logins] in {CONFIG}, it would have the GPUs of {user}'s jobs; ask an admin"
+            )]
+        }
         None if is_service(&caller.cgroup) => {
             vec![format!(
                 "an admin can add this to {CONFIG}:\n{}",

@@ -9,6 +9,7 @@ use crate::policy::cgroup::{Pattern, is_service};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::tree_around;
 use crate::policy::select::GpuList;
+use crate::policy::visible::{Naming, Numbering};
 use crate::text::quoted;
 
 pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {
@@ -27,7 +28,6 @@ pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {
 
 pub fn start(key: JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<Job> {
     let (user, cgroup, gpus) = (users::require(user)?, job_cgroup(cgroup)?, GpuList::parse(gpus)?);
-    let title = super::named(&key.scheduler).map_or(key.scheduler.as_str(), |known| known.title()).to_owned();
     crate::gpu::nvml::learn_names(&gate::surroundings().inventory);
     gate::jobs::start_with(|world| {
         let refuse =
@@ -41,8 +41,15 @@ pub fn start(key: JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<Job> {
         if holds_tree || tree_around(world, &cgroup).is_some_and(|name| name != key.scheduler) {
             return Err(refuse("belongs to another scheduler".to_owned()));
         }
-        let gpus = gpus.resolve(&world.inventory)?.into_iter().map(|unit| world.inventory.id(unit)).collect();
-        Ok(Job { cgroups: vec![cgroup.clone()], gpus, ..Job::new(key, &title, user, host::since_boot()) })
+        let title = super::named(&key.scheduler, &world.config).map_or(key.scheduler.as_str(), |known| known.title());
+        let units = gpus.resolve(&world.inventory)?;
+        let naming = world.config.visible_devices.unwrap_or(Naming::Uuids);
+        Ok(Job {
+            cgroups: vec![cgroup.clone()],
+            gpus: units.iter().map(|&unit| world.inventory.id(unit)).collect(),
+            numbering: Numbering::supplied(&units, naming, gate::is_lifted(&world.config)),
+            ..Job::new(key.clone(), title, user, host::since_boot())
+        })
     })
 }
 

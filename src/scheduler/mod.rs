@@ -1,6 +1,6 @@
-//! The schedulers. An adapter wires its hooks and produces job records; it holds no policy.
+//! The schedulers. An adapter wires its hooks, and turns what its scheduler says into job records.
 //!
-//! To add one, write its module and put it in [`ALL`].
+//! To add one, write its module, and put it in [`all`], [`names`] and [`hooks`].
 
 #![forbid(unsafe_code)]
 
@@ -21,9 +21,8 @@ use crate::policy::cgroup::{Pattern, unit_of, unit_path};
 use crate::policy::config::Config;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
+use crate::policy::world::World;
 use crate::setup::Change;
-
-pub static ALL: &[&dyn Scheduler] = &[&slurm::Slurm, &htcondor::HtCondor, &pbs::Pbs];
 
 /// Holds a link to the binary for each hook. The path is the same on every node of a cluster.
 pub const HOOK_DIRECTORY: &str = "/usr/libexec/gpu-gate";
@@ -40,7 +39,22 @@ impl Hook {
     }
 }
 
-pub trait Scheduler: Sync {
+/// What it takes for a scheduler to run our hooks, and what its admin should know.
+#[derive(Default)]
+pub struct Wiring {
+    /// Whether or not they are in place already.
+    pub changes: Vec<Change>,
+    /// Jobs suffer from this until `changes` are made.
+    pub fault: Option<Error>,
+    /// All works as it is, and `changes` only take out what this names.
+    pub spare: Option<Error>,
+    /// For `setup` and `check`.
+    pub warnings: Vec<Error>,
+    /// For `setup` alone, since nothing is wrong.
+    pub advice: Vec<String>,
+}
+
+pub trait Scheduler {
     /// Its name in records and in the config.
     fn name(&self) -> &'static str;
 
@@ -59,18 +73,28 @@ pub trait Scheduler: Sync {
     /// error is of the kind `InvalidArgument` if the filter is known to be off.
     fn own_filter(&self, inventory: &Inventory) -> Result<Vec<Unit>>;
 
-    /// All that makes it run our hooks, whether or not it is in place already. Looks only. Where
-    /// its jobs cannot be gated with certainty, the error says what the admin must change.
-    fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Vec<Change>>;
+    /// Looks only. Where its jobs cannot be gated with certainty, the error says what the admin must change.
+    fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring>;
+
+    /// Whether it starts jobs through Docker, outside the cgroups that it shows us.
+    fn runs_docker_jobs(&self) -> bool {
+        false
+    }
 
     /// Returns once no job can start under the configuration from before.
     fn reload(&self) -> Result<()>;
 
-    /// The jobs that run here now, for those that began before the hooks were in place.
-    fn running_jobs(&self, inventory: &Inventory) -> Result<Vec<Job>>;
+    /// Looks only, and fails where [`Scheduler::running_jobs`] would.
+    fn check_running_jobs(&self, inventory: &Inventory) -> Result<()>;
 
-    /// Those of its jobs that it confirms to be over, though no end hook said so.
-    fn finished(&self, jobs: Vec<Job>) -> Result<Vec<Job>>;
+    /// The jobs that run here now, for those that began before the hooks were in place.
+    fn running_jobs(&self, world: &World) -> Result<Vec<Job>>;
+
+    /// Those of its jobs that it confirms to be over, though no end hook said so. A scheduler with
+    /// a [`Controller`] answers that in its review.
+    fn finished(&self, _jobs: Vec<Job>) -> Result<Vec<Job>> {
+        Ok(Vec::new())
+    }
 
     /// Runs a program in a job with one GPU on this host, and returns what it printed.
     fn run_trial(&self, program: &[&str]) -> Result<String>;
@@ -82,23 +106,48 @@ pub trait Scheduler: Sync {
 
     /// For schedulers with no root hook: the job that an unprivileged caller is part of, found
     /// from nothing that its owner can write.
-    fn job_of(&self, _caller: &Process, _inventory: &Inventory) -> Result<Option<Job>> {
+    fn job_of(&self, _caller: &Process, _world: &World) -> Result<Option<Job>> {
         Ok(None)
     }
 
-    fn placeholders(&self) -> Option<&dyn Placeholders> {
+    fn controller(&self) -> Option<&dyn Controller> {
         None
     }
 }
 
-/// Jobs that do nothing but keep GPUs out of the queue.
-pub trait Placeholders {
-    /// Returns the job's id once its record exists. If it fails, nothing is left queued.
-    fn start(&self, gpus: usize, length: Duration, for_user: &str) -> Result<String>;
+/// A queue that can be asked what it has allocated here, and can hold GPUs for a grant.
+pub trait Controller {
+    /// `world` must have been read before the call, so that no record in it is newer than the answer.
+    fn review(&self, world: &World) -> Result<Review>;
 
-    fn set_time_left(&self, id: &str, left: Duration) -> Result<()>;
+    fn pace(&self) -> Pace;
 
-    fn cancel(&self, id: &str) -> Result<()>;
+    /// Starts a job that does nothing but keep GPUs out of the queue, and returns its record. If it
+    /// fails, nothing is left queued.
+    fn start_placeholder(&self, gpus: usize, length: Duration, for_user: &str, world: &World) -> Result<Job>;
+
+    fn set_time_left(&self, placeholder: &Job, left: Duration) -> Result<()>;
+
+    fn cancel_placeholder(&self, id: &str, name: &str) -> Result<()>;
+}
+
+/// How the records differ from the queue.
+#[derive(Default)]
+pub struct Review {
+    /// Records of jobs that are over.
+    pub finished: Vec<Job>,
+    /// Jobs that hold resources here, and that no hook has reported.
+    pub unrecorded: Vec<Job>,
+    /// The id and the name of each placeholder of ours on this node.
+    pub placeholders: Vec<(String, String)>,
+}
+
+/// How often a [`Controller`] should be asked for a review.
+pub struct Pace {
+    /// Longer on a larger cluster.
+    pub pause: Duration,
+    /// Whether a job can hold GPUs for a while before any hook runs.
+    pub hooks_miss_allocations: bool,
 }
 
 /// The unit of a scheduler's daemon, or the one that it will have. One that was started by hand has
@@ -111,27 +160,36 @@ fn unit_tree(daemon: Option<Process>, name: &str) -> Result<Option<Pattern>> {
     path.as_deref().map(Pattern::parse).transpose()
 }
 
+pub fn all(config: &Config) -> Vec<Box<dyn Scheduler>> {
+    vec![Box::new(slurm::Slurm(config.slurm.clone())), Box::new(htcondor::HtCondor), Box::new(pbs::Pbs)]
+}
+
 pub fn names() -> Vec<&'static str> {
-    ALL.iter().map(|scheduler| scheduler.name()).collect()
+    vec![slurm::NAME, htcondor::NAME, pbs::NAME]
 }
 
-pub fn named(name: &str) -> Option<&'static dyn Scheduler> {
-    ALL.iter().copied().find(|scheduler| scheduler.name() == name)
+pub fn named(name: &str, config: &Config) -> Option<Box<dyn Scheduler>> {
+    all(config).into_iter().find(|scheduler| scheduler.name() == name)
 }
 
-pub fn in_use() -> impl Iterator<Item = &'static dyn Scheduler> {
-    ALL.iter().copied().filter(|scheduler| scheduler.is_in_use())
+pub fn in_use(config: &Config) -> Vec<Box<dyn Scheduler>> {
+    all(config).into_iter().filter(|scheduler| scheduler.is_in_use()).collect()
 }
 
 pub fn hooks() -> impl Iterator<Item = &'static Hook> {
-    ALL.iter().flat_map(|scheduler| scheduler.hooks())
+    slurm::HOOKS.iter().chain([&htcondor::HOOK, &pbs::HOOK])
+}
+
+/// Drops what adapters have stored that outlasts a reboot.
+pub fn forget() -> Result<()> {
+    crate::store::remove(slurm::KNOWN_FILES.path())
 }
 
 /// Asks each scheduler where its jobs are. A tree that cannot be left to its scheduler, as the
 /// config wants, is gated, and that is the error.
 pub fn update_trees(trees: &mut BTreeMap<String, Tree>, config: &Config, inventory: &Inventory) -> Result<()> {
     let mut outcome = Ok(());
-    for scheduler in ALL {
+    for scheduler in all(config) {
         let name = scheduler.name();
         let old = trees.remove(name);
         if !scheduler.is_in_use() {
@@ -162,10 +220,11 @@ pub fn update_trees(trees: &mut BTreeMap<String, Tree>, config: &Config, invento
 }
 
 /// Fails if a scheduler runs our hooks through lines that `setup --undo` will not take out.
-pub fn check_unwired() -> Result<()> {
+pub fn check_unwired(config: &Config) -> Result<()> {
     let ledger = crate::setup::ledger::Ledger::load()?;
     let is_ours_to_undo = |name| ledger.entries.iter().any(|entry| entry.part == name);
-    in_use()
+    in_use(config)
+        .iter()
         .filter(|scheduler| !is_ours_to_undo(scheduler.name()))
         .find_map(|scheduler| scheduler.leftovers())
         .map_or(Ok(()), Err)

@@ -36,6 +36,8 @@ pub struct Action {
     /// What the plan shows. `check` shows its first line.
     pub shown: String,
     pub is_done: bool,
+    /// Files that it will make or replace, so that a dry run can see whether it may.
+    pub writes: Vec<PathBuf>,
     pub run: Box<dyn Fn() -> Result<()>>,
     /// In the order in which they are run.
     pub undo: Vec<Undo>,

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::change::{Change, Undo};
 use crate::error::{Error, Result};
+use crate::policy::config::Config;
 use crate::scheduler::{self, Scheduler};
 use crate::store::Stored;
 
@@ -41,8 +42,10 @@ impl Ledger {
     }
 }
 
-pub fn schedulers_of(entries: &[Entry]) -> impl Iterator<Item = &'static dyn Scheduler> {
-    scheduler::in_use().filter(|scheduler| entries.iter().any(|entry| entry.part == scheduler.name()))
+pub fn schedulers_of(entries: &[Entry], config: &Config) -> Vec<Box<dyn Scheduler>> {
+    let mut schedulers = scheduler::all(config);
+    schedulers.retain(|scheduler| entries.iter().any(|entry| entry.part == scheduler.name()) && scheduler.is_in_use());
+    schedulers
 }
 
 pub fn reload_shown(scheduler: &dyn Scheduler) -> String {
@@ -51,7 +54,7 @@ pub fn reload_shown(scheduler: &dyn Scheduler) -> String {
 
 /// Undoes entries, last first. A scheduler rereads its configuration before any file that it may
 /// still run is removed. Returns the failures of other programs, which stop nothing.
-pub fn undo(entries: &[Entry]) -> Result<Vec<Error>> {
+pub fn undo(entries: &[Entry], config: &Config) -> Result<Vec<Error>> {
     let mut warnings = Vec::new();
     let steps = || entries.iter().rev().flat_map(|entry| &entry.undo);
     for step in steps().filter(|step| !matches!(step, Undo::Remove(_))) {
@@ -60,7 +63,7 @@ pub fn undo(entries: &[Entry]) -> Result<Vec<Error>> {
             (outcome, _) => outcome?,
         }
     }
-    schedulers_of(entries).try_for_each(Scheduler::reload)?;
+    schedulers_of(entries, config).iter().try_for_each(|scheduler| scheduler.reload())?;
     steps().filter(|step| matches!(step, Undo::Remove(_))).try_for_each(Undo::run)?;
     Ok(warnings)
 }

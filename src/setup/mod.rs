@@ -12,6 +12,7 @@ mod impact;
 pub mod ledger;
 pub mod pam;
 mod plan;
+mod preflight;
 mod removal;
 
 pub use self::block::{Block, without_ours};

@@ -9,13 +9,14 @@ use super::block::{Block, take_apart};
 use super::change::{Action, Change, Text, Undo};
 use super::ledger::{self, Entry, LEDGER, Ledger};
 use super::removal::{forget, switch_off};
-use super::{assets, impact, pam};
+use super::{assets, impact, pam, preflight};
 use crate::error::{Error, Result};
-use crate::filter::{Filter, support};
+use crate::filter::Filter;
 use crate::gate::config_file::{self, CONFIG, Loaded};
 use crate::host::systemd::{self, systemctl};
 use crate::policy::config::Mode;
 use crate::policy::world::World;
+use crate::report::{advice, coverage};
 use crate::scheduler::{self, Scheduler};
 use crate::{gate, store};
 
@@ -32,6 +33,9 @@ pub struct Plan {
     ledger: Ledger,
     is_running: bool,
     world: World,
+    schedulers: Vec<Box<dyn Scheduler>>,
+    /// What the schedulers' adapters have to say.
+    notes: Vec<String>,
 }
 
 /// The config as it will be. `--audit` overrides its mode with a block that a later setup removes.
@@ -64,6 +68,7 @@ fn unit_change() -> Change {
     Change::Action(Action {
         shown: format!("run systemctl enable {}", UNITS.join(" ")),
         is_done: UNITS.into_iter().all(systemd::is_enabled),
+        writes: vec![Path::new("/etc/systemd/system/multi-user.target.wants").join(UNITS[1])],
         run: Box::new(move || Undo::Run(command("enable")).run()),
         undo: vec![Undo::Run(command("disable"))],
     })
@@ -72,10 +77,7 @@ fn unit_change() -> Change {
 impl Plan {
     /// Looks, and changes nothing.
     pub fn make(audit: bool) -> Result<Self> {
-        support::check()?;
-        if !Filter::of_host()?.is_loaded() {
-            support::try_loading()?;
-        }
+        preflight::check_host()?;
         let (config, config_change) = config_change(audit)?;
         let world = config.preview()?;
         let ledger = Ledger::load()?;
@@ -85,11 +87,15 @@ impl Plan {
         let mut files = assets::under(Path::new("/"))?;
         files.retain(|change| is_ours(change) || change.path().is_some_and(|path| path.symlink_metadata().is_err()));
         let mut parts = vec![(FILES, files), (AUDIT, config_change.into_iter().collect())];
-        for scheduler in scheduler::in_use() {
-            parts.push((scheduler.name(), scheduler.wiring(&world.config, &world.inventory)?));
+        let schedulers = scheduler::in_use(&world.config);
+        let mut notes = Vec::new();
+        for scheduler in &schedulers {
+            let wiring = scheduler.wiring(&world.config, &world.inventory)?;
+            parts.push((scheduler.name(), wiring.changes));
+            notes.extend(wiring.warnings.iter().map(as_note).chain(wiring.advice));
         }
         if pam::module_is_installed() {
-            parts.push(("pam", pam::changes(Path::new(pam::DIRECTORY))));
+            parts.push(("pam", pam::Stacks::of_host().changes()));
         }
         parts.push((ENABLING, vec![unit_change()]));
 
@@ -110,7 +116,12 @@ impl Plan {
             && is_shut
             && config.is_in_force(&gate::surroundings())
             && systemd::is_active(UNITS[1]);
-        Ok(Self { pending, obsolete, ledger, is_running, world })
+        let plan = Self { pending, obsolete, ledger, is_running, world, schedulers, notes };
+        if !plan.is_empty() {
+            preflight::check_changes(plan.pending.iter().map(|(_, change, _)| change))?;
+            plan.to_reload().iter().try_for_each(|scheduler| scheduler.check_running_jobs(&plan.world.inventory))?;
+        }
+        Ok(plan)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -123,8 +134,9 @@ impl Plan {
 
     /// The schedulers that must reread their configuration. Before the first attach that is all of
     /// them, since lines that the admin added may not be in force yet.
-    fn to_reload(&self) -> Vec<&'static dyn Scheduler> {
-        scheduler::in_use().filter(|scheduler| !store::ENABLED.is_set() || self.changes(scheduler.name())).collect()
+    fn to_reload(&self) -> Vec<&dyn Scheduler> {
+        let is_affected = |scheduler: &&dyn Scheduler| !store::ENABLED.is_set() || self.changes(scheduler.name());
+        self.schedulers.iter().map(Box::as_ref).filter(is_affected).collect()
     }
 
     fn changes(&self, name: &str) -> bool {
@@ -136,7 +148,8 @@ impl Plan {
         for step in self.obsolete.iter().flat_map(|entry| &entry.undo) {
             shown.push(step.shown()?);
         }
-        let rereading = self.to_reload().into_iter().chain(ledger::schedulers_of(&self.obsolete));
+        let undoing = ledger::schedulers_of(&self.obsolete, &self.world.config);
+        let rereading = self.to_reload().into_iter().chain(undoing.iter().map(Box::as_ref));
         shown.extend(rereading.map(ledger::reload_shown).collect::<BTreeSet<_>>());
         let how = if self.mode() == Mode::Audit {
             "in audit mode, refusing nothing"
@@ -154,7 +167,12 @@ impl Plan {
 
     /// What the admin should know, though nothing stops the setup.
     pub fn notes(&self) -> Vec<String> {
-        let mut notes: Vec<String> = config_file::unknown_names(&self.world).iter().map(Error::to_string).collect();
+        let mut notes: Vec<String> = config_file::unknown_names(&self.world).iter().map(as_note).collect();
+        notes.extend_from_slice(&self.notes);
+        notes.extend(coverage::gaps(&self.world, &self.schedulers).iter().map(|(_, gap)| as_note(gap)));
+        if self.mode() == Mode::Audit && !gate::is_lifted(&gate::config_in_force()) {
+            notes.extend(advice::disturbed_jobs(&self.world));
+        }
         if !pam::module_is_installed() {
             notes.push(format!(
                 "{} is not installed. GPUs are gated all the same, but logins get no notice, and \
@@ -165,9 +183,10 @@ impl Plan {
         if self.world.inventory.gpus.is_empty() {
             notes.push("No GPU was found. NVIDIA's are gated from the moment that their driver loads.".to_owned());
         }
-        if self.world.standing.trees.is_empty() {
+        if self.schedulers.is_empty() {
             notes.push(
-                "No scheduler was found, so GPUs come only by grant, [[access]] rule or `gpu-gate job start`."
+                "No scheduler was found, so GPUs come only by grant, [[access]] rule or `gpu-gate job start`. \
+                 If yours is stopped, start it and run setup again."
                     .to_owned(),
             );
         }
@@ -201,7 +220,7 @@ impl Plan {
             let parts = self.pending.iter().map(|(part, ..)| *part).chain(self.obsolete.iter().map(|old| &*old.part));
             let changed = parts.filter(|_| was_enabled).map(|part| Entry { part: part.to_owned(), undo: Vec::new() });
             ledger.entries.extend(changed);
-            ledger::undo(&ledger.entries)?;
+            ledger::undo(&ledger.entries, &self.world.config)?;
             // An interrupted setup leaves entries, and no gate.
             if !was_enabled && self.ledger.entries.is_empty() {
                 return forget();
@@ -227,18 +246,14 @@ impl Plan {
             }
             change.make()?;
         }
-        ledger::undo(&self.obsolete)?;
+        ledger::undo(&self.obsolete, &self.world.config)?;
         ledger.entries.retain(|entry| !self.obsolete.contains(entry));
         LEDGER.save(ledger)?;
 
         // From here every new job gets its record from a hook. The older ones get theirs now.
         for scheduler in schedulers {
             scheduler.reload()?;
-            for job in scheduler.running_jobs(&self.world.inventory)? {
-                if store::jobs::load(&job.key).is_none() {
-                    store::jobs::save(&job)?;
-                }
-            }
+            scheduler.running_jobs(&self.world)?.iter().try_for_each(store::jobs::save_if_absent)?;
             // Only now can it show that a scheduler does not read what was written.
             scheduler.wiring(&self.world.config, &self.world.inventory)?;
         }
@@ -254,6 +269,14 @@ impl Plan {
         }
         let _ = systemctl(&["reset-failed", UNITS[1]]);
         systemctl(&["restart", UNITS[1]]).map(drop).map_err(|error| error.fix("see `journalctl -u gpu-gate`"))
+    }
+}
+
+/// A warning of `check`'s, as a sentence or two. A rule to paste stays on lines of its own.
+fn as_note(warning: &Error) -> String {
+    match &warning.fix {
+        Some(fix) => format!("{}; {fix}", warning.message),
+        None => warning.message.clone(),
     }
 }
 

@@ -9,6 +9,8 @@ use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::host::journal::OrWarn;
 use crate::host::systemd::systemctl;
+use crate::policy::world::World;
+use crate::report::advice;
 use crate::{gate, scheduler, store};
 
 /// Stops the daemon and takes the filter out of the kernel.
@@ -26,12 +28,17 @@ pub(super) fn forget() -> Result<()> {
     let _ = fs::remove_dir_all(store::RUNTIME);
     store::remove(store::STANDING.path())?;
     store::remove(LEDGER.path())?;
+    store::spill::remove_all()?;
+    scheduler::forget()?;
     let _ = fs::remove_dir(store::STATE);
     Ok(())
 }
 
 /// What `setup --undo` will do.
-pub struct Removal(Ledger);
+pub struct Removal {
+    ledger: Ledger,
+    world: World,
+}
 
 impl Removal {
     /// `None` if there is nothing to undo.
@@ -41,12 +48,26 @@ impl Removal {
                 .fix("`gpu-gate pause` lifts the filter; our lines in other files stand between BEGIN and END gpu-gate")
         })?;
         let is_attached = Filter::of_host().is_ok_and(|filter| filter.is_attached());
-        Ok((!ledger.entries.is_empty() || store::ENABLED.is_set() || is_attached).then_some(Self(ledger)))
+        if ledger.entries.is_empty() && !store::ENABLED.is_set() && !is_attached {
+            return Ok(None);
+        }
+        let mut world = gate::look();
+        world.config = gate::config_file::best_known();
+        Ok(Some(Self { ledger, world }))
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        if gate::is_lifted(&self.world.config) {
+            Vec::new()
+        } else {
+            advice::disturbed_jobs(&self.world).into_iter().collect()
+        }
     }
 
     pub fn shown(&self) -> Result<String> {
-        let steps = self.0.entries.iter().rev().flat_map(|entry| &entry.undo).map(Undo::shown);
-        let reloads = ledger::schedulers_of(&self.0.entries).map(ledger::reload_shown).map(Ok);
+        let steps = self.ledger.entries.iter().rev().flat_map(|entry| &entry.undo).map(Undo::shown);
+        let schedulers = ledger::schedulers_of(&self.ledger.entries, &self.world.config);
+        let reloads = schedulers.iter().map(|scheduler| Ok(ledger::reload_shown(scheduler.as_ref())));
         let rest = steps.chain(reloads).collect::<Result<String>>()?;
         Ok(format!("stop {}, detach the filter, and cancel any placeholder jobs\n{rest}", UNITS[1]))
     }
@@ -54,15 +75,16 @@ impl Removal {
     /// Returns what went wrong without stopping it.
     pub fn apply(&self) -> Result<Vec<Error>> {
         switch_off()?;
-        let mut warnings: Vec<Error> = gate::grants::release_placeholders().err().into_iter().collect();
+        let config = &self.world.config;
+        let mut warnings: Vec<Error> = gate::queue::release_all(&self.world).err().into_iter().collect();
         // The hooks must stay for as long as lines that the admin added run them.
         let (files, others): (Vec<Entry>, Vec<Entry>) =
-            self.0.entries.iter().cloned().partition(|entry| entry.part == FILES);
-        warnings.extend(ledger::undo(&others)?);
+            self.ledger.entries.iter().cloned().partition(|entry| entry.part == FILES);
+        warnings.extend(ledger::undo(&others, config)?);
         if !files.is_empty() {
             LEDGER.save(&Ledger { entries: files.clone() })?;
-            scheduler::check_unwired()?;
-            ledger::undo(&files)?;
+            scheduler::check_unwired(config)?;
+            ledger::undo(&files, config)?;
         }
         systemctl(&["daemon-reload"]).or_warn();
         tracing::info!(event = "undo", by = %crate::host::users::operator(), "the gate's setup is undone");

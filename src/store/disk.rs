@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags, linkat, open, statx};
 use tempfile::TempPath;
 
 use crate::error::{Cannot, Result};
@@ -26,6 +26,18 @@ pub fn make_directory(path: &Path) -> Result<()> {
 
 /// After a crash or a power cut the file is either as it was or as given.
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    write(path, bytes, mode, |draft| Ok(draft.persist(path)?))
+}
+
+/// As [`replace`], but leaves a file that is there, even one that another process writes meanwhile.
+pub fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    write(path, bytes, mode, |draft| match draft.persist_noclobber(path) {
+        Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+        _ => Ok(()),
+    })
+}
+
+fn write(path: &Path, bytes: &[u8], mode: u32, put_in_place: impl FnOnce(TempPath) -> io::Result<()>) -> Result<()> {
     let directory = path.parent().unwrap_or(Path::new("/"));
     make_directory(directory)?;
     let fill = |mut file: &File| {
@@ -39,7 +51,7 @@ pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
         file.sync_all()
     };
     let write = || {
-        draft(directory, fill)?.persist(path)?;
+        put_in_place(draft(directory, fill)?)?;
         File::open(directory)?.sync_all()
     };
     write().cannot(|| format!("write {}", path.display()))
@@ -62,6 +74,26 @@ fn draft(directory: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result
         let file = names.tempfile_in(directory)?;
         fill(file.as_file()).map(|()| file.into_temp_path())
     })
+}
+
+/// Fails where [`replace`] would for want of the right or of room, and leaves no trace.
+pub fn check_replaceable(path: &Path) -> Result<()> {
+    let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let check = || {
+        let directory = target.ancestors().skip(1).find(|directory| directory.exists()).unwrap_or(Path::new("/"));
+        draft(directory, |mut file| file.write_all(b"\n"))?;
+        let Ok(file) = statx(CWD, &target, AtFlags::empty(), StatxFlags::empty()) else { return Ok(()) };
+        if file.stx_attributes.intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND) {
+            return Err(io::Error::other("chattr has made it immutable"));
+        }
+        if file.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+            return Err(io::Error::other("it is a mount point"));
+        }
+        Ok(())
+    };
+    check()
+        .cannot(|| format!("write {}", path.display()))
+        .map_err(|error| error.fix("make it writable, with room to spare"))
 }
 
 /// Succeeds if the file is absent.

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::replace;
+use super::spill;
 use crate::error::{Cannot, Error, Result};
 
 const FORMAT: u32 = 1;
@@ -34,7 +34,7 @@ enum Found<T> {
 }
 
 fn find<T: DeserializeOwned>(path: &Path) -> Result<Found<T>> {
-    let bytes = match fs::read(path) {
+    let bytes = match spill::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Found::Absent),
         other => other.cannot(|| format!("read {}", path.display()))?,
     };
@@ -76,10 +76,14 @@ pub fn load_if_sound<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 }
 
 pub fn write<T: Serialize>(path: &Path, content: &T) -> Result<()> {
+    spill::replace(path, &encode(path, content)?)
+}
+
+pub fn encode<T: Serialize>(path: &Path, content: &T) -> Result<Vec<u8>> {
     let envelope = Envelope { format: FORMAT, content };
     let mut bytes = serde_json::to_vec_pretty(&envelope).cannot(|| format!("write {}", path.display()))?;
     bytes.push(b'\n');
-    replace(path, &bytes, 0o644)
+    Ok(bytes)
 }
 
 /// Renames a damaged file, so that nothing overwrites it. One of a newer format is an error.

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::file;
+use super::{file, spill};
 use crate::error::{Cannot, Result};
 use crate::host::journal::OrWarn;
 use crate::policy::records::{Job, JobKey};
@@ -22,10 +22,13 @@ pub fn load(key: &JobKey) -> Option<Job> {
 /// Oldest first. A damaged record gives its job no GPU.
 pub fn read_all() -> Result<Vec<Job>> {
     let list = || fs::read_dir(DIRECTORY)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>();
-    let paths = match list() {
+    let mut paths = match list() {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
         other => other.cannot(|| format!("list {DIRECTORY}"))?,
     };
+    paths.extend(spill::list(Path::new(DIRECTORY))?);
+    paths.sort();
+    paths.dedup();
     let records = paths.iter().filter(|path| path.extension().is_some_and(|extension| extension == "json"));
     let mut jobs: Vec<Job> = records.filter_map(|path| file::load_if_sound(path).transpose()).collect::<Result<_>>()?;
     jobs.sort_by(|a, b| (a.started, &a.key).cmp(&(b.started, &b.key)));
@@ -41,8 +44,14 @@ pub fn save(job: &Job) -> Result<()> {
     file::write(&path(&job.key), job)
 }
 
+/// Leaves a record that a hook has written, or writes meanwhile.
+pub fn save_if_absent(job: &Job) -> Result<()> {
+    let path = path(&job.key);
+    spill::create(&path, &file::encode(&path, job)?)
+}
+
 pub fn remove(key: &JobKey) -> Result<()> {
-    super::remove(&path(key))
+    spill::remove(&path(key))
 }
 
 pub fn count() -> usize {

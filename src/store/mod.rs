@@ -9,13 +9,14 @@ mod file;
 pub mod jobs;
 #[cfg(test)]
 mod samples;
+pub mod spill;
 
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-pub use self::disk::{make_directory, remove, replace};
+pub use self::disk::{check_replaceable, make_directory, remove, replace};
 pub use self::file::Stored;
 use crate::error::{Cannot, Error, Result};
 use crate::host;

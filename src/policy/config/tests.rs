@@ -19,7 +19,11 @@ fn the_shipped_example_states_the_defaults() {
         example.lines().map(|line| Some(line).filter(is_setting).map_or(line, |l| &l[1..])).collect();
     let config = parse(&uncommented.join("\n")).unwrap();
     assert!(!config.access.is_empty());
-    assert_eq!(Config { access: Vec::new(), ..config }, Config::default());
+    assert_eq!(config.naming(), Config::default().naming());
+    // These have no default to show, so the example has a value for each.
+    assert!(config.slurm.conf.is_some() && !config.slurm.reserve_options.is_empty());
+    let slurm = SlurmConfig { conf: None, reserve_options: Vec::new(), ..config.slurm };
+    assert_eq!(Config { access: Vec::new(), visible_devices: None, slurm, ..config }, Config::default());
 }
 
 #[test]
@@ -44,6 +48,11 @@ fn each_refusal_names_its_line_and_its_cause() {
         ("mode\u{a0}= 'audit'", "no-break space"),
         ("\n\nmode = audit", "line 3: "),
         ("allow_system_users = 'no'", "expected true or false"),
+        ("[jobs]\nvisible_devices = 'index'", "the choices are \"numbers\", \"uuid\""),
+        ("[slurm]\nconf = 'slurm.conf'", "line 2: conf: \"slurm.conf\" is not a full path"),
+        ("[slurm]\nreserve_options = ['-A', 'admin']", "\"-A\" is not one long option"),
+        ("[slurm]\nreserve_options = '--account=a --qos=b'", "is not one long option"),
+        ("[pbs]\nconf = '/etc/pbs.conf'", "unknown key \"conf\""),
         ("[grants]\ngrace = 30", "line 2: grace: the duration \"30\" is ambiguous"),
         ("\n[[access]]\nusers = ['a']", "line 2: this [[access]] rule has no gpus"),
         ("[[access]]\ngpus = 0", "is for nobody"),

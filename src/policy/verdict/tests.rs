@@ -160,3 +160,58 @@ fn a_tree_left_to_its_scheduler_gets_the_gpus_that_it_manages() {
     world.standing.trees.get_mut("slurm").unwrap().left_to_scheduler = Some(managed);
     assert_eq!(opens(&world, ALICE, &task), [0, 1, 2]);
 }
+
+#[test]
+fn a_raised_uid_min_makes_nobody_a_system_user_and_a_lowered_one_counts() {
+    let mut world = world("");
+    world.standing.uid_min = Some(5000);
+    assert_eq!((opens(&world, ALICE, LOGIN), opens(&world, 999, LOGIN)), (vec![], ALL.to_vec()));
+    world.standing.uid_min = Some(500);
+    assert_eq!(opens(&world, 600, LOGIN), NONE);
+}
+
+#[test]
+fn an_orphaned_grant_gives_nothing_to_its_uid_or_its_subuids() {
+    let mut world = world("");
+    lend(&mut world, ALICE, "0");
+    world.standing.orphans.insert(account(ALICE));
+    assert_eq!((opens(&world, ALICE, LOGIN), opens(&world, 100_000, LOGIN)), (vec![], vec![]));
+}
+
+#[test]
+fn a_real_account_among_a_holders_subuids_has_only_its_own_rights() {
+    let mut world = world("");
+    lend(&mut world, ALICE, "0");
+    world.standing.among_subuids.insert(account(123_456));
+    assert_eq!([123_455, 123_456, 123_457].map(|uid| opens(&world, uid, LOGIN)), [vec![0], vec![], vec![0]]);
+}
+
+#[test]
+fn a_job_with_host_wide_numbers_is_unconfined() {
+    let mut world = world("");
+    let task = start(&mut world, "1", ALICE, "2");
+    world.jobs[0].numbering = Some(crate::policy::visible::Numbering::HostWide);
+    assert_eq!((opens(&world, ALICE, &task), opens(&world, ALICE, LOGIN)), (ALL.to_vec(), vec![]));
+}
+
+#[test]
+fn a_job_can_exempt_its_schedulers_root_helper_and_not_its_owner() {
+    let mut world = world("");
+    let task = start(&mut world, "1", ALICE, "2");
+    world.jobs[0].exempts_root = true;
+    assert_eq!((opens(&world, 0, &task), opens(&world, ALICE, &task)), (ALL.to_vec(), vec![2]));
+}
+
+#[test]
+fn a_later_job_with_the_placeholders_id_does_not_keep_the_grant_alive() {
+    let mut world = world("");
+    start(&mut world, "1", 0, "2");
+    let wanted = lending::Wanted::HeldBy(JobKey::new("slurm", "1"));
+    world.grants.push(lending::grant(&Request { wanted, ..request(ALICE, "0") }, 1, &world).unwrap());
+    for owner in [BOB, 0] {
+        world.jobs.clear();
+        world.now.since_boot += HOUR / 4;
+        start(&mut world, "1", owner, "2");
+        assert_eq!(opens(&world, ALICE, LOGIN), NONE, "a job of uid {owner}");
+    }
+}

@@ -9,9 +9,11 @@ use crate::error::Result;
 use crate::host::process::{self, Process};
 use crate::host::{self, cgroups, users};
 use crate::policy::cgroup::Pattern;
-use crate::policy::inventory::Inventory;
+use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, JobKey, ProcessId};
-use crate::store;
+use crate::policy::visible::{Naming, Numbering, is_uuid_list};
+use crate::policy::world::World;
+use crate::{gate, store};
 
 /// Bounds the walk up from a caller, whose ancestors may come and go meanwhile.
 const MAX_ANCESTORS: usize = 256;
@@ -51,7 +53,13 @@ impl Member {
         job.ends_with == Some(self.starter) && self.cgroups.iter().any(|(_, id)| job.cgroup_id == Some(*id))
     }
 
-    fn job(&self, slots: &[Slot], inventory: &Inventory) -> Result<Option<Job>> {
+    /// `numbering` says what the variables of a job in that slot, with those GPUs, count.
+    fn job(
+        &self,
+        slots: &[Slot],
+        inventory: &Inventory,
+        numbering: impl Fn(&Slot, &[Unit]) -> Option<Numbering>,
+    ) -> Result<Option<Job>> {
         let found = self.cgroups.iter().enumerate().find_map(|(depth, (name, id))| {
             let slot = slots.iter().filter(|slot| slot.is_named_by(name)).max_by_key(|slot| slot.name().len())?;
             Some((depth, *id, slot))
@@ -60,9 +68,11 @@ impl Member {
         let Some((depth, id, slot)) = found.filter(|_| process::is_running(self.starter)) else { return Ok(None) };
         let names: Vec<&str> = self.cgroups.iter().map(|(name, _)| name.as_str()).collect();
         let key = JobKey::new(NAME, &record_id(slot.job_id(), slot.name(), &names[depth..]));
+        let units = slot.units(inventory)?;
         Ok(Some(Job {
             cgroups: vec![Pattern::parse(&names[..=depth].join("/"))?],
-            gpus: slot.units(inventory)?.into_iter().map(|unit| inventory.id(unit)).collect(),
+            gpus: units.iter().map(|&unit| inventory.id(unit)).collect(),
+            numbering: numbering(slot, &units),
             cgroup_id: Some(id),
             ends_with: Some(self.starter),
             ..Job::new(key, TITLE, users::by_uid(self.uid), host::since_boot())
@@ -78,13 +88,25 @@ fn record_id(job: Option<&str>, slot: &str, from_top: &[&str]) -> String {
     format!("{}@{slot}{}", job.unwrap_or_default(), if is_beside { "+ssh" } else { "" })
 }
 
-pub fn of(caller: &Process, inventory: &Inventory) -> Result<Option<Job>> {
+/// For a job that keeps what HTCondor gave it. Only the slot's ad counts, since this may leave it unconfined.
+fn htcondors_numbering(slot: &Slot, units: &[Unit]) -> Option<Numbering> {
+    slot.numbers().filter(|_| !units.is_empty()).map(|numbers| Numbering::of(&numbers, true))
+}
+
+pub fn of(caller: &Process, world: &World) -> Result<Option<Job>> {
     let Some(member) = Member::of(caller) else { return Ok(None) };
     // A job that repeats the call costs the startd nothing.
-    match store::jobs::load_all().into_iter().find(|job| member.is_covered_by(job)) {
-        Some(job) => Ok(Some(job)),
-        None => member.job(&slots::ask(&Site::find()?)?, inventory),
+    if let Some(job) = store::jobs::load_all().into_iter().find(|job| member.is_covered_by(job)) {
+        return Ok(Some(job));
     }
+    let slots = slots::ask(&Site::find()?)?;
+    if gate::is_lifted(&world.config) {
+        return member.job(&slots, &world.inventory, htcondors_numbering);
+    }
+    // The job is confined either way, so its environment may say how it names its GPUs.
+    let has_uuids = caller.variable("CUDA_VISIBLE_DEVICES").is_some_and(|value| is_uuid_list(&value));
+    let naming = if has_uuids { Naming::Uuids } else { world.config.naming() };
+    member.job(&slots, &world.inventory, |_, units| Numbering::supplied(units, naming, false))
 }
 
 pub fn running(inventory: &Inventory) -> Result<Vec<Job>> {
@@ -96,7 +118,7 @@ pub fn running(inventory: &Inventory) -> Result<Vec<Job>> {
         return Ok(Vec::new());
     }
     let slots = slots::ask(&Site::find()?)?;
-    members.iter().filter_map(|member| member.job(&slots, inventory).transpose()).collect()
+    members.iter().filter_map(|member| member.job(&slots, inventory, htcondors_numbering).transpose()).collect()
 }
 
 #[cfg(test)]

@@ -10,17 +10,18 @@ mod wrapper;
 use std::time::Duration;
 
 use self::site::Site;
+pub use self::wrapper::HOOK;
 use super::trial::Trial;
-use super::{Hook, Scheduler};
+use super::{Hook, Scheduler, Wiring};
 use crate::error::{Error, Result};
 use crate::host::process::Process;
 use crate::host::{systemd, users};
 use crate::policy::config::Config;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
-use crate::setup::Change;
+use crate::policy::world::World;
 
-const NAME: &str = "htcondor";
+pub const NAME: &str = "htcondor";
 const TITLE: &str = "HTCondor";
 const UNIT: &str = "condor.service";
 
@@ -71,8 +72,13 @@ impl Scheduler for HtCondor {
         Ok(slots.iter().map(|slot| slot.units(inventory)).collect::<Result<Vec<_>>>()?.concat())
     }
 
-    fn wiring(&self, config: &Config, _inventory: &Inventory) -> Result<Vec<Change>> {
-        wiring::changes(&Site::find()?, config)
+    fn wiring(&self, config: &Config, _inventory: &Inventory) -> Result<Wiring> {
+        Ok(Wiring { changes: wiring::changes(&Site::find()?, config)?, ..Wiring::default() })
+    }
+
+    fn runs_docker_jobs(&self) -> bool {
+        let slots = Site::find().and_then(|site| slots::ask(&site));
+        slots.is_ok_and(|slots| slots.iter().any(slots::Slot::has_docker))
     }
 
     /// A new starter reads the files for itself. One that is still fetching its job's input would
@@ -82,13 +88,12 @@ impl Scheduler for HtCondor {
         Ok(())
     }
 
-    fn running_jobs(&self, inventory: &Inventory) -> Result<Vec<Job>> {
-        jobs::running(inventory)
+    fn check_running_jobs(&self, inventory: &Inventory) -> Result<()> {
+        jobs::running(inventory).map(drop)
     }
 
-    /// Each record ends with its starter.
-    fn finished(&self, _jobs: Vec<Job>) -> Result<Vec<Job>> {
-        Ok(Vec::new())
+    fn running_jobs(&self, world: &World) -> Result<Vec<Job>> {
+        jobs::running(&world.inventory)
     }
 
     fn run_trial(&self, program: &[&str]) -> Result<String> {
@@ -116,7 +121,7 @@ impl Scheduler for HtCondor {
         wiring::leftovers(&Site::find().ok()?)
     }
 
-    fn job_of(&self, caller: &Process, inventory: &Inventory) -> Result<Option<Job>> {
-        jobs::of(caller, inventory)
+    fn job_of(&self, caller: &Process, world: &World) -> Result<Option<Job>> {
+        jobs::of(caller, world)
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use rustix::process::Signal;
 
-use crate::error::{Error, Result};
+use crate::error::{Cannot, Error, Result};
 use crate::host::command::{self, Program};
 use crate::host::process::{self, Handle, Process};
 
@@ -22,7 +22,7 @@ pub fn is_daemon(process: &Process, name: &str) -> bool {
 }
 
 pub fn daemons(name: &'static str) -> impl Iterator<Item = Process> {
-    process::named(name).filter(move |process| is_daemon(process, name))
+    process::named(&[name]).into_iter().filter(move |process| is_daemon(process, name))
 }
 
 /// Has a daemon reread its configuration. One too young to catch the signal has yet to read it.
@@ -75,6 +75,24 @@ impl Site {
 
     pub fn hides_gpus(&self) -> Result<bool> {
         Ok(self.starters_value("STARTER_HIDE_GPU_DEVICES")?.is_some_and(|value| is_true(&value)))
+    }
+
+    /// Whether a file of this name in `LOCAL_CONFIG_DIR` would go unread. HTCondor itself tries the
+    /// site's pattern, on a scratch configuration.
+    pub fn would_skip(&self, name: &str) -> Result<bool> {
+        const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
+        let Some(pattern) = self.value(EXCLUDE)? else { return Ok(false) };
+        let make = || {
+            let scratch = tempfile::tempdir()?;
+            let directory = scratch.path().join("local");
+            fs::create_dir(&directory)?;
+            fs::write(directory.join(name), "IS_READ = true\n")?;
+            let main = format!("{EXCLUDE} = {pattern}\nLOCAL_CONFIG_DIR = {}\n", directory.display());
+            fs::write(scratch.path().join("main"), main).map(|()| scratch)
+        };
+        let scratch = make().cannot(|| "write a scratch configuration for HTCondor")?;
+        let config = Some(scratch.path().join("main").display().to_string());
+        Ok(Self { tools: self.tools.clone(), config }.value("IS_READ")?.is_none())
     }
 
     fn look_up(&self, arguments: &[&str]) -> Result<Option<String>> {

@@ -31,6 +31,10 @@ fn attribute<'a>(ad: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
     ad.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
 }
 
+fn number_in(id: &str) -> Option<&str> {
+    id.strip_prefix("CUDA").or_else(|| id.strip_prefix("OCL"))
+}
+
 impl Slot {
     fn text(&self, name: &str) -> Option<&str> {
         attribute(&self.0, name)?.as_str()
@@ -53,9 +57,21 @@ impl Slot {
             && self.text("SlotType") != Some("Partitionable")
     }
 
+    pub fn has_docker(&self) -> bool {
+        attribute(&self.0, "HasDocker") == Some(&Value::Bool(true))
+    }
+
+    fn ids(&self) -> impl Iterator<Item = &str> {
+        self.text("AssignedGPUs").unwrap_or_default().split([',', ' ']).filter(|id| !id.is_empty())
+    }
+
+    /// The host-wide numbers that HTCondor puts in a job's variables, if its ids are like `CUDA3`.
+    pub fn numbers(&self) -> Option<Vec<usize>> {
+        self.ids().map(|id| number_in(id)?.parse().ok()).collect()
+    }
+
     pub fn units(&self, inventory: &Inventory) -> Result<Vec<Unit>> {
-        let ids = self.text("AssignedGPUs").unwrap_or_default().split([',', ' ']).filter(|id| !id.is_empty());
-        let names: Vec<String> = ids.map(|id| self.gpu_name(id)).collect();
+        let names: Vec<String> = self.ids().map(|id| self.gpu_name(id)).collect();
         if names.is_empty() {
             return Ok(Vec::new());
         }
@@ -69,7 +85,7 @@ impl Slot {
     /// What a GPU list calls one of HTCondor's ids. The number in `CUDA3` is CUDA's, which follows
     /// the PCI order only where the GPUs are alike, so what discovery published comes first.
     fn gpu_name(&self, id: &str) -> String {
-        let Some(number) = id.strip_prefix("CUDA").or_else(|| id.strip_prefix("OCL")) else { return id.to_owned() };
+        let Some(number) = number_in(id) else { return id.to_owned() };
         let property = |name: &str| {
             let nested = attribute(&self.0, &format!("GPUs_{id}")).and_then(|ad| attribute(ad.as_object()?, name));
             nested.and_then(Value::as_str).or_else(|| self.text(&format!("{id}{name}")))

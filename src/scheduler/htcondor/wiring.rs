@@ -19,6 +19,7 @@ const HIDE: &str = "STARTER_HIDE_GPU_DEVICES";
 
 pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
     let is_left = config.left_to_scheduler.contains(NAME);
+    check_version(&site.tool("condor_version").run()?)?;
     check_cgroups(site, is_left)?;
     let directories = site.required("LOCAL_CONFIG_DIR")?;
     let path = Path::new(directories.rsplit([',', ' ']).find(|name| !name.is_empty()).unwrap_or_default()).join(FILE);
@@ -46,11 +47,24 @@ pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
         plain.filter(|own| !is_ours(own)).map(|own| Change::Link { path: SITE_WRAPPER.into(), target: own.into() });
     // As a block, the file goes before the starters reread their configuration on undo.
     let edit = Change::Edit { path: path.clone(), block: Block { lines, ..Block::default() } };
-    if !in_effect.as_ref().is_some_and(is_ours) && edit.pending()?.is_none() {
+    if !in_effect.as_ref().is_some_and(is_ours) && (edit.pending()?.is_none() || site.would_skip(FILE)?) {
         return Err(Error::failed(format!("HTCondor does not read {}", path.display()))
             .fix("see that LOCAL_CONFIG_DIR_EXCLUDE_REGEXP lets it through"));
     }
     Ok(link.into_iter().chain([edit]).collect())
+}
+
+/// Takes `$CondorVersion: 23.9.6 2024-08-08 … $`.
+fn check_version(printed: &str) -> Result<()> {
+    let version = printed.split_whitespace().nth(1).unwrap_or_default();
+    match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
+        Some(23..) => Ok(()),
+        Some(_) => Err(Error::failed(format!(
+            "HTCondor {version} makes no cgroup in the v2 tree, so its jobs would get no GPU"
+        ))
+        .fix("upgrade to HTCondor 23.0 or later")),
+        None => Err(Error::failed(format!("cannot read HTCondor's version from {}", crate::text::quoted(printed)))),
+    }
 }
 
 fn check_cgroups(site: &Site, is_left: bool) -> Result<()> {
@@ -101,6 +115,12 @@ pub fn leftovers(site: &Site) -> Option<Error> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_version_from_before_cgroup_v2_is_refused() {
+        assert!(check_version("$CondorVersion: 10.0.9 2023-09-28 $").unwrap_err().message.contains("HTCondor 10.0.9"));
+        assert!(check_version("$CondorVersion: 23.0.0 2023-09-29 $").is_ok() && check_version("").is_err());
+    }
 
     #[test]
     fn hiding_is_safe_only_with_nested_uuids_or_no_gpus() {

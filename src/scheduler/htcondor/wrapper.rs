@@ -8,6 +8,7 @@ use std::{env, fs, thread};
 
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::host::output::complain;
+use crate::policy::visible::{is_uuid_list, parse_numbers};
 use crate::scheduler::Hook;
 use crate::{daemon, gate, store};
 
@@ -15,19 +16,46 @@ pub static HOOK: Hook = Hook { name: "condor-wrapper", run };
 
 /// A link to the wrapper that the site had, if it had one.
 pub const SITE_WRAPPER: &str = "/etc/gpu-gate/htcondor/site-wrapper";
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 fn run(job: Vec<OsString>) -> Result<()> {
     let mut words = fs::read_link(SITE_WRAPPER).map(OsString::from).into_iter().chain(job);
     let program = words.next().ok_or_else(|| Error::invalid("no job was given").fix("only HTCondor runs this hook"))?;
     let mut command = Command::new(&program);
-    command.args(words).envs(claim().map(|visible| ("CUDA_VISIBLE_DEVICES", visible)));
+    command.args(words);
+    if let Some(visible) = claim().filter(|_| !is_lifted()) {
+        command.envs(corrections(&visible, &|name| env::var(name).ok()));
+    }
     Err(command.exec()).cannot(|| format!("run {}", program.display())).inspect_err(|error| {
         // This is how a wrapper tells the starter that the job never ran.
         if let Some(file) = env::var_os("_CONDOR_WRAPPER_ERROR_FILE") {
             let _ = fs::write(file, format!("{error}\n"));
         }
     })
+}
+
+fn is_lifted() -> bool {
+    gate::is_lifted(&gate::config_in_force())
+}
+
+/// The variables to set in a job whose GPUs are `visible`. What HTCondor got right is left alone.
+fn corrections(visible: &str, variable: &dyn Fn(&str) -> Option<String>) -> Vec<(&'static str, String)> {
+    let gpus: Vec<&str> = visible.split_terminator(',').collect();
+    let mut corrections = Vec::new();
+    // HTCondor's UUIDs may be cut short, as CUDA allows.
+    let given = variable(CUDA).filter(|given| is_uuid_list(given)).unwrap_or_default();
+    let given: Vec<&str> = given.split_terminator(',').map(str::trim).collect();
+    let is_given = |gpu: &&str| given.iter().any(|uuid| gpu.starts_with(uuid));
+    if gpus.is_empty() || given.len() != gpus.len() || !gpus.iter().all(is_given) {
+        corrections.push((CUDA, visible.to_owned()));
+    }
+    for name in ["GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES"] {
+        if variable(name).and_then(|value| parse_numbers(&value)).is_some_and(|numbers| numbers.len() == gpus.len()) {
+            corrections.push((name, (0..gpus.len()).map(|number| number.to_string()).collect::<Vec<_>>().join(",")));
+        }
+    }
+    corrections
 }
 
 /// Returns the job's `CUDA_VISIBLE_DEVICES`, or `None` if the gate has no say in it. A wrapper that
@@ -37,7 +65,7 @@ fn claim() -> Option<String> {
     while store::keeps_jobs() {
         match daemon::client::claim() {
             Ok(visible) => return Some(visible),
-            Err(error) if error.kind == Kind::NotAuthorized || gate::is_lifted() => return None,
+            Err(error) if error.kind == Kind::NotAuthorized || is_lifted() => return None,
             Err(error) if said.as_ref() == Some(&error) => {}
             Err(error) => complain(format!("this job is waiting for its GPUs: {}", said.insert(error))),
         }
@@ -45,4 +73,22 @@ fn claim() -> Option<String> {
         pause = LONGEST_PAUSE.min(pause * 2);
     }
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn corrected(visible: &str, given: &str) -> Vec<String> {
+        let variable = |name: &str| (name != "ROCR_VISIBLE_DEVICES").then(|| given.to_owned());
+        corrections(visible, &variable).into_iter().map(|(_, value)| value).collect()
+    }
+
+    #[test]
+    fn htcondors_own_uuids_stay_and_its_numbers_are_counted_afresh() {
+        assert!(corrected("GPU-aaaa,GPU-bbbb", "GPU-bb, GPU-aa").is_empty());
+        assert_eq!(corrected("0,1", "4,6"), ["0,1", "0,1"]);
+        assert_eq!(corrected("GPU-aaaa", "GPU-aaaa,GPU-bbbb"), ["GPU-aaaa"]);
+        assert_eq!(corrected("", "10000"), [""]);
+    }
 }

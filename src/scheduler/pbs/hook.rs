@@ -58,7 +58,7 @@ fn run(arguments: Vec<OsString>) -> Result<()> {
         Event::Begin { id, user, count } if is_gated => begin(&id, &user, count)?,
         Event::Launch(task) if is_gated => say(launch(&task)?),
         Event::Attach(task) if is_gated => attach(&task)?,
-        Event::Uncounted { .. } if is_gated && !gate::is_lifted() => {}
+        Event::Uncounted { .. } if is_gated && !gate::is_lifted(&gate::config_in_force()) => {}
         Event::Begin { .. } | Event::Attach(_) => {}
         Event::Launch(_) | Event::Uncounted { .. } => say(UNGATED),
         Event::End { id } => drop(gate::jobs::end(&JobKey::new(NAME, &id))),
@@ -79,7 +79,7 @@ fn begin(id: &str, user: &str, count: usize) -> Result<()> {
 
 /// A refusal is worth it only if the job would lack its GPUs.
 fn refuse_only_if(has_gpus: bool, outcome: Result<()>) -> Result<()> {
-    if has_gpus && outcome.is_err() && !gate::is_lifted() {
+    if has_gpus && outcome.is_err() && !gate::is_lifted(&gate::config_in_force()) {
         return outcome;
     }
     outcome.or_warn();
@@ -97,7 +97,13 @@ fn launch(task: &Task) -> Result<String> {
         return Ok(UNGATED.to_owned());
     };
     refuse_only_if(!job.gpus.is_empty(), jobs::join(&job, task.pid))?;
-    Ok(job.visible_devices(&gate::surroundings().inventory))
+    let world = gate::surroundings();
+    let is_lifted = gate::is_lifted(&world.config);
+    // An empty list would hide the GPUs that a job can use without asking while nothing is refused.
+    if is_lifted && job.gpus.is_empty() {
+        return Ok(UNGATED.to_owned());
+    }
+    Ok(job.visible_devices(&world.inventory, is_lifted))
 }
 
 /// Whoever asks picks the pid, and MoM checks its owner only after this has run.

@@ -2,11 +2,13 @@
 
 use super::{NAME, TITLE};
 use crate::error::{Error, Kind, Result};
+use crate::gate;
 use crate::host::{self, systemd};
 use crate::policy::allocation::pick;
 use crate::policy::cgroup::Pattern;
 use crate::policy::inventory::Unit;
 use crate::policy::records::{Account, Job, JobKey};
+use crate::policy::visible::Numbering;
 use crate::policy::world::World;
 
 const SLICE: &str = "system.slice";
@@ -32,7 +34,9 @@ pub fn record(id: &str, user: Account, held: Vec<Unit>, count: usize, world: &Wo
 
 /// The record of a new job, which gets all of its GPUs or does not start.
 pub fn allocate(id: &str, user: Account, count: usize, world: &World) -> Result<Job> {
-    let job = record(id, user, Vec::new(), count, world)?;
+    let mut job = record(id, user, Vec::new(), count, world)?;
+    let units = world.inventory.resolve_all(&job.gpus);
+    job.numbering = Numbering::supplied(&units, world.config.naming(), gate::is_lifted(&world.config));
     if job.gpus.len() < count {
         return Err(Error::new(Kind::GpuBusy, format!("{job} needs {count} GPUs, and {} are free", job.gpus.len()))
             .fix("see `gpu-gate status`, and the node's resources_available.ngpus"));

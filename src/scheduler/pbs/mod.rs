@@ -9,17 +9,18 @@ mod wiring;
 
 use std::time::Duration;
 
+pub use self::hook::HOOK;
 use self::site::Site;
 use super::trial::Trial;
-use super::{Hook, Scheduler};
+use super::{Hook, Scheduler, Wiring};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::config::Config;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
-use crate::setup::Change;
+use crate::policy::world::World;
 
-const NAME: &str = "pbs";
+pub const NAME: &str = "pbs";
 const TITLE: &str = "PBS";
 const UNIT: &str = "pbs.service";
 /// MoM runs the begin hook before it saves the job's file.
@@ -59,15 +60,19 @@ impl Scheduler for Pbs {
         Err(Error::invalid("OpenPBS has no device filter for cgroup v2").fix("remove the line"))
     }
 
-    fn wiring(&self, _config: &Config, _inventory: &Inventory) -> Result<Vec<Change>> {
-        wiring::change(Site::find()?).map(|change| vec![change])
+    fn wiring(&self, _config: &Config, _inventory: &Inventory) -> Result<Wiring> {
+        Ok(Wiring { changes: vec![wiring::change(Site::find()?)?], ..Wiring::default() })
     }
 
     fn reload(&self) -> Result<()> {
         wiring::wait_for_mom(&Site::find()?)
     }
 
-    fn running_jobs(&self, _inventory: &Inventory) -> Result<Vec<Job>> {
+    fn check_running_jobs(&self, _inventory: &Inventory) -> Result<()> {
+        running::unrecorded(&Site::find()?).map(drop)
+    }
+
+    fn running_jobs(&self, _world: &World) -> Result<Vec<Job>> {
         running::adopt(&Site::find()?)
     }
 

@@ -10,7 +10,8 @@ use crate::host::process::{self, Process};
 use crate::host::{journal::OrWarn, users};
 use crate::policy::allocation::countable;
 use crate::policy::inventory::Unit;
-use crate::policy::records::{Job, JobKey};
+use crate::policy::records::{Account, Job, JobKey};
+use crate::policy::visible::{Numbering, parse_numbers};
 use crate::{gate, store};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -47,8 +48,15 @@ fn members(sessions: &[i32], uid: u32) -> Vec<u32> {
     process::pids().into_iter().filter(is_in_session).collect()
 }
 
-/// Records those jobs and moves their processes into their scopes.
-pub fn adopt(site: &Site) -> Result<Vec<Job>> {
+/// A job that MoM holds and that has no record.
+pub struct Unrecorded {
+    id: String,
+    user: Account,
+    count: usize,
+    sessions: Vec<i32>,
+}
+
+pub fn unrecorded(site: &Site) -> Result<Vec<Unrecorded>> {
     let mut found = Vec::new();
     for id in site.job_ids()?.into_iter().filter(|id| store::jobs::load(&JobKey::new(NAME, id)).is_none()) {
         let file = site.mom_priv.join(format!("jobs/{id}.JB"));
@@ -60,7 +68,25 @@ pub fn adopt(site: &Site) -> Result<Vec<Job>> {
             tracing::warn!("cannot tell whose PBS job {id} is or what it was given, so it gets no GPU");
             continue;
         };
-        let user = users::require(user)?;
+        found.push(Unrecorded { id, user: users::require(user)?, count, sessions });
+    }
+    Ok(found)
+}
+
+/// PBS gave the job no numbers, but a site's script or the job itself may have. Its environment is
+/// believed, since all that it can gain is to keep the view that it began with.
+fn numbering(pids: &[u32], count: usize) -> Option<Numbering> {
+    let values = pids.iter().filter_map(|&pid| Process::read(pid).ok()?.variable("CUDA_VISIBLE_DEVICES"));
+    let mut numbers: Vec<usize> = values.filter_map(|value| parse_numbers(&value)).flatten().collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    (count > 0 && !numbers.is_empty()).then(|| Numbering::of(&numbers, true))
+}
+
+/// Records those jobs and moves their processes into their scopes.
+pub fn adopt(site: &Site) -> Result<Vec<Job>> {
+    let mut found = Vec::new();
+    for Unrecorded { id, user, count, sessions } in unrecorded(site)? {
         let open: Vec<_> = members(&sessions, user.uid).into_iter().flat_map(process::open_devices).collect();
         // Recording what each holds comes first, so that it is not picked for another.
         gate::jobs::start_with(|world| {
@@ -71,8 +97,10 @@ pub fn adopt(site: &Site) -> Result<Vec<Job>> {
     }
     let mut adopted = Vec::new();
     for (job, count, sessions) in found {
+        let numbering = numbering(&members(&sessions, job.user.uid), count);
         let job = gate::jobs::start_with(|world| {
-            jobs::record(&job.key.id, job.user.clone(), world.inventory.resolve_all(&job.gpus), count, world)
+            let held = world.inventory.resolve_all(&job.gpus);
+            Ok(Job { numbering, ..jobs::record(&job.key.id, job.user.clone(), held, count, world)? })
         })?;
         // The second pass finds what was forked during the first. A process may end meanwhile.
         for _ in 0..2 {

@@ -41,7 +41,11 @@ impl Installed {
     }
 
     fn in_mom(site: &Site) -> Option<Self> {
-        let read = |extension| fs::read_to_string(site.mom_priv.join(format!("hooks/gpu_gate.{extension}")));
+        Self::named_in_mom("gpu_gate", site)
+    }
+
+    fn named_in_mom(name: &str, site: &Site) -> Option<Self> {
+        let read = |extension| fs::read_to_string(site.mom_priv.join(format!("hooks/{name}.{extension}")));
         Some(Self::parse(&read("HK").ok()?, read("PY").unwrap_or_default()))
     }
 }
@@ -82,6 +86,11 @@ fn served(site: &Site) -> Result<Option<BTreeSet<String>>> {
 }
 
 pub fn change(site: Site) -> Result<Change> {
+    if Installed::named_in_mom("pbs_cgroups", &site).is_some_and(|hook| hook.enabled) {
+        let conflict =
+            "the PBS hook pbs_cgroups is enabled, and would pick other GPUs and cgroups for a job than the gate";
+        return Err(Error::failed(conflict).fix("run on the server: qmgr -c 'set hook pbs_cgroups enabled=false'"));
+    }
     let is_alone = served(&site)?.is_some_and(|hosts| hosts.iter().all(|host| *host == site.host));
     // Only root on the server's host may ask the server about hooks.
     let hook = if is_alone { Installed::in_server(&site)? } else { Installed::in_mom(&site) };
@@ -106,6 +115,7 @@ pub fn change(site: Site) -> Result<Change> {
     }
     Ok(Change::Action(Action {
         is_done: fault.is_none(),
+        writes: Vec::new(),
         shown: format!("{}\n{steps}", fault.unwrap_or_default()),
         undo: vec![Undo::Run(site.qmgr_words(DELETE))],
         run: Box::new(move || commands.iter().try_for_each(|command| site.qmgr(command).run().map(drop))),

@@ -69,6 +69,21 @@ impl Conf {
         self.lines.iter().rev().find_map(|line| line.get(key))
     }
 
+    /// The value on each line that has the key.
+    pub fn values<'a>(&'a self, key: &'a str) -> impl Iterator<Item = &'a str> {
+        self.lines.iter().filter_map(move |line| line.get(key))
+    }
+
+    pub fn is_on(&self, key: &str) -> bool {
+        self.get(key).is_some_and(|value| ["yes", "true", "up", "1"].contains(&value.to_lowercase().as_str()))
+    }
+
+    /// Whether a list like `PrologFlags=Alloc,X11` holds one of `words`.
+    pub fn lists(&self, key: &str, words: &[&str]) -> bool {
+        let mut items = self.get(key).unwrap_or_default().split(',');
+        items.any(|item| words.iter().any(|word| item.trim().eq_ignore_ascii_case(word)))
+    }
+
     /// Whether a list of plugins holds `cgroup`, with or without its `task/` or like.
     pub fn uses_cgroup(&self, key: &str) -> Option<bool> {
         Some(
@@ -88,7 +103,7 @@ pub fn matching(pattern: &Path) -> Vec<PathBuf> {
 }
 
 /// Without comments, and with continued lines joined.
-fn logical_lines(text: &str) -> Vec<(String, Range<usize>)> {
+pub fn logical_lines(text: &str) -> Vec<(String, Range<usize>)> {
     let (mut lines, mut joined, mut first) = (Vec::new(), String::new(), 0);
     for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
         let comment = line.match_indices('#').map(|(at, _)| at).find(|&at| !line[..at].ends_with('\\'));
@@ -105,7 +120,8 @@ fn logical_lines(text: &str) -> Vec<(String, Range<usize>)> {
     lines
 }
 
-fn pairs(mut text: &str) -> Vec<(String, String)> {
+/// Keys are in lower case.
+pub fn pairs(mut text: &str) -> Vec<(String, String)> {
     let mut pairs = Vec::new();
     while let Some((key, rest)) = text.split_once('=') {
         let rest = rest.trim_start();

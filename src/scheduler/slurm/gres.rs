@@ -2,12 +2,13 @@
 //! nvidia-smi's indexes, and their order depends on gres.conf, slurm.conf and AutoDetect. So the
 //! list is taken from `slurmd -G`, which works it out with Slurm's own code.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
 use super::hostlist;
-use super::site::Site;
+use super::site::{Site, lines_for};
 use crate::error::{Error, Result};
 use crate::gpu;
 use crate::policy::inventory::{Device, Inventory, Unit};
@@ -39,47 +40,84 @@ impl Position {
     }
 }
 
-pub fn ask(site: &Site) -> Result<Vec<Position>> {
-    let finished = site.slurmd_query().args(["-G"]).finish()?;
-    if !finished.success {
-        let said = finished.stderr.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
-        return Err(Error::failed(format!(
-            "`slurmd -G` cannot list this node's GPUs: {}",
-            shorten(&printable(said), 300)
-        )));
-    }
-    let positions = files(&(finished.stderr + &finished.stdout))?;
-    if let Some(missing) = positions.iter().flatten().find(|file| !Path::new(file).exists()) {
-        return Err(Error::failed(format!("Slurm hands out {missing}, which does not exist"))
-            .fix("load the driver or correct gres.conf"));
-    }
-    Ok(positions.iter().map(|files| Position(files.iter().filter_map(gpu::device_at).collect())).collect())
+/// What `slurmd -G` says of this node's GPUs.
+pub struct Listing {
+    /// The files at each position.
+    pub files: Vec<Vec<String>>,
+    /// Whether they are of several types, or are also handed out in shares.
+    pub has_several_kinds: bool,
+    /// Whether Slurm sets any variable like `CUDA_VISIBLE_DEVICES` to numbers for whole GPUs.
+    pub sets_numbers: bool,
 }
 
-/// The files at each position.
-pub(super) fn files(printed: &str) -> Result<Vec<Vec<String>>> {
-    let gpus = files_of("gpu", printed)?;
-    // The Prolog does not say whether a number counts GPUs or shares, so the lists must be one.
-    for name in ["shard", "mps"] {
-        let shared = files_of(name, printed)?;
-        if !gpus.starts_with(&shared) {
-            return Err(Error::failed(format!(
-                "Slurm numbers its {name} devices differently from its GPUs, so a job's GPU would be uncertain"
-            ))
-            .fix(format!("in gres.conf, list the {name} lines in the order of the gpu lines")));
+impl Listing {
+    pub fn ask(site: &Site, node_name: &str) -> Result<Self> {
+        let finished = site.slurmd_query(node_name).args(["-G"]).finish()?;
+        if !finished.success {
+            let said = finished.stderr.lines().rfind(|line| !line.trim().is_empty()).unwrap_or_default();
+            let said = shorten(&printable(said), 300);
+            return Err(Error::failed(format!("`slurmd -G` cannot list this node's GPUs: {said}"))
+                .fix("correct Slurm's files until that command works"));
         }
+        Self::parse(&(finished.stderr + &finished.stdout))
     }
-    Ok(gpus)
+
+    pub fn parse(printed: &str) -> Result<Self> {
+        let files = files_of("gpu", printed)?;
+        let types: BTreeSet<_> = lines_of("gpu", printed).map(|line| field(line, "Type=")).collect();
+        let mut has_several_kinds = types.len() > 1;
+        // The Prolog does not say whether a number counts GPUs or shares, so the lists must be one.
+        for name in ["shard", "mps"] {
+            let shared = files_of(name, printed)?;
+            if !files.starts_with(&shared) {
+                return Err(Error::failed(format!(
+                    "Slurm numbers its {name} devices differently from its GPUs, so a job's GPU would be uncertain"
+                ))
+                .fix(format!("in gres.conf, list the {name} lines in the order of the gpu lines")));
+            }
+            has_several_kinds |= !shared.is_empty();
+        }
+        let flags: Vec<&str> =
+            lines_of("gpu", printed).flat_map(|line| field(line, "Flags=").unwrap_or_default().split(',')).collect();
+        // Older versions print no flags.
+        let sets_variables = flags.iter().any(|flag| flag.is_empty() || flag.starts_with("ENV_"));
+        let sets_numbers = sets_variables && !flags.contains(&"UUID");
+        Ok(Self { files, has_several_kinds, sets_numbers })
+    }
+
+    pub fn positions(&self) -> Result<Vec<Position>> {
+        if let Some(missing) = self.files.iter().flatten().find(|file| !Path::new(file).exists()) {
+            return Err(Error::failed(format!("Slurm hands out {missing}, which does not exist"))
+                .fix("load the driver or correct gres.conf"));
+        }
+        Ok(self.files.iter().map(|files| Position(files.iter().filter_map(gpu::device_at).collect())).collect())
+    }
+}
+
+/// Whether Slurm finds this node's GPUs through a vendor's library or driver.
+pub fn is_autodetected(site: &Site, node_name: &str) -> Result<bool> {
+    let gres_conf = site.conf_beside("gres.conf")?;
+    // A line for this node wins over the line for all.
+    let line = lines_for(&gres_conf, "AutoDetect", node_name).max_by_key(|line| line.get("NodeName").is_some());
+    Ok(line.and_then(|line| line.get("AutoDetect")).is_some_and(|value| !value.eq_ignore_ascii_case("off")))
+}
+
+/// The lines of one resource that have a device file.
+fn lines_of<'a>(name: &str, printed: &'a str) -> impl Iterator<Item = &'a str> {
+    let start = format!("Gres Name={name} ");
+    let lines = printed.lines().filter_map(move |line| line.split_once(&start)).map(|(_, rest)| rest);
+    lines.filter(|line| field(line, "File=").is_some_and(|files| files != "(null)"))
+}
+
+fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+    line.split_whitespace().find_map(|field| field.strip_prefix(key))
 }
 
 fn files_of(name: &str, printed: &str) -> Result<Vec<Vec<String>>> {
     let mut positions = Vec::new();
-    for line in printed.lines().filter_map(|line| line.split_once(&format!("Gres Name={name} "))).map(|(_, line)| line)
-    {
-        let field = |key| line.split_whitespace().find_map(|field: &str| field.strip_prefix(key));
-        let Some(files) = field("File=").filter(|files| *files != "(null)") else { continue };
-        let files = hostlist::expand(files)?;
-        let count = field("Count=").and_then(|count| count.parse::<usize>().ok());
+    for line in lines_of(name, printed) {
+        let files = hostlist::expand(field(line, "File=").unwrap_or_default())?;
+        let count = field(line, "Count=").and_then(|count| count.parse::<usize>().ok());
         if name != "gpu" || count == Some(1) {
             positions.push(files);
         } else if count == Some(files.len()) {
@@ -101,6 +139,21 @@ mod tests {
         format!(
             "slurmd: Gres Name={name} Type=(null) Count={count} Index=9 ID=7696487 File={files} Links=(null) Flags=HAS_FILE\n"
         )
+    }
+
+    fn files(printed: &str) -> Result<Vec<Vec<String>>> {
+        Listing::parse(printed).map(|listing| listing.files)
+    }
+
+    #[test]
+    fn types_and_shares_are_kinds_and_flags_say_what_the_variables_hold() {
+        let gpu = line("gpu", 1, "/dev/nvidia0");
+        let kinds = |more: String| Listing::parse(&(gpu.clone() + &more)).unwrap().has_several_kinds;
+        assert!(!kinds(line("gpu", 1, "/dev/nvidia1")) && !kinds(line("scratch", 1, "/dev/x")));
+        assert!(kinds(line("gpu", 1, "/dev/nvidia1").replace("Type=(null)", "Type=t4")));
+        assert!(kinds(line("shard", 4, "/dev/nvidia0")));
+        let sets_numbers = |flags| Listing::parse(&gpu.replace("HAS_FILE", flags)).unwrap().sets_numbers;
+        assert_eq!(["HAS_FILE,ENV_NVML", "HAS_FILE", "ENV_NVML,UUID"].map(sets_numbers), [true, false, false]);
     }
 
     #[test]

@@ -1,31 +1,38 @@
-//! The programs that Slurm runs.
+//! The programs that Slurm runs as root.
 
 use std::env;
 use std::ffi::OsString;
+use std::path::PathBuf;
 
-use rustix::fs::{Access, access};
-
-use super::NAME;
-use super::node::Node;
+use super::node::{Allocation, Node};
+use super::queue::Queue;
+use super::site::Site;
+use super::{NAME, allocation, task_prolog};
 use crate::error::{Error, Result};
-use crate::host::{self, journal::OrWarn, output::say};
+use crate::host::{self, journal::OrWarn};
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::select::GpuList;
+use crate::policy::visible::{is_uuid_list, parse_numbers};
 use crate::policy::world::World;
 use crate::scheduler::Hook;
 use crate::{gate, store};
 
-pub static ALL: [Hook; 3] = [
-    Hook { name: "slurm-prolog", run: prolog },
-    Hook { name: "slurm-epilog", run: epilog },
-    Hook { name: "slurm-task-prolog", run: task_prolog },
-];
+pub const PROLOG: Hook = Hook { name: "slurm-prolog", run: prolog };
+pub const EPILOG: Hook = Hook { name: "slurm-epilog", run: epilog };
+pub const TASK_PROLOG: Hook = Hook { name: "slurm-task-prolog", run: task_prolog::run };
+pub static ALL: [Hook; 3] = [PROLOG, EPILOG, TASK_PROLOG];
 
-/// The slurm.conf key of each of [`ALL`].
-pub const KEYS: [&str; 3] = ["Prolog", "Epilog", "TaskProlog"];
+/// A hook's key in slurm.conf.
+pub fn key_of(hook: &Hook) -> &'static str {
+    match hook.name {
+        name if name == PROLOG.name => "Prolog",
+        name if name == EPILOG.name => "Epilog",
+        _ => "TaskProlog",
+    }
+}
 
-fn variable(name: &str) -> Option<String> {
+pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
@@ -47,7 +54,7 @@ fn prolog(_: Vec<OsString>) -> Result<()> {
         gate::jobs::end(&key);
     }
     // Failing drains the node, which is worth it only if the job would lack its GPUs.
-    if started.is_err() && variable("SLURM_JOB_GPUS").is_some() && store::ENABLED.is_set() && !gate::is_lifted() {
+    if started.is_err() && variable("SLURM_JOB_GPUS").is_some() && !gate::is_lifted(&world.config) {
         return started;
     }
     started.or_warn();
@@ -55,7 +62,8 @@ fn prolog(_: Vec<OsString>) -> Result<()> {
 }
 
 fn job(id: &str, world: &World) -> Result<Job> {
-    let (node, inventory) = (Node::current()?, &world.inventory);
+    let conf_path = variable("SLURM_CONF").map(PathBuf::from);
+    let node = Node::current(conf_path.as_deref())?;
     if !node.constrains_devices && world.standing.trees.get(NAME).is_some_and(|tree| tree.left_to_scheduler.is_some()) {
         gate::standing::gate_tree(NAME).or_warn();
     }
@@ -64,17 +72,42 @@ fn job(id: &str, world: &World) -> Result<Job> {
         name: variable("SLURM_JOB_USER").unwrap_or_else(|| uid.clone()),
         uid: uid.parse().map_err(|_| Error::invalid("SLURM_JOB_UID is not a number"))?,
     };
-    let units = match variable("CUDA_VISIBLE_DEVICES").and_then(|names| by_uuid(&names, inventory)) {
-        Some(units) => units,
-        None => node.units(&variable("SLURM_JOB_GPUS").unwrap_or_default(), inventory)?,
+    let mut positions = match variable("SLURM_JOB_GPUS") {
+        Some(list) => parse_numbers(&list).ok_or_else(|| Error::invalid("SLURM_JOB_GPUS is not a list of numbers"))?,
+        None => Vec::new(),
     };
+    let mut named = variable("CUDA_VISIBLE_DEVICES").and_then(|names| by_uuid(&names, &world.inventory));
+    if may_have_more(&node, &positions) {
+        let site = Site::find(conf_path.as_deref())?;
+        let details = Queue { site: &site, node_name: &node.facts.name }.details(id)?;
+        // A job's owner can make the text unreadable. That costs them GPUs, and must not drain the node.
+        if let Some((all, _)) = allocation::parse(&details, id, &node.facts.name).or_warn()
+            && all != positions
+        {
+            (positions, named) = (all, None);
+        }
+    }
+    let units = match named {
+        Some(units) => units,
+        None => node.units(&positions, &world.inventory)?,
+    };
+    let allocation = Allocation { id: id.to_owned(), sluid: variable("SLURM_JOB_SLUID"), user, positions };
     let until = variable("SLURM_JOB_END_TIME").and_then(|time| jiff::Timestamp::from_second(time.parse().ok()?).ok());
-    Ok(Job { until, ..node.job(id, variable("SLURM_JOB_SLUID").as_deref(), user, &units, inventory)? })
+    Ok(Job { until, ..node.job(&allocation, &units, world, gate::is_lifted(&world.config))? })
+}
+
+/// Whether the Prolog's variables may name only a part of the job's GPUs. Slurm overwrites them for
+/// each kind of GPU. And under `RunInJob`, some versions leave them out on all but a job's first node.
+fn may_have_more(node: &Node, positions: &[usize]) -> bool {
+    let spans_nodes = variable("SLURM_JOB_NUM_NODES").is_some_and(|count| count != "1");
+    (node.facts.has_several_kinds && !positions.is_empty()) || (node.facts.prolog_runs_in_job && spans_nodes)
 }
 
 fn by_uuid(names: &str, inventory: &Inventory) -> Option<Vec<Unit>> {
-    let all_uuids = names.split(',').all(|name| name.starts_with("GPU-") || name.starts_with("MIG-"));
-    GpuList::parse(names).ok().filter(|_| all_uuids)?.resolve(inventory).ok()
+    if !is_uuid_list(names) {
+        return None;
+    }
+    GpuList::parse(names).ok()?.resolve(inventory).ok()
 }
 
 fn epilog(_: Vec<OsString>) -> Result<()> {
@@ -82,41 +115,6 @@ fn epilog(_: Vec<OsString>) -> Result<()> {
         gate::jobs::end(&JobKey::new(NAME, &id));
     }
     Ok(())
-}
-
-/// Runs as the user, in the task's cgroup. It decides nothing, and so may believe what it is told.
-///
-/// Libraries number only the GPUs that they can open. Without `ConstrainDevices` Slurm's numbers
-/// are node-wide, and point at nothing once the other GPUs are hidden.
-fn task_prolog(_: Vec<OsString>) -> Result<()> {
-    const BY_NUMBER: [&str; 2] = ["ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
-    if variable("CUDA_VISIBLE_DEVICES").or_else(|| BY_NUMBER.into_iter().find_map(variable)).is_none()
-        || !store::ENABLED.is_set()
-    {
-        return Ok(());
-    }
-    let Some(node) = Node::last_known() else { return Ok(()) };
-    let inventory = gate::surroundings().inventory;
-    let listed: Vec<Option<Unit>> =
-        node.positions.iter().map(|position| position.units(&inventory).ok()?.first().copied()).collect();
-    let may_open = |&unit: &Unit| access(inventory.own_node(unit), Access::EXISTS) != Err(rustix::io::Errno::PERM);
-    let open: Vec<Unit> = listed.iter().flatten().copied().filter(may_open).collect();
-    let numbered = if node.constrains_devices { open.iter().copied().map(Some).collect() } else { listed };
-
-    if let Some(chosen) = variable("CUDA_VISIBLE_DEVICES").and_then(|numbers| chosen(&numbers, &numbered)) {
-        say(format!("export CUDA_VISIBLE_DEVICES={}", inventory.visible_devices(&chosen, &open)));
-    }
-    for name in BY_NUMBER.into_iter().filter(|_| !node.constrains_devices) {
-        if let Some(chosen) = variable(name).and_then(|numbers| chosen(&numbers, &numbered)) {
-            say(format!("export {name}={}", Inventory::ordinals(&chosen, &open)));
-        }
-    }
-    Ok(())
-}
-
-/// What a list of numbers picks, or `None` if it is anything else and is best left alone.
-fn chosen(numbers: &str, numbered: &[Option<Unit>]) -> Option<Vec<Unit>> {
-    numbers.split(',').map(|number| *numbered.get(number.parse::<usize>().ok()?)?).collect()
 }
 
 #[cfg(test)]

@@ -19,6 +19,10 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
     Ok(names)
 }
 
+pub fn contains(list: &str, name: &str) -> bool {
+    expand(list).is_ok_and(|names| names.iter().any(|other| other == name))
+}
+
 fn expand_item(item: &str) -> Option<Vec<String>> {
     let mut names = vec![String::new()];
     let mut rest = item;

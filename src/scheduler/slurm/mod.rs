@@ -1,13 +1,25 @@
-//! Slurm. The root Prolog writes a job's record, the Epilog removes it, and the TaskProlog
-//! corrects the variables that name its GPUs.
+//! Slurm. The root Prolog writes a job's record, and the Epilog removes it. Where Slurm's own device
+//! filter is off, the TaskProlog corrects the variables that name the job's GPUs.
 
+mod allocation;
 mod conf;
+mod containers;
+mod edits;
 mod gres;
 mod hooks;
 mod hostlist;
 mod node;
+mod placeholder;
 mod queue;
+mod reload;
+mod request;
+mod requirements;
+mod running;
+mod scripts;
 mod site;
+mod slurmd;
+mod task_prolog;
+mod version;
 mod wiring;
 
 #[cfg(test)]
@@ -15,21 +27,49 @@ mod tests;
 
 use std::time::Duration;
 
+pub use self::hooks::ALL as HOOKS;
+pub use self::node::KNOWN_FILES;
 use self::node::Node;
+use self::queue::Queue;
+use self::request::{Refusal, Request};
 use self::site::Site;
-use super::{Hook, Placeholders, Scheduler};
+use self::slurmd::Slurmd;
+use super::{Controller, Hook, Pace, Review, Scheduler, Wiring};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::cgroup::Pattern;
-use crate::policy::config::Config;
+use crate::policy::config::{Config, SlurmConfig};
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
-use crate::setup::Change;
+use crate::policy::world::World;
 
-const NAME: &str = "slurm";
+pub const NAME: &str = "slurm";
 const TITLE: &str = "Slurm";
+/// The `PrologFlags` that have the Prolog run when a job is allocated, and not at its first step.
+const PROLOG_AT_ALLOCATION: [&str; 6] = ["Alloc", "Contain", "X11", "NoHold", "RunInJob", "ForceRequeueOnFail"];
 
-pub struct Slurm;
+pub struct Slurm(pub SlurmConfig);
+
+impl Slurm {
+    fn site(&self) -> Result<Site> {
+        Site::find(self.0.conf.as_deref())
+    }
+
+    fn node(&self) -> Result<Node> {
+        Node::current(self.0.conf.as_deref())
+    }
+
+    fn with_queue<T>(&self, work: impl FnOnce(&Queue) -> Result<T>) -> Result<T> {
+        let site = self.site()?;
+        // A slurmd that has been stopped may have had a name that the files do not show.
+        let known = if site.slurmd.is_some() { Node::cached() } else { Node::last_known() };
+        let node_name = match known.map(|node| node.facts.name) {
+            Some(name) if !name.is_empty() => name,
+            _ => site.name_and_version()?.0,
+        };
+        work(&Queue { site: &site, node_name: &node_name })
+    }
+}
 
 impl Scheduler for Slurm {
     fn name(&self) -> &'static str {
@@ -41,21 +81,25 @@ impl Scheduler for Slurm {
     }
 
     fn hooks(&self) -> &'static [Hook] {
-        &hooks::ALL
+        &HOOKS
     }
 
+    /// A slurmd that runs counts, whether or not it can be understood. Installing the package enables
+    /// its unit, so a stopped one counts only if it has been configured.
     fn is_in_use(&self) -> bool {
-        Node::cached().is_some() || Site::find().is_ok_and(|site| site.slurmd.is_some() || site.starts_at_boot())
+        Node::cached().is_some()
+            || Slurmd::find().is_some()
+            || (systemd::is_enabled("slurmd.service") && self.site().is_ok())
     }
 
     fn tree(&self) -> Result<Tree> {
-        let cgroup = match Node::current() {
+        let cgroup = match self.node() {
             // There the jobs are in v1 trees, and stay in slurmd's own unit in this one.
             Ok(node) if cgroups::is_hybrid() => {
                 Some(Pattern::parse(&host::process::Process::read(node.slurmd.pid)?.cgroup)?)
             }
             Ok(node) => node.scope,
-            Err(_) if site::running_slurmd().is_none() => None,
+            Err(_) if Slurmd::find().is_none() => None,
             Err(error) => return Err(error),
         };
         Ok(Tree {
@@ -68,9 +112,13 @@ impl Scheduler for Slurm {
     }
 
     fn own_filter(&self, inventory: &Inventory) -> Result<Vec<Unit>> {
-        let (constrains, positions) = match Node::current() {
+        let (constrains, positions) = match self.node() {
             Ok(node) => (node.constrains_devices, node.positions),
-            Err(_) => Site::find().and_then(|site| Ok((site.constrains_devices()?, gres::ask(&site)?)))?,
+            Err(_) => {
+                let site = self.site()?;
+                let listing = gres::Listing::ask(&site, &site.name_and_version()?.0)?;
+                (site.constrains_devices(&site.conf()?)?, listing.positions()?)
+            }
         };
         if !constrains {
             return Err(Error::invalid("Slurm's own device filter is off")
@@ -79,60 +127,84 @@ impl Scheduler for Slurm {
         Ok(positions.iter().map(|position| position.units(inventory)).collect::<Result<Vec<_>>>()?.concat())
     }
 
-    fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Vec<Change>> {
-        wiring::changes(&Site::find()?, config, inventory)
+    fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring> {
+        wiring::plan(&self.site()?, config, inventory)
     }
 
     fn reload(&self) -> Result<()> {
-        let site = Site::find()?;
-        let Some(old) = &site.slurmd else { return Ok(()) };
-        // A restart leaves jobs running, and unlike `scontrol reconfigure` is over when it returns.
-        let unit = crate::policy::cgroup::unit_of(&old.cgroup);
-        let is_service = unit.starts_with("slurmd") && unit.ends_with(".service");
-        if is_service {
-            systemd::systemctl(&["reset-failed", unit])?;
-            systemd::systemctl(&["restart", unit])?;
-        }
-        site.wait_for_slurmd(|_| true)?;
-        if !is_service || site.is_alone(&site.conf()?) {
-            let before = site::running_slurmd().map(|slurmd| slurmd.id);
-            // With the controller down, it reads the file when it starts.
-            let reconfigured = site.client("scontrol").args(["reconfigure"]).run();
-            if reconfigured.is_ok() && site.version()? >= (23, 11) {
-                site.wait_for_slurmd(|slurmd| Some(slurmd.id) != before)?;
-            } else if !is_service {
-                reconfigured?;
-            }
-        }
-        Ok(())
+        reload::reload(&self.site()?)
     }
 
-    fn running_jobs(&self, inventory: &Inventory) -> Result<Vec<Job>> {
-        let site = Site::find()?;
-        if site.slurmd.is_none() { Ok(Vec::new()) } else { queue::running_jobs(&site, &Node::current()?, inventory) }
+    fn check_running_jobs(&self, _inventory: &Inventory) -> Result<()> {
+        match Slurmd::find() {
+            Some(_) => self.with_queue(running::allocations).map(drop),
+            None => running::check_none_without_slurmd(),
+        }
     }
 
-    fn finished(&self, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
-        // A job has no cgroup between its steps either, so this only spares the controller a question.
-        jobs.retain(|job| !job.cgroups.iter().any(|cgroup| cgroups::exists(cgroup.as_str())));
-        if !jobs.is_empty() {
-            let live = queue::job_ids(&Site::find()?)?;
-            jobs.retain(|job| !live.contains(&job.key.id));
+    fn running_jobs(&self, world: &World) -> Result<Vec<Job>> {
+        if Slurmd::find().is_none() {
+            return Ok(Vec::new());
         }
-        Ok(jobs)
+        let node = self.node()?;
+        let allocations = self.with_queue(running::allocations)?;
+        allocations.iter().map(|allocation| running::adopt(&node, allocation, world)).collect()
     }
 
     fn run_trial(&self, program: &[&str]) -> Result<String> {
-        let site = Site::find()?;
-        let options = queue::request_options(&site, 1, Duration::from_secs(120), "gpu-gate-check")?;
-        site.client("srun").args(options).args(program).run()
+        let request = Request {
+            gpus: 1,
+            length: Duration::from_secs(60),
+            name: "gpu-gate-check",
+            site_options: &self.0.reserve_options,
+            may_take_whole_node: true,
+        };
+        self.with_queue(|queue| {
+            request.submit(queue, 1, |options| {
+                let srun = queue.site.client("srun").within(Duration::from_secs(180));
+                let job = srun.args(options).args(program).finish()?;
+                if job.success {
+                    Ok(Ok(job.stdout))
+                } else if job.stderr.contains("Unable to allocate resources") {
+                    Ok(Err(Refusal::of(queue, &job.stderr)))
+                } else {
+                    Err(Error::failed(format!("the job failed: {}", job.complaint())).fix("see slurmd's log"))
+                }
+            })
+        })
     }
 
     fn leftovers(&self) -> Option<Error> {
-        wiring::leftovers(&Site::find().ok()?)
+        wiring::leftovers(&self.site().ok()?)
     }
 
-    fn placeholders(&self) -> Option<&dyn Placeholders> {
+    fn controller(&self) -> Option<&dyn Controller> {
         Some(self)
+    }
+}
+
+impl Controller for Slurm {
+    fn review(&self, world: &World) -> Result<Review> {
+        let node = self.node().ok();
+        self.with_queue(|queue| running::review(queue, node.as_ref(), world))
+    }
+
+    fn pace(&self) -> Pace {
+        let cluster_size = Node::last_known().map_or(1, |node| node.facts.cluster_size);
+        let hooks_see_all = Node::cached().is_some_and(|node| node.facts.prolog_runs_at_allocation);
+        Pace { pause: running::pause(cluster_size), hooks_miss_allocations: !hooks_see_all }
+    }
+
+    fn start_placeholder(&self, gpus: usize, length: Duration, for_user: &str, world: &World) -> Result<Job> {
+        let node = self.node()?;
+        self.with_queue(|queue| placeholder::start(queue, &node, gpus, length, for_user, world))
+    }
+
+    fn set_time_left(&self, placeholder: &Job, left: Duration) -> Result<()> {
+        self.with_queue(|queue| placeholder::set_time_left(queue, placeholder, left))
+    }
+
+    fn cancel_placeholder(&self, id: &str, name: &str) -> Result<()> {
+        self.with_queue(|queue| placeholder::cancel(queue, id, name))
     }
 }

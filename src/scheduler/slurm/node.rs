@@ -1,26 +1,35 @@
-//! What the running slurmd believes about this node. It is asked once in each slurmd's life,
-//! because that is how long slurmd itself keeps the answer.
+//! What the running slurmd believes about this node. It is asked once each time that slurmd reads
+//! its configuration, because that is how long slurmd itself keeps the answer.
 
 use std::fs;
-use std::time::SystemTime;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::gres::{self, Position};
-use super::site::Site;
+use super::gres::{self, Listing, Position};
+use super::site::{self, Site, Status};
 use super::{NAME, TITLE};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, journal::OrWarn, process};
 use crate::policy::cgroup::Pattern;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Account, Job, JobKey, ProcessId};
+use crate::policy::visible::{Naming, Numbering, needs_uuids};
+use crate::policy::world::World;
 use crate::store::{self, Stored};
 
 const CACHE: Stored<Cache> = Stored::at("/run/gpu-gate/slurm.json");
+/// The last list that slurmd is known to have read. It tells a touched gres.conf from a changed one.
+pub const KNOWN_FILES: Stored<KnownFiles> = Stored::at("/var/lib/gpu-gate/slurm-gres.json");
 
 #[derive(Default, Serialize, Deserialize)]
 struct Cache {
     node: Option<Node>,
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+pub struct KnownFiles {
+    files: Vec<Vec<String>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,6 +39,35 @@ pub struct Node {
     pub constrains_devices: bool,
     /// The parent of the jobs' cgroups. A hybrid host has none.
     pub scope: Option<Pattern>,
+    #[serde(default)]
+    pub facts: Facts,
+}
+
+/// The cache of an earlier release has none of these. It serves only the TaskProlog.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    pub name: String,
+    booted: Option<i64>,
+    /// slurmd may start afresh under the same pid, and that ends its threads. So while this one
+    /// lives, there is no need to ask for the boot time. For an older slurmd it is the process.
+    lasting_thread: Option<ProcessId>,
+    /// The Prolog is then told of only one of a job's kinds.
+    pub has_several_kinds: bool,
+    pub sets_numbers: bool,
+    pub is_autodetected: bool,
+    /// Otherwise the Prolog waits for the job's first step.
+    pub prolog_runs_at_allocation: bool,
+    pub prolog_runs_in_job: bool,
+    pub cluster_size: usize,
+}
+
+/// What Slurm gave a job on this node.
+pub struct Allocation {
+    pub id: String,
+    pub sluid: Option<String>,
+    pub user: Account,
+    pub positions: Vec<usize>,
 }
 
 impl Node {
@@ -38,88 +76,150 @@ impl Node {
         CACHE.load().ok()?.node
     }
 
+    /// The last answer, if it can be seen to hold without running any program.
     pub fn cached() -> Option<Self> {
         Self::last_known()
-            .filter(|node| process::is_running(node.slurmd) && (node.scope.is_some() || cgroups::is_hybrid()))
+            .filter(|node| node.has_its_cgroups() && node.facts.lasting_thread.is_some_and(process::is_running))
     }
 
-    pub fn current() -> Result<Self> {
+    fn has_its_cgroups(&self) -> bool {
+        self.scope.is_some() || cgroups::is_hybrid()
+    }
+
+    pub fn current(conf_path: Option<&Path>) -> Result<Self> {
         if let Some(node) = Self::cached() {
             return Ok(node);
         }
-        let site = Site::find()?;
-        let slurmd = site.slurmd.as_ref().ok_or_else(|| Error::failed("slurmd is not running"))?;
-        let edited = fs::metadata(site.conf_path.with_file_name("gres.conf")).and_then(|file| file.modified());
-        let age = edited.ok().and_then(|time| SystemTime::now().duration_since(time).ok());
-        if !site.is_configless()
-            && age.is_some_and(|age| age + slurmd.started_since_boot() + SLACK < host::since_boot())
-        {
-            return Err(Error::failed("gres.conf has changed since slurmd read it, so its GPU numbers are uncertain")
-                .fix("restart slurmd"));
-        }
-        let node = Self {
-            slurmd: slurmd.id,
-            positions: gres::ask(&site)?,
-            constrains_devices: site.constrains_devices()?,
-            scope: scope(&site)?,
+        let site = Site::find(conf_path)?;
+        let slurmd = site.slurmd.as_ref().ok_or_else(|| Error::failed("slurmd is not running"))?.process.id;
+        // Before the question, so that a restart just after the answer ends it.
+        let thread = process::oldest_other_thread(slurmd.pid);
+        let status = site.status()?;
+        let known = Self::last_known().filter(|node| node.slurmd == slurmd && node.has_its_cgroups());
+        let mut node = match known {
+            Some(node) if node.facts.booted == Some(status.booted) => node,
+            _ => Self::ask(&site, slurmd, &status, known.filter(|node| node.facts.booted.is_none()))?,
         };
-        if host::is_root() && store::keeps_jobs() {
+        node.facts.lasting_thread = if status.version.restarts_itself() { thread } else { Some(slurmd) };
+        if may_store() {
             CACHE.save(&Cache { node: Some(node.clone()) }).or_warn();
         }
         Ok(node)
     }
 
-    /// The units at the positions in a list like `0,2`.
-    pub fn units(&self, positions: &str, inventory: &Inventory) -> Result<Vec<Unit>> {
+    /// `from_earlier_release` is what the same slurmd told the gpu-gate that has been upgraded.
+    fn ask(site: &Site, slurmd: ProcessId, status: &Status, from_earlier_release: Option<Self>) -> Result<Self> {
+        let listing = Listing::ask(site, &status.node_name)?;
+        let mut positions = listing.positions()?;
+        let listed = KnownFiles { files: listing.files };
+        let is_known = KNOWN_FILES.load().is_ok_and(|known| known == listed);
+        if !is_known && is_gres_conf_newer(site, status) {
+            let changed = || {
+                Error::failed("gres.conf has changed since slurmd read it, so its GPU numbers are uncertain")
+                    .fix("restart slurmd")
+            };
+            positions = from_earlier_release.ok_or_else(changed)?.positions;
+        } else if !is_known && may_store() {
+            KNOWN_FILES.save(&listed).or_warn();
+        }
+        let conf = site.conf()?;
+        Ok(Self {
+            slurmd,
+            positions,
+            constrains_devices: site.constrains_devices(&conf)?,
+            scope: scope(&status.node_name)?,
+            facts: Facts {
+                name: status.node_name.clone(),
+                booted: Some(status.booted),
+                lasting_thread: None,
+                has_several_kinds: listing.has_several_kinds,
+                sets_numbers: listing.sets_numbers,
+                is_autodetected: gres::is_autodetected(site, &status.node_name)?,
+                prolog_runs_at_allocation: conf.lists("PrologFlags", &super::PROLOG_AT_ALLOCATION),
+                prolog_runs_in_job: conf.lists("PrologFlags", &["RunInJob"]),
+                cluster_size: site::cluster_size(&conf),
+            },
+        })
+    }
+
+    pub fn units(&self, positions: &[usize], inventory: &Inventory) -> Result<Vec<Unit>> {
         let mut units = Vec::new();
-        for number in positions.split(',').filter(|number| !number.is_empty()) {
-            let position = number.parse().ok().and_then(|number: usize| self.positions.get(number));
+        for &number in positions {
             let unknown =
                 || Error::failed(format!("`slurmd -G` lists no GPU at position {number}")).fix("restart slurmd");
-            units.extend(position.ok_or_else(unknown)?.units(inventory)?);
+            units.extend(self.positions.get(number).ok_or_else(unknown)?.units(inventory)?);
         }
         Ok(units)
     }
 
     /// Nothing tells which of its two names a job's cgroup will get, so the record has both.
-    pub fn job(
-        &self,
-        id: &str,
-        sluid: Option<&str>,
-        user: Account,
-        units: &[Unit],
-        inventory: &Inventory,
-    ) -> Result<Job> {
-        if self.scope.is_none() && !cgroups::is_hybrid() {
-            return Err(Error::failed("cannot find Slurm's slurmstepd.scope")
-                .fix("set ProctrackType=proctrack/cgroup, and restart slurmd"));
-        }
-        let names = [Some(format!("job_{id}")), sluid.map(str::to_owned)];
-        let paths = self
-            .scope
-            .iter()
-            .flat_map(|scope| names.iter().flatten().map(move |name| Pattern::parse(&format!("{scope}/{name}"))));
+    pub fn cgroups_of(&self, allocation: &Allocation) -> Result<Vec<Pattern>> {
+        let Some(scope) = &self.scope else {
+            return if cgroups::is_hybrid() { Ok(Vec::new()) } else { Err(no_scope()) };
+        };
+        let names = [format!("job_{}", allocation.id)].into_iter().chain(allocation.sluid.clone());
+        names.map(|name| Pattern::parse(&format!("{scope}/{name}"))).collect()
+    }
+
+    /// The record of a job that starts now, with the GPUs `units`.
+    pub fn job(&self, allocation: &Allocation, units: &[Unit], world: &World, is_lifted: bool) -> Result<Job> {
+        let numbering = match self.constrains_devices {
+            true => None,
+            false => self.numbering(allocation, units, world.config.naming(), is_lifted),
+        };
         Ok(Job {
-            cgroups: paths.collect::<Result<_>>()?,
-            gpus: units.iter().map(|&unit| inventory.id(unit)).collect(),
-            ..Job::new(JobKey::new(NAME, id), TITLE, user, host::since_boot())
+            cgroups: self.cgroups_of(allocation)?,
+            gpus: units.iter().map(|&unit| world.inventory.id(unit)).collect(),
+            numbering,
+            // Without its own filter, slurmstepd gives the vendor's library host-wide numbers, as for --gpu-freq.
+            exempts_root: self.facts.is_autodetected && !self.constrains_devices && allocation.user.uid != 0,
+            ..Job::new(JobKey::new(NAME, &allocation.id), TITLE, allocation.user.clone(), host::since_boot())
         })
+    }
+
+    /// What the variables count in a job that Slurm's own filter does not confine.
+    pub fn numbering(
+        &self,
+        allocation: &Allocation,
+        units: &[Unit],
+        naming: Naming,
+        is_lifted: bool,
+    ) -> Option<Numbering> {
+        let has_detected_slices = self.facts.is_autodetected && units.iter().all(|unit| unit.slice.is_some());
+        let slurm_gives_numbers = self.facts.sets_numbers && !has_detected_slices;
+        let task_prolog_gives_uuids = !is_lifted && needs_uuids(units, naming);
+        if units.is_empty() || !slurm_gives_numbers || task_prolog_gives_uuids {
+            return None;
+        }
+        Some(Numbering::of(&allocation.positions, is_lifted))
     }
 }
 
-/// A process's start is known only to the clock tick.
-const SLACK: std::time::Duration = std::time::Duration::from_millis(100);
+fn may_store() -> bool {
+    host::is_root() && store::keeps_jobs()
+}
+
+/// A time in the future is the mistake of some clock, and says nothing.
+fn is_gres_conf_newer(site: &Site, status: &Status) -> bool {
+    let edited = fs::metadata(site.conf_path.with_file_name("gres.conf")).and_then(|file| file.modified());
+    let Some(edited) = edited.ok().and_then(|time| jiff::Timestamp::try_from(time).ok()) else { return false };
+    !site.is_configless() && edited.as_second() > status.booted && edited <= jiff::Timestamp::now()
+}
+
+pub fn no_scope() -> Error {
+    Error::failed("slurmd has made no slurmstepd.scope, so its jobs have no cgroup to match")
+        .fix("set ProctrackType=proctrack/cgroup and no CgroupPlugin but cgroup/v2, and restart slurmd")
+}
 
 /// No variable gives the slice, or says whether this build puts the node's name in front.
-fn scope(site: &Site) -> Result<Option<Pattern>> {
+pub fn scope(node_name: &str) -> Result<Option<Pattern>> {
     if cgroups::is_hybrid() {
         return Ok(None);
     }
-    let pattern = cgroups::directory("*.slice/*slurmstepd.scope");
-    let mut found = super::conf::matching(&pattern);
-    if found.len() > 1 {
-        let own = format!("{}_slurmstepd.scope", site.node_name());
-        found.retain(|path| path.ends_with(&own));
+    for name in [format!("{}_slurmstepd.scope", glob::Pattern::escape(node_name)), "slurmstepd.scope".to_owned()] {
+        if let Some(path) = super::conf::matching(&cgroups::directory(&format!("*.slice/{name}"))).first() {
+            return Pattern::parse(&path.to_string_lossy()).map(Some);
+        }
     }
-    found.first().map(|path| Pattern::parse(&path.to_string_lossy())).transpose()
+    Ok(None)
 }

@@ -1,72 +1,81 @@
-//! This host's Slurm: its slurmd, its programs and its configuration.
+//! This host's Slurm: its programs and its files, and what its slurmd says of itself.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::conf::Conf;
+use super::conf::{Conf, Line};
 use super::hostlist;
+use super::slurmd::{CONFIGLESS, Slurmd};
+use super::version::Version;
 use crate::error::{Cannot, Error, Result};
-use crate::host::command::{self, Program};
-use crate::host::process::{self, Process};
-use crate::host::{self, systemd};
+use crate::host::{self, command, command::Program};
+use crate::text::quoted;
 
-/// Where slurmd keeps what it has fetched from the controller.
-const CONFIGLESS: &str = "/run/slurm/conf/slurm.conf";
+/// Where packages put slurm.conf. These are tried only while no slurmd runs.
 const USUAL_PLACES: [&str; 3] = ["/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/usr/local/etc/slurm.conf"];
+const NAME_THE_FILE: &str = "give its path as `conf` under [slurm] in /etc/gpu-gate/config.toml";
 
 pub struct Site {
-    pub slurmd: Option<Process>,
+    pub slurmd: Option<Slurmd>,
     executable: PathBuf,
     pub conf_path: PathBuf,
 }
 
-/// The oldest, since slurmd runs its scripts through children of the same name.
-pub fn running_slurmd() -> Option<Process> {
-    let is_daemon = |process: &Process| {
-        let is_query = process.arguments().iter().any(|argument| ["-G", "-V", "-C"].contains(&argument.as_str()));
-        // Debian's is `slurmd-wlm`.
-        let is_slurmd =
-            |path: PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"slurmd"));
-        process.uid == 0 && !is_query && process.executable().is_some_and(is_slurmd)
-    };
-    process::named("slurmd").filter(is_daemon).min_by_key(|process| process.id.started)
+/// The running slurmd's answer to `scontrol show slurmd`.
+pub struct Status {
+    pub node_name: String,
+    pub version: Version,
+    /// When it last read its configuration, in seconds since 1970.
+    pub booted: i64,
+}
+
+impl Status {
+    fn parse(printed: &str) -> Result<Self> {
+        let field = |name: &str| {
+            let value = printed.lines().find_map(|line| line.strip_prefix(name)?.trim_start().strip_prefix("= "));
+            value.ok_or_else(|| Error::failed(format!("`scontrol show slurmd` gives no {name}")))
+        };
+        Ok(Self {
+            node_name: field("Hostname")?.trim().to_owned(),
+            version: Version::parse(field("Version")?)?,
+            booted: field("Boot time")?.trim().parse().cannot(|| "read slurmd's boot time")?,
+        })
+    }
 }
 
 pub fn read_file(path: &Path) -> Result<String> {
-    Ok(String::from_utf8_lossy(&fs::read(path).cannot(|| format!("read {}", path.display()))?).into_owned())
-}
-
-/// The value of one of a process's options, given as `-f X`, `-fX`, `--conf X` or `--conf=X`.
-fn option(process: &Process, name: &str) -> Option<String> {
-    let arguments = process.arguments();
-    let joined = if name.starts_with("--") { format!("{name}=") } else { name.to_owned() };
-    let apart = arguments.iter().skip_while(|argument| *argument != name).nth(1).cloned();
-    apart.or_else(|| arguments.iter().find_map(|argument| Some(argument.strip_prefix(&joined)?.to_owned())))
+    host::read_lossy(path).cannot(|| format!("read {}", path.display()))
 }
 
 impl Site {
-    pub fn find() -> Result<Self> {
-        let slurmd = running_slurmd();
+    /// `conf_path` is for those who know it: the hooks, and the admin.
+    pub fn find(conf_path: Option<&Path>) -> Result<Self> {
+        let slurmd = Slurmd::find();
         // Slurm's library knows which daemon it is in by this name.
-        let running = slurmd.as_ref().and_then(Process::executable).map(|path| path.with_file_name("slurmd"));
-        let executable = running.or_else(|| command::find("slurmd"));
-        let executable = executable.ok_or_else(|| Error::failed("slurmd is not installed"))?;
-        let named = slurmd.as_ref().and_then(|slurmd| match option(slurmd, "--conf-server") {
-            Some(_) => Some(CONFIGLESS.to_owned()),
-            None => option(slurmd, "-f").or_else(|| slurmd.variable("SLURM_CONF")),
-        });
-        let beside = executable.with_file_name("../etc/slurm.conf");
-        let usual = USUAL_PLACES.map(PathBuf::from).into_iter().chain([beside, CONFIGLESS.into()]);
-        let conf_path = named.map(PathBuf::from).into_iter().chain(usual).find(|path| path.is_file());
-        let missing = || {
-            Error::failed("cannot find slurm.conf").fix("start slurmd, so that gpu-gate can see which file it reads")
+        let executable = match &slurmd {
+            Some(slurmd) => slurmd.process.executable().map(|path| path.with_file_name("slurmd")),
+            None => command::find("slurmd"),
         };
-        Ok(Self { slurmd, executable, conf_path: conf_path.ok_or_else(missing)? })
-    }
-
-    pub fn starts_at_boot(&self) -> bool {
-        systemd::is_enabled("slurmd.service")
+        let executable = executable.ok_or_else(|| Error::failed("slurmd is not installed"))?;
+        let conf_path = match (conf_path, &slurmd) {
+            (Some(path), _) if path.is_file() => path.to_owned(),
+            (Some(path), _) => {
+                return Err(Error::failed(format!("there is no slurm.conf at {}", path.display())).fix(NAME_THE_FILE));
+            }
+            (None, Some(slurmd)) => slurmd.conf_path().filter(|path| path.is_file()).ok_or_else(|| {
+                let pid = slurmd.process.id.pid;
+                Error::failed(format!("slurmd runs as pid {pid}, but the slurm.conf that it reads cannot be found"))
+                    .fix(NAME_THE_FILE)
+            })?,
+            (None, None) => {
+                let beside = executable.with_file_name("../etc/slurm.conf");
+                let mut places = USUAL_PLACES.map(PathBuf::from).into_iter().chain([beside, CONFIGLESS.into()]);
+                let missing =
+                    || Error::failed("cannot find slurm.conf").fix(format!("start slurmd, or {NAME_THE_FILE}"));
+                places.find(|path| path.is_file()).ok_or_else(missing)?
+            }
+        };
+        Ok(Self { slurmd, executable, conf_path })
     }
 
     pub fn is_configless(&self) -> bool {
@@ -78,42 +87,62 @@ impl Site {
         Conf::read(&self.conf_path, &read_file)
     }
 
+    /// A file beside slurm.conf, such as cgroup.conf. One that is absent is empty.
+    pub fn conf_beside(&self, name: &str) -> Result<Conf> {
+        let path = self.conf_path.with_file_name(name);
+        if path.exists() { Conf::read(&path, &read_file) } else { Ok(Conf::default()) }
+    }
+
     pub fn client(&self, name: &str) -> Program {
         let beside = self.executable.with_file_name("../bin").join(name);
-        Program::new(if beside.is_file() { beside } else { name.into() }).env("SLURM_CONF", &self.conf_path)
+        let program = if beside.is_file() { beside } else { name.into() };
+        Program::new(program).env("SLURM_CONF", &self.conf_path).env("SLURM_TIME_FORMAT", "%s")
     }
 
     /// A second slurmd that sees the node as the running one does.
-    pub fn slurmd_query(&self) -> Program {
-        let mut program = Program::new(&self.executable).unconfined().args(["-f"]).args([&self.conf_path]);
-        if let Some(slurmd) = &self.slurmd {
-            for name in ["-N", "--conf"] {
-                program = program.args(option(slurmd, name).into_iter().flat_map(|value| [name.to_owned(), value]));
-            }
-            program = program.args(slurmd.arguments().into_iter().filter(|argument| argument == "-Z"));
+    pub fn slurmd_query(&self, node_name: &str) -> Program {
+        let program = Program::new(&self.executable).unconfined().args(["-N", node_name, "-f"]).args([&self.conf_path]);
+        match self.slurmd.as_ref().and_then(|slurmd| slurmd.options.dynamic_node.as_deref()) {
+            Some("") => program.args(["-Z"]),
+            Some(description) => program.args(["-Z", "--conf", description]),
+            None => program,
         }
-        program
     }
 
-    /// Year and month.
-    pub fn version(&self) -> Result<(u32, u32)> {
-        let printed = self.client("scontrol").args(["--version"]).run()?;
-        let mut numbers =
-            printed.split_whitespace().last().unwrap_or_default().split('.').map(|number| number.parse().ok());
-        let version = numbers.next().flatten().zip(numbers.next().flatten());
-        version
-            .ok_or_else(|| Error::failed(format!("cannot read Slurm's version from {}", crate::text::quoted(&printed))))
+    pub fn status(&self) -> Result<Status> {
+        let slurmd = self.slurmd.as_ref().ok_or_else(|| Error::failed("slurmd is not running").fix("start it"))?;
+        let mut scontrol = self.client("scontrol");
+        if let Some(name) = &slurmd.options.node_name {
+            // Where nodes have ports of their own, this picks the port.
+            scontrol = scontrol.env("SLURMD_NODENAME", name);
+        }
+        scontrol.args(["show", "slurmd"]).run().and_then(|printed| Status::parse(&printed)).map_err(|error| {
+            let fix = format!(
+                "mend that until the command works here with SLURM_CONF={};\nif slurmd reads another file, {NAME_THE_FILE}",
+                self.conf_path.display()
+            );
+            error.within(format!("slurmd runs as pid {}, but cannot be asked", slurmd.process.id.pid)).fix(fix)
+        })
     }
 
-    /// What Slurm calls this host.
-    pub fn node_name(&self) -> String {
-        let short = short_name(&host::name()).to_owned();
-        let alias = || {
-            let aliases =
-                [short.clone(), host::name()].map(|name| self.client("scontrol").args(["show", "aliases", &name]));
-            aliases.into_iter().find_map(|query| Some(query.run().ok()?.split_whitespace().next()?.to_owned()))
-        };
-        self.slurmd.as_ref().and_then(|slurmd| option(slurmd, "-N")).or_else(alias).unwrap_or(short)
+    /// Other commands go on trying for a long time where the controller is down.
+    pub fn controller_answers(&self) -> bool {
+        let ping = self.client("scontrol").args(["ping"]).within(Duration::from_secs(10)).finish();
+        ping.is_ok_and(|ping| ping.stdout.contains(" is UP"))
+    }
+
+    /// What Slurm calls this host, and its version: from slurmd if it runs, or else from the files.
+    pub fn name_and_version(&self) -> Result<(String, Version)> {
+        if self.slurmd.is_some() {
+            return self.status().map(|status| (status.node_name, status.version));
+        }
+        let version = Version::parse(&self.client("scontrol").args(["--version"]).run()?)?;
+        let aliases = self.client("scontrol").args(["show", "aliases"]).run()?;
+        let name = aliases.split_whitespace().next().ok_or_else(|| {
+            Error::failed(format!("{} names no node for the host {}", self.conf_path.display(), quoted(&host::name())))
+                .fix("start slurmd, so that it can say which node it is")
+        })?;
+        Ok((name.to_owned(), version))
     }
 
     /// Whether this host is the whole cluster, so that no other has a copy of the configuration.
@@ -122,37 +151,29 @@ impl Site {
             let name = short_name(name.split('(').next().unwrap_or(name));
             name == "localhost" || name.eq_ignore_ascii_case(short_name(&host::name()))
         };
-        let controllers = ["SlurmctldHost", "ControlMachine"]
-            .into_iter()
-            .flat_map(|key| conf.lines_with(key).filter_map(move |line| line.get(key)));
-        let nodes = conf
-            .lines_with("NodeName")
-            .filter_map(|line| line.get("NodeName"))
-            .filter(|name| !name.eq_ignore_ascii_case("DEFAULT"));
-        let node_count: usize = nodes.map(|list| hostlist::expand(list).map_or(2, |names| names.len())).sum();
-        let takes_more = conf.get("MaxNodeCount").is_some_and(|count| count != "1");
-        !self.is_configless() && node_count == 1 && !takes_more && controllers.into_iter().all(is_this_host)
+        let mut controllers = ["SlurmctldHost", "ControlMachine"].into_iter().flat_map(|key| conf.values(key));
+        !self.is_configless() && cluster_size(conf) == 1 && controllers.all(is_this_host)
     }
 
     /// Whether Slurm's own device filter is on.
-    pub fn constrains_devices(&self) -> Result<bool> {
-        let path = self.conf_path.with_file_name("cgroup.conf");
-        let cgroup = if path.exists() { Conf::read(&path, &read_file)? } else { Conf::default() };
-        let is_on = cgroup
-            .get("ConstrainDevices")
-            .is_some_and(|value| ["yes", "true", "up", "on", "1"].contains(&value.to_lowercase().as_str()));
-        Ok(is_on && self.conf()?.uses_cgroup("TaskPlugin") == Some(true))
+    pub fn constrains_devices(&self, conf: &Conf) -> Result<bool> {
+        Ok(self.conf_beside("cgroup.conf")?.is_on("ConstrainDevices") && conf.uses_cgroup("TaskPlugin") == Some(true))
     }
+}
 
-    /// Waits until a slurmd that `is_wanted` answers.
-    pub fn wait_for_slurmd(&self, is_wanted: impl Fn(&Process) -> bool) -> Result<()> {
-        let answers = || {
-            running_slurmd().is_some_and(|slurmd| is_wanted(&slurmd))
-                && self.client("scontrol").args(["show", "slurmd"]).run().is_ok()
-        };
-        let gone = || Error::failed("slurmd did not come back").fix("see `journalctl -u slurmd`");
-        host::wait_until(Duration::from_secs(90), answers).then_some(()).ok_or_else(gone)
-    }
+/// How many nodes the cluster has or may get.
+pub fn cluster_size(conf: &Conf) -> usize {
+    let lists = conf.values("NodeName").filter(|name| !name.eq_ignore_ascii_case("DEFAULT"));
+    let listed: usize = lists.map(|list| hostlist::expand(list).map_or(2, |names| names.len())).sum();
+    listed.max(conf.get("MaxNodeCount").and_then(|count| count.parse().ok()).unwrap_or(0))
+}
+
+/// The lines of a file like gres.conf that hold for a node: those that name it, and those that name none.
+pub fn lines_for<'a>(conf: &'a Conf, key: &'a str, node_name: &'a str) -> impl Iterator<Item = &'a Line> {
+    conf.lines_with(key).filter(move |line| match line.get("NodeName") {
+        Some(list) => list.eq_ignore_ascii_case("DEFAULT") || hostlist::contains(list, node_name),
+        None => true,
+    })
 }
 
 pub fn short_name(host: &str) -> &str {

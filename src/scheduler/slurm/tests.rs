@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 
-use super::{conf, gres, hostlist, queue};
+use super::{allocation, conf, gres, hostlist};
 use crate::policy::fixtures::seeded;
 
 const TEXT: &str =
@@ -13,7 +13,7 @@ proptest! {
     fn no_text_from_slurm_makes_a_parser_panic(text in TEXT) {
         prop_assert!(conf::tests::conf(&text, "").lines_with("File").count() <= text.lines().count());
         prop_assert!(hostlist::expand(&text).ok().is_none_or(|names| names.iter().all(|name| !name.is_empty())));
-        prop_assert!(gres::files(&text).is_ok() || text.contains("Gres Name="));
-        prop_assert!(queue::allocation(&text, "7", "n").is_err() || text.contains("Nodes=n"));
+        prop_assert!(gres::Listing::parse(&text).is_ok() || text.contains("Gres Name="));
+        prop_assert!(allocation::parse(&text, "7", "n").is_err() || text.contains("Nodes=n"));
     }
 }

@@ -1,207 +1,220 @@
-//! The lines that make Slurm run our hooks beside a site's own.
+//! Which of our hooks this site needs, and what its admin should know.
 
-use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::conf::{Conf, Line, matching};
-use super::hooks::{ALL, KEYS};
-use super::site::{Site, read_file, short_name};
-use super::{NAME, gres};
+use super::conf::{Conf, Line};
+use super::edits::HookLines;
+use super::gres::{self, Listing};
+use super::hooks::{ALL, EPILOG, PROLOG, TASK_PROLOG, key_of};
+use super::node::Node;
+use super::scripts::Scripts;
+use super::site::{Site, read_file};
+use super::{PROLOG_AT_ALLOCATION, containers, requirements};
 use crate::error::{Error, Result};
-use crate::host::{self, cgroups};
 use crate::policy::config::Config;
 use crate::policy::inventory::Inventory;
-use crate::scheduler::Hook;
-use crate::setup::{Block, Change, without_ours};
+use crate::policy::visible::Naming;
+use crate::scheduler::{Hook, Wiring};
+use crate::setup::without_ours;
 
-const CHAIN_DIRECTORY: &str = "/etc/gpu-gate/slurm";
-
-/// From 24.05 a Prolog or Epilog line adds to those before it. Otherwise it replaces them.
-fn adds_up(key: &str, version: (u32, u32)) -> bool {
-    key != "TaskProlog" && version >= (24, 5)
+/// Why this node needs the TaskProlog, if it does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum TaskProlog {
+    NotNeeded,
+    ToRenumber,
+    ForUuids,
 }
 
-/// The lines for `key` that Slurm acts on.
-fn in_effect<'a>(conf: &'a Conf, key: &str, version: (u32, u32)) -> Vec<&'a Line> {
-    let mut lines: Vec<&Line> = conf.lines_with(key).collect();
-    lines.split_off(if adds_up(key, version) { 0 } else { lines.len().saturating_sub(1) })
-}
-
-/// Whether a line runs `hook`: itself, through a link, or from a script that names it.
-fn runs(line: &Line, key: &str, hook: &Hook) -> bool {
-    let is_or_names_it = |path: &PathBuf| {
-        let is_it =
-            path.ends_with(hook.name) || std::fs::read_link(path).is_ok_and(|target| target.ends_with(hook.name));
-        is_it
-            || read_file(path).is_ok_and(|text| {
-                text.starts_with("#!")
-                    && text.lines().any(|line| !line.trim_start().starts_with('#') && line.contains(&hook.path()))
-            })
-    };
-    matching(Path::new(line.get(key).unwrap_or_default())).iter().any(is_or_names_it)
-}
-
-pub fn changes(site: &Site, config: &Config, inventory: &Inventory) -> Result<Vec<Change>> {
-    let conf = Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?;
-    check_cgroups(&conf, config)?;
-    if gres::ask(site)?.is_empty() && !inventory.gpus.is_empty() {
+pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wiring> {
+    requirements::check_slurmd(site)?;
+    let (node_name, version) = site.name_and_version()?;
+    let (current, own) = (site.conf()?, Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?);
+    requirements::check_conf(site, &current, &node_name, version, config)?;
+    let listing = Listing::ask(site, &node_name)?;
+    let positions = listing.positions()?;
+    if positions.is_empty() && !inventory.gpus.is_empty() {
         return Err(Error::failed("Slurm hands out none of this host's GPUs, so no job would get one")
             .fix("list them in gres.conf with File= or AutoDetect, and in the node's Gres= in slurm.conf"));
     }
-    let version = site.version()?;
-    let mut missing = KEYS.into_iter().zip(&ALL).collect::<Vec<_>>();
-    missing.retain(|(key, hook)| !in_effect(&conf, key, version).iter().any(|line| runs(line, key, hook)));
-    if !site.is_alone(&conf) {
-        // Lines that we added while this host was alone still count.
-        let current = site.conf()?;
-        let mut needed = missing.clone();
-        needed.retain(|(key, hook)| !in_effect(&current, key, version).iter().any(|line| runs(line, key, hook)));
-        if !needed.is_empty() {
-            return Err(ask_admin(site, &current, &needed, version));
-        }
-    }
-    let names = |value: &str| {
-        value
-            .replace("%h", short_name(&host::name()))
-            .replace("%n", &if value.contains("%n") { site.node_name() } else { String::new() })
-    };
-    edits(&site.conf_path, &conf, &missing, version, &names)
-}
+    let units = positions.iter().map(|position| position.units(inventory)).collect::<Result<Vec<_>>>()?.concat();
 
-fn check_cgroups(conf: &Conf, config: &Config) -> Result<()> {
-    // The tracker's default is cgroup; the other two have none.
-    let tracked = conf.uses_cgroup("ProctrackType").unwrap_or(true);
-    if !tracked && ["TaskPlugin", "JobAcctGatherType"].iter().all(|key| conf.uses_cgroup(key) != Some(true)) {
-        let place = conf.lines_with("ProctrackType").last().map(Line::place).unwrap_or_default();
-        return Err(Error::failed("Slurm uses no cgroup plugin, so its jobs have no cgroup to match")
-            .fix(format!("change {place} to ProctrackType=proctrack/cgroup, and restart Slurm when no job runs")));
+    let has_detected_slices = gres::is_autodetected(site, &node_name)? && units.iter().all(|unit| unit.slice.is_some());
+    let task_prolog = if !listing.sets_numbers || has_detected_slices {
+        TaskProlog::NotNeeded
+    } else if config.naming() == Naming::Uuids {
+        TaskProlog::ForUuids
+    } else if site.constrains_devices(&current)? || positions.len() == 1 {
+        TaskProlog::NotNeeded
+    } else {
+        TaskProlog::ToRenumber
+    };
+    let hider = containers::hider(site, &current, &node_name)?;
+    if let Some(hider) = hider.as_ref().filter(|_| task_prolog != TaskProlog::NotNeeded) {
+        return Err(task_prolog_would_fail(site, &current, hider, task_prolog));
     }
-    if cgroups::is_hybrid() && !config.left_to_scheduler.contains(NAME) {
-        return Err(Error::failed("on this hybrid cgroup host, Slurm's jobs are in v1 trees that the filter cannot see").fix(
-            "set ConstrainDevices=yes in cgroup.conf, and enforced_by = \"scheduler\" under [slurm] in /etc/gpu-gate/config.toml;\n\
-             or boot with systemd.unified_cgroup_hierarchy=1",
+
+    let scripts = Scripts { conf_directory: site.conf_path.parent().unwrap_or(Path::new("/")), node_name: &node_name };
+    let lines = |conf| HookLines { conf, version, scripts: &scripts };
+    let (current, own) = (lines(&current), lines(&own));
+    let mut wiring = if config.slurm.wired_by_site {
+        let unverified = Error::failed("wired_by_site is set, so nothing shows that Slurm runs our hooks")
+            .fix("run `gpu-gate check --job`");
+        Wiring { warnings: vec![unverified], ..Wiring::default() }
+    } else {
+        hook_changes(site, &current, &own, task_prolog, hider.as_deref())?
+    };
+    if task_prolog == TaskProlog::ToRenumber {
+        wiring.advice.push(format!(
+            "Consider {}. Slurm then needs no TaskProlog of ours, and the numbers in CUDA_VISIBLE_DEVICES stay right \
+             when the gate is set up, paused or resumed.",
+            how_to_constrain(site, current.conf)
         ));
     }
-    Ok(())
-}
-
-fn ask_admin(site: &Site, conf: &Conf, missing: &[(&str, &Hook)], version: (u32, u32)) -> Error {
-    let step = |(key, hook): &(&str, &Hook)| match conf.get(key).filter(|_| !adds_up(key, version)) {
-        Some(own) => format!("    (call {} from {own}, and pass on its output and its failure)", hook.path()),
-        None => format!("    {key}={}", hook.path()),
-    };
-    let source = if site.is_configless() { "comes from the controller" } else { "is shared with other hosts" };
-    Error::failed(format!(
-        "Slurm does not run our hooks yet, and its configuration {source}, so setup will not edit it"
-    ))
-    .fix(format!(
-        "install the gpu-gate package on every compute node first, since a missing Prolog drains a node;\n\
-         then add to slurm.conf everywhere:\n{}\nthen run `scontrol reconfigure`, and `gpu-gate setup` again",
-        missing.iter().map(step).collect::<Vec<_>>().join("\n")
-    ))
-}
-
-fn edits(
-    main: &Path,
-    conf: &Conf,
-    missing: &[(&str, &Hook)],
-    version: (u32, u32),
-    names: &dyn Fn(&str) -> String,
-) -> Result<Vec<Change>> {
-    let mut scripts = Vec::new();
-    let mut blocks: BTreeMap<PathBuf, Block> = BTreeMap::new();
-    for (key, hook) in missing {
-        let mut program = hook.path();
-        if let Some(own) = conf.get(key).filter(|_| !adds_up(key, version)) {
-            for line in conf.lines_with(key) {
-                if line.pairs.len() > 1 {
-                    return Err(Error::failed(format!("{} sets more than {key}", line.place()))
-                        .fix(format!("put {key} on a line of its own")));
-                }
-                blocks.entry(line.file.clone()).or_default().disabled.extend(line.span.clone());
-            }
-            program = format!("{CHAIN_DIRECTORY}/{}", key.to_lowercase());
-            scripts.push(Change::file(&program, chain(key, hook, &names(own)), 0o755));
-        }
-        blocks.entry(main.to_owned()).or_default().lines.push(format!("{key}={program}"));
+    if site.slurmd.is_none() {
+        let path = site.conf_path.display();
+        wiring.advice.push(format!(
+            "slurmd is not running, so {path} is taken for its file. Run `gpu-gate check` once it runs."
+        ));
     }
-    scripts.extend(blocks.into_iter().map(|(path, block)| Change::Edit { path, block }));
-    Ok(scripts)
+    if Node::cached().is_some_and(|node| node.positions != positions) {
+        let unread = "Slurm's files list other GPUs than slurmd has read, and jobs get those that it has read";
+        wiring.warnings.push(Error::failed(unread).fix("restart slurmd"));
+    }
+    add_notes_on_helpers(&mut wiring, &own, config);
+    Ok(wiring)
 }
 
-/// A script that runs our hook and then the site's, and fails if either does.
-fn chain(key: &str, hook: &Hook, own: &str) -> String {
-    let own_quoted = format!("'{}'", own.replace('\'', r"'\''"));
-    let run_own = if own.contains(['*', '?', '[']) && key != "TaskProlog" {
-        // Slurm runs a pattern's files in reverse order, stops at a failure, and fails on no match.
-        format!(
-            "IFS=\npattern={own_quoted}\nset --\nfor script in $pattern; do set -- \"$script\" \"$@\"; done\nfor script; do \"$script\" || exit; done"
-        )
-    } else {
-        format!("exec {own_quoted}")
+/// `current` is slurm.conf as it is, and `own` is the same without what setup has put in.
+fn hook_changes(
+    site: &Site,
+    current: &HookLines,
+    own: &HookLines,
+    need: TaskProlog,
+    hider: Option<&str>,
+) -> Result<Wiring> {
+    let mut wanted = vec![&PROLOG, &EPILOG];
+    if need != TaskProlog::NotNeeded {
+        wanted.push(&TASK_PROLOG);
+    }
+    let absent: Vec<&Hook> = wanted.iter().copied().filter(|hook| current.that_runs(hook).is_none()).collect();
+    let is_alone = site.is_alone(current.conf);
+    if !is_alone && !absent.is_empty() {
+        return Err(ask_admin(site, current, &absent));
+    }
+
+    let mut wiring = Wiring::default();
+    let mut to_disable = None;
+    if let Some(line) = current.that_runs(&TASK_PROLOG).filter(|_| need == TaskProlog::NotNeeded) {
+        let admins_line = own.that_runs(&TASK_PROLOG);
+        let is_only_ours = |line: &Line| line.get(key_of(&TASK_PROLOG)) == Some(&TASK_PROLOG.path());
+        let can_take_out = is_alone && admins_line.is_none_or(is_only_ours);
+        let spare = spare_task_prolog(line, hider, can_take_out);
+        if can_take_out {
+            to_disable = admins_line;
+        } else if hider.is_some() {
+            return Err(spare);
+        } else {
+            // If it is in our block from when this host was alone, it must stay there.
+            wanted.push(&TASK_PROLOG);
+        }
+        match hider {
+            Some(_) => wiring.fault = Some(spare),
+            None if can_take_out && absent.is_empty() => wiring.spare = Some(spare),
+            None => wiring.warnings.push(spare),
+        }
+    }
+    wanted.retain(|hook| own.that_runs(hook).is_none());
+    wiring.changes = own.edits(&site.conf_path, &wanted, to_disable)?;
+    Ok(wiring)
+}
+
+fn spare_task_prolog(line: &Line, hider: Option<&str>, can_take_out: bool) -> Error {
+    let harm = match hider {
+        Some(hider) => format!(", and which fails every job in a container of {hider}"),
+        None => ", so it can go".to_owned(),
     };
-    format!(
-        "#!/bin/sh\n# Written by gpu-gate setup, because Slurm takes only one {key} line.\n{} || exit\n{run_own}\n",
-        hook.path()
-    )
+    let fix = match can_take_out {
+        true => "run `gpu-gate setup`, which takes it out",
+        false => "once no node needs it, take our TaskProlog out on every host, and run `scontrol reconfigure`",
+    };
+    Error::failed(format!("{} runs our TaskProlog, which this node does not need{harm}", line.place())).fix(fix)
+}
+
+fn how_to_constrain(site: &Site, conf: &Conf) -> String {
+    let plugin = if conf.uses_cgroup("TaskPlugin") == Some(true) { "" } else { " and task/cgroup in TaskPlugin" };
+    let file = match site.is_configless() {
+        true => "the controller's cgroup.conf".to_owned(),
+        false => site.conf_path.with_file_name("cgroup.conf").display().to_string(),
+    };
+    format!("ConstrainDevices=yes in {file}{plugin}")
+}
+
+fn task_prolog_would_fail(site: &Site, conf: &Conf, hider: &str, need: TaskProlog) -> Error {
+    let (purpose, fix) = match need {
+        TaskProlog::ForUuids => {
+            ("to name its GPUs by UUID", "remove visible_devices = \"uuid\" from /etc/gpu-gate/config.toml".to_owned())
+        }
+        _ => ("to correct CUDA_VISIBLE_DEVICES", format!("set {}, and restart Slurm", how_to_constrain(site, conf))),
+    };
+    Error::failed(format!(
+        "a job here needs our TaskProlog {purpose}, but {hider} hides it from jobs in containers, and Slurm fails those"
+    ))
+    .fix(format!("{fix}; then run `gpu-gate setup` again"))
+}
+
+fn ask_admin(site: &Site, lines: &HookLines, absent: &[&Hook]) -> Error {
+    let source = if site.is_configless() { "comes from the controller" } else { "is shared with other hosts" };
+    let steps: Vec<String> = absent.iter().map(|hook| lines.step_to_add(hook)).collect();
+    Error::failed(format!("Slurm does not run our hooks yet, and its configuration {source}, so setup will not edit it"))
+        .fix(format!(
+            "install the gpu-gate package on every compute node first, since a missing Prolog drains a node;\n\
+             then add to slurm.conf everywhere, above any Prolog of yours:\n{}\n\
+             then run `scontrol reconfigure`, and `gpu-gate setup` again;\n\
+             if your scripts call the hooks already, set wired_by_site = true under [slurm] in /etc/gpu-gate/config.toml",
+            steps.join("\n")
+        ))
+}
+
+/// What a site's Prolog starts as the job's owner, such as an MPS server, runs outside the job.
+fn add_notes_on_helpers(wiring: &mut Wiring, own: &HookLines, config: &Config) {
+    if config.share_job_gpus {
+        if !own.conf.lists("PrologFlags", &PROLOG_AT_ALLOCATION) {
+            let advice = "With PrologFlags=Alloc in slurm.conf, share_job_gpus would follow a new salloc at once. \
+                          Without it, that takes a few seconds.";
+            wiring.advice.push(advice.to_owned());
+        }
+        return;
+    }
+    if own.conf.lists("PrologFlags", &["RunInJob"]) {
+        return;
+    }
+    const FIX: &str = "set share_job_gpus = true under [logins] in /etc/gpu-gate/config.toml";
+    let prologs = own.in_effect(&PROLOG);
+    let cause = match prologs.iter().find_map(|(_, value)| own.scripts.that_switches_user(value)) {
+        Some(script) => format!("what the Prolog's {} starts as a job's owner", script.display()),
+        None if own.conf.lists("GresTypes", &["mps"]) => "an MPS server that the Prolog starts".to_owned(),
+        None => {
+            if prologs.iter().any(|(_, value)| *value != PROLOG.path()) {
+                wiring.advice.push(format!(
+                    "If your Prolog starts a program as a job's owner that needs the job's GPUs, {FIX}."
+                ));
+            }
+            return;
+        }
+    };
+    wiring.warnings.push(
+        Error::failed(format!("{cause} runs outside the job, and gets no GPU")).fix(format!("if it needs one, {FIX}")),
+    );
 }
 
 pub fn leftovers(site: &Site) -> Option<Error> {
     let conf = site.conf().ok()?;
-    let line =
-        KEYS.into_iter().zip(&ALL).find_map(|(key, hook)| conf.lines_with(key).find(|line| runs(line, key, hook)))?;
-    Some(
-        Error::failed(format!(
-            "{} still runs a gpu-gate hook, and Slurm drains a node whose hook is missing",
-            line.place()
-        ))
-        .fix("take our hooks out of slurm.conf on every host, and run `scontrol reconfigure`"),
-    )
-}
-
-#[cfg(test)]
-mod tests {
-    use super::super::conf::tests::conf;
-    use super::*;
-
-    /// Each changed file with the lines that it gets, or for a script its last line.
-    fn wired(main: &str, site: &str, version: (u32, u32)) -> Vec<String> {
-        let all: Vec<_> = KEYS.into_iter().zip(&ALL).collect();
-        let changes =
-            edits(Path::new("/etc/slurm/slurm.conf"), &conf(main, site), &all, version, &str::to_owned).unwrap();
-        let show = |change| match change {
-            Change::Edit { path, block } => {
-                format!("{} {:?} {}", path.display(), block.disabled, block.lines.join(" "))
-            }
-            Change::File { content, .. } => String::from_utf8(content).unwrap().lines().last().unwrap().to_owned(),
-            _ => panic!("Slurm's wiring is only files"),
-        };
-        changes.into_iter().map(show).map(|line| line.replace("/usr/libexec/gpu-gate/slurm-", "")).collect()
-    }
-
-    #[test]
-    fn a_sites_prolog_gets_a_second_line_where_slurm_runs_both() {
-        assert_eq!(
-            wired("Prolog=/opt/p", "", (24, 11)),
-            ["/etc/slurm/slurm.conf {} Prolog=prolog Epilog=epilog TaskProlog=task-prolog"]
-        );
-    }
-
-    #[test]
-    fn a_script_runs_both_where_slurm_takes_one_line() {
-        assert_eq!(
-            wired("#Prolog=/old\ninclude site.conf", "\nProlog=/opt/it's", (22, 5)),
-            [
-                r"exec '/opt/it'\''s'",
-                "/etc/slurm/site.conf {1} ",
-                "/etc/slurm/slurm.conf {} Prolog=/etc/gpu-gate/slurm/prolog Epilog=epilog TaskProlog=task-prolog"
-            ]
-        );
-    }
-
-    #[test]
-    fn slurm_with_no_cgroup_plugin_is_refused_with_the_line_to_change() {
-        let refusal = check_cgroups(&conf("\nProctrackType=proctrack/linuxproc", ""), &Config::default()).unwrap_err();
-        assert!(refusal.to_string().contains("slurm.conf:2 to ProctrackType=proctrack/cgroup"), "{refusal}");
-    }
+    let node_name = site.name_and_version().map(|(name, _)| name).unwrap_or_default();
+    let scripts = Scripts { conf_directory: site.conf_path.parent()?, node_name: &node_name };
+    let line = ALL.iter().find_map(|hook| {
+        let key = key_of(hook);
+        conf.lines_with(key).find(|line| line.get(key).is_some_and(|value| scripts.runs(value, hook)))
+    })?;
+    let message = format!("{} still runs a gpu-gate hook, and Slurm drains a node whose hook is missing", line.place());
+    Some(Error::failed(message).fix("take our hooks out of slurm.conf on every host, and run `scontrol reconfigure`"))
 }

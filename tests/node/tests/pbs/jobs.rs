@@ -1,20 +1,10 @@
 use std::collections::BTreeSet;
 
-use gpu_gate_node::{ALL, NONE, Node, opened};
+use gpu_gate_node::{ALL, NONE, opened};
 
 use crate::complex::{self, BIN, Job};
 
 const PROBE: &str = "gpu-probe; echo \"visible=${CUDA_VISIBLE_DEVICES-unset}\"";
-
-/// The UUIDs that the driver gives the GPUs with these minors.
-fn uuids(node: &Node, minors: &[u32]) -> BTreeSet<String> {
-    let uuid = |minor| {
-        node.run(&format!(
-            "grep -h -o 'GPU-.*' $(grep -lE 'Device Minor:\\s+{minor}$' /proc/driver/nvidia/gpus/*/information)"
-        ))
-    };
-    minors.iter().map(uuid).collect()
-}
 
 /// The entries of `CUDA_VISIBLE_DEVICES`, from the output of [`PROBE`].
 fn visible(output: &str) -> BTreeSet<String> {
@@ -24,12 +14,12 @@ fn visible(output: &str) -> BTreeSet<String> {
 
 #[test]
 #[ignore = "needs PBS_ROOT"]
-fn a_job_opens_exactly_its_gpus_and_is_told_their_uuids() {
+fn a_job_opens_exactly_its_gpus_and_is_told_their_numbers() {
     let node = complex::gated();
     let options = "-l select=1:ngpus=2 -v CUDA_VISIBLE_DEVICES=7";
     let job = Job::submit(&node, "alice", options, PROBE);
     assert_eq!(job.opened().len(), 2);
-    assert_eq!(visible(&job.output()), uuids(&node, &job.opened()));
+    assert_eq!(visible(&job.output()), ["0", "1"].map(String::from).into());
     assert_eq!(node.user("alice").opens(), NONE);
 }
 

@@ -93,3 +93,34 @@ fn check_runs_a_job() {
     let _sudo = node.write("/etc/sudoers.d/alice", "alice ALL=NOPASSWD: /usr/bin/gpu-gate\n");
     assert!(node.user("alice").run("sudo gpu-gate check --job").contains("pbs job"));
 }
+
+#[test]
+#[ignore = "needs PBS_ROOT"]
+fn a_job_from_before_setup_that_has_host_wide_numbers_stays_unconfined() {
+    let node = complex::running();
+    node.install();
+    node.ungate();
+    let script = "touch $base.runs; until [ -e $base.go ]; do sleep 0.5; done; gpu-probe";
+    let job = Job::submit(&node, "alice", "-l select=1:ngpus=1 -v CUDA_VISIBLE_DEVICES=5", script);
+    node.wait_until(&format!("test -e /tmp/pbs.{}.runs", job.id));
+    node.gate();
+    node.run(&format!("touch /tmp/pbs.{}.go", job.id));
+    assert_eq!(job.opened(), ALL);
+    assert!(node.run("gpu-gate jobs").contains("unconfined"));
+}
+
+#[test]
+#[ignore = "needs PBS_ROOT"]
+fn setup_stops_while_pbs_cgroups_is_enabled() {
+    let node = complex::running();
+    node.install();
+    node.ungate();
+    let is_disabled = "grep -q enabled=false /var/spool/pbs/mom_priv/hooks/pbs_cgroups.HK";
+    let disable = format!("{}; until {is_disabled}; do sleep 0.5; done", qmgr("set hook pbs_cgroups enabled=false"));
+    let enabled = node.change(&qmgr("set hook pbs_cgroups enabled=true"), &disable);
+    node.wait_until(&format!("! {is_disabled}"));
+    let refusal = node.try_run("gpu-gate setup --dry-run").refusal();
+    assert!(refusal.contains("set hook pbs_cgroups enabled=false"), "{refusal}");
+    drop(enabled);
+    node.run("gpu-gate setup --dry-run");
+}

@@ -59,7 +59,7 @@ mod long {
 
         let _earlier = first.user("bob").srun("-w gpu02 --gres=gpu:1").shell();
         first.user("alice").srun("-N 2 --gres=gpu:2").run(&format!("{{ {REPORT}; }} >/tmp/report"));
-        let opened_on = |node: &Node| opened_and_visible(&node.run("cat /tmp/report"), &uuids(node));
+        let opened_on = |node: &Node| opened_and_numbered(&node.run("cat /tmp/report"));
         assert_eq!((opened_on(first), opened_on(second)), (vec![0, 1], vec![5, 6]));
         assert_eq!(second.user("alice").opens(), NONE);
     }

@@ -3,7 +3,7 @@
 use gpu_gate_node::{NONE, Node, opened};
 
 use crate::htcondor_pool::{FLAT, JOBS, Job, NESTED, Pool};
-use crate::support::{REPORT, opened_and_visible, uuids};
+use crate::support::{REPORT, opened_and_numbered, uuids, visible};
 
 /// With HTCondor's own filter off, every refusal is the gate's.
 const NO_HIDING: &str = "STARTER_HIDE_GPU_DEVICES = false";
@@ -11,13 +11,18 @@ const TWO: &str = "request_gpus = 2";
 
 #[track_caller]
 fn assert_exact(job: &Job, count: usize, uuids: &[String]) -> Vec<u32> {
-    let minors = opened_and_visible(&job.output(), uuids);
+    let (report, ids) = (job.output(), job.assigned_ids());
+    // Where HTCondor's ids are UUIDs, they stay as it gave them.
+    let minors = if ids[0].starts_with("CUDA") { opened_and_numbered(&report) } else { opened(&report) };
+    if !ids[0].starts_with("CUDA") {
+        assert_eq!(visible(&report).split(',').map(str::trim).collect::<Vec<_>>(), ids);
+    }
     assert_eq!((minors.len(), &minors), (count, &job.assigned(uuids)));
     minors
 }
 
 mod long {
-    use crate::support::assert_has;
+    use crate::support::{assert_has, assert_setup_stops, configure, installed_only};
     use gpu_gate_node::ALL;
 
     use super::*;
@@ -59,8 +64,7 @@ mod long {
         node.run("echo 'LOCAL_CONFIG_DIR_EXCLUDE_REGEXP = ^99' >>/etc/condor/condor_config");
         assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  htcondor", "does not read"]);
         node.run("gpu-gate setup --undo --yes");
-        assert_has(&node.try_run("gpu-gate setup --yes").refusal(), &["does not read", "is as it was"]);
-        assert_eq!(node.user("alice").opens(), ALL);
+        assert_setup_stops(&node, &["does not read", "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP"]);
     }
 
     #[test]
@@ -145,6 +149,65 @@ mod long {
         node.run("gpu-gate setup --yes");
         assert_exact(&pool.submit("alice", "job", TWO, REPORT), 2, &uuids(&node));
         assert!(node.run(STARTER_LOGS).contains(ATTACH_ERROR));
+    }
+
+    #[test]
+    fn htcondors_numbers_are_left_alone_and_keep_their_meaning_for_jobs_from_before_the_gate_enforced() {
+        let node = installed_only();
+        let settings = format!("{NO_HIDING}\nENVIRONMENT_FOR_AssignedGPUs = CUDA_VISIBLE_DEVICES=/CUDA//");
+        let Some(pool) = Pool::start(&node, NESTED, "index", &settings) else { return };
+        let script = format!("touch $0.runs; until [ -e {JOBS}/go ]; do sleep 1; done; {REPORT}");
+        let start = |name| {
+            let job = pool.submit("alice", name, TWO, &script);
+            node.wait_until(&format!("test -e {}.runs", job.base));
+            job
+        };
+        let (first, second) = (start("first"), start("second"));
+        node.run("gpu-gate setup --audit --yes");
+        let audited = start("audited");
+        node.run(&format!("gpu-gate setup --yes; touch {JOBS}/go"));
+        assert_eq!(opened_and_numbered(&first.output()), [0, 1]);
+        for (job, numbers) in [(&second, "2,3"), (&audited, "4,5")] {
+            assert_eq!((opened(&job.output()), visible(&job.output())), (ALL.to_vec(), numbers));
+            assert_has(&node.run("gpu-gate status"), &[&format!("job {}@", job.id), "unconfined"]);
+        }
+        assert_eq!(opened_and_numbered(&pool.submit("bob", "later", TWO, REPORT).output()), [6, 7]);
+    }
+
+    #[test]
+    fn setup_stops_for_an_htcondor_from_before_cgroup_v2() {
+        let node = installed_only();
+        let Some(_pool) = Pool::start(&node, NESTED, "short", "") else { return };
+        let _old = node.write("/usr/bin/condor_version", "#!/bin/sh\necho '$CondorVersion: 10.0.9 2023-09-28 $'\n");
+        assert_setup_stops(&node, &["HTCondor 10.0.9", "upgrade to HTCondor 23.0"]);
+    }
+
+    #[test]
+    fn docker_jobs_are_named_and_get_their_gpus_under_the_rule_that_is_offered() {
+        let node = Node::shared();
+        if !node.try_run("command -v docker").success() {
+            return println!("this release's node has no Docker");
+        }
+        let _docker = node.change(
+            "usermod -aG docker condor; systemctl start docker; tar -C /etc/skel/rootfs -c . | docker import - probe",
+            "docker rm -f $(docker ps -aq) || true; systemctl stop docker.socket docker containerd; gpasswd -d condor docker",
+        );
+        // --device stands in for NVIDIA's runtime, which the node does not have.
+        let settings = "DOCKER = /usr/bin/docker\nDOCKER_PERFORM_TEST = false\nDOCKER_EXTRA_ARGUMENTS = --device=/dev/nvidia0 --network=none";
+        let Some(_pool) = Pool::start(&node, NESTED, "short", settings) else { return };
+        let plan = node.run("gpu-gate setup --yes");
+        assert_has(&plan, &["HTCondor's Docker and container universes", "system.slice/docker-*"]);
+        assert_has(&node.run("gpu-gate check"), &["warn  docker: HTCondor's Docker"]);
+        let submit = format!(
+            "cd {JOBS}; rm -f log out; printf '%s\\n' universe=docker docker_image=probe executable=/gpu-probe arguments=/dev/nvidia0 \
+             transfer_executable=false should_transfer_files=yes output=out log=log queue | condor_submit >&2
+             condor_wait -wait 110 log >&2; cat out"
+        );
+        assert_eq!(opened(&node.user("alice").run(&submit)), NONE);
+        let rule: Vec<&str> = plan.lines().skip_while(|line| line.trim() != "[[access]]").take(3).collect();
+        let _config = configure(&node, &rule.join("\n"));
+        assert_eq!(opened(&node.user("alice").run(&submit)), [0]);
+        assert!(!node.run("gpu-gate check").contains("HTCondor's Docker"));
     }
 
     #[test]

@@ -120,20 +120,25 @@ impl Job<'_> {
         self.node.run(&format!("cat {}.out", self.base))
     }
 
-    /// The minors of the GPUs that the startd gave it.
+    /// What the startd calls the GPUs that it gave the job.
     #[track_caller]
-    pub fn assigned(&self, uuids: &[String]) -> Vec<u32> {
+    pub fn assigned_ids(&self) -> Vec<String> {
         let query = format!(
             "condor_status -direct \"$(head -1 /var/log/condor/.startd_address)\" -af JobId AssignedGPUs | grep '^{} '",
             self.id
         );
-        let line = self.node.run(&query);
+        self.node.run(&query).split([' ', ',']).skip(1).filter(|id| !id.is_empty()).map(Into::into).collect()
+    }
+
+    /// The minors of those GPUs.
+    #[track_caller]
+    pub fn assigned(&self, uuids: &[String]) -> Vec<u32> {
         let minor = |id: &str| match id.strip_prefix("CUDA") {
             Some(number) => number.parse().ok(),
             None => uuids.iter().position(|uuid| uuid.starts_with(id)).map(|minor| minor as u32),
         };
-        let ids = line.split([' ', ',']).skip(1).filter(|id| !id.is_empty());
-        let mut minors: Vec<u32> = ids.map(|id| minor(id).unwrap_or_else(|| panic!("no GPU {id}"))).collect();
+        let mut minors: Vec<u32> =
+            self.assigned_ids().iter().map(|id| minor(id).unwrap_or_else(|| panic!("no GPU {id}"))).collect();
         minors.sort_unstable();
         minors
     }

@@ -57,12 +57,15 @@ mod long {
         let line = |caps: [&str; 2]| {
             format!("Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/{}", caps.join(",/dev/nvidia-caps/"))
         };
+        // The daemon learns the slices' UUIDs for a report.
+        status(&node);
         let _slurm = give_slurm(&node, &[FIRST, SECOND].map(line).join("\n"), 2);
         let mut jobs = ["alice", "bob"].map(|user| node.user(user).srun("--gres=gpu:1").shell());
         for (job, own) in jobs.iter_mut().zip([FIRST, SECOND]) {
             assert_eq!(job.opens(), [1]);
             assert_eq!(capabilities(job), own);
         }
+        assert_eq!(jobs[1].run("echo $CUDA_VISIBLE_DEVICES"), uuid(&node, "1:2:0"));
     }
 
     #[test]

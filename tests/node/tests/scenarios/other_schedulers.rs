@@ -11,10 +11,21 @@ fn the_documented_wrapper_gives_a_job_exactly_its_gpus() {
     let _down = stop_daemon(&node);
     node.put("/tmp/report", REPORT);
     let report = node.run("bash /tmp/run-job 7 alice 0,2 bash /tmp/report");
-    assert_eq!(opened_and_visible(&report, &uuids(&node)), [0, 2]);
+    assert_eq!(opened_and_named(&report, &uuids(&node)), [0, 2]);
     assert_eq!(opened(&node.run("bash /tmp/run-job 8 root none gpu-probe")), NONE);
     assert!(!node.try_run("bash /tmp/run-job 9 alice 0 false").success());
     assert!(listing(&node, "jobs").is_empty());
+}
+
+#[test]
+fn job_start_prints_numbers_only_if_the_config_asks_for_them() {
+    let node = Node::shared();
+    let _config = configure(&node, "[jobs]\nvisible_devices = 'numbers'\n");
+    let _end = node.defer("gpu-gate job end --scheduler local --id 1");
+    let start = "gpu-gate job start --scheduler local --id 1 --user alice --cgroup system.slice/j.scope --gpus 3,5";
+    assert_eq!(node.run(start), "CUDA_VISIBLE_DEVICES=0,1");
+    let _paused = node.pause();
+    assert_eq!(node.run(start), "CUDA_VISIBLE_DEVICES=3,5");
 }
 
 #[test]

@@ -58,6 +58,19 @@ mod boots {
         node.run("gpu-gate setup --yes; gpu-gate check --job");
         assert_eq!(node.user("alice").opens(), NONE);
         assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1]);
+
+        node.run(&format!(
+            "echo PrologFlags=Contain >>{SLURM_CONF}; echo 'account required pam_slurm_adopt.so' >>/etc/pam.d/sshd
+             sed -i /pam_systemd.so/d /etc/pam.d/common-session"
+        ));
+        node.restart_slurm();
+        node.run("runuser -u alice -- sbatch -D /tmp -o /dev/null --gres=gpu:2 --wrap 'sleep infinity'");
+        node.wait_until("pgrep -u alice -x sleep");
+        let adopted = node.user("alice").run("grep :devices: /proc/self/cgroup; gpu-probe");
+        assert_has(&adopted, &["step_extern"]);
+        assert_eq!(opened(&adopted), NONE, "in our tree it is still a login");
+        node.run(&format!("printf '[logins]\\nshare_job_gpus = true\\n' >>{CONFIG}; systemctl reload gpu-gate"));
+        assert_eq!(node.user("alice").opens(), [0, 1]);
         node.machine().stop();
     }
 

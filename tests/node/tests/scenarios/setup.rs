@@ -4,18 +4,6 @@ use gpu_gate_node::{ALL, NONE, Node};
 
 use crate::support::*;
 
-/// Every file that setup could touch, with its mode and content, and what is pinned in the kernel.
-const SNAPSHOT: &str = "cd /; find etc/pam.d etc/slurm etc/gpu-gate etc/systemd/system usr/share/pam-configs \
-                            var/lib/pam sys/fs/bpf -printf '%p %m %l\\n' 2>/dev/null | sort
-                        cat etc/pam.d/* etc/slurm/* var/lib/pam/* | cksum";
-
-fn installed_only() -> Node {
-    let node = Node::ungated();
-    node.install();
-    node.run("rmdir /etc/gpu-gate 2>/dev/null || true");
-    node
-}
-
 fn gpu_service(node: &Node) -> gpu_gate_node::Guard<'_> {
     node.change(
         "systemd-run --unit=inference -p User=bob -p Type=exec gpu-probe --hold /dev/nvidia3",

@@ -72,15 +72,4 @@ mod long {
         let _conf = before_setup(&node, sed);
         assert_setup_gives_exact_jobs(&node);
     }
-
-    #[test]
-    fn setup_stops_where_jobs_have_no_cgroup() {
-        let node = Node::ungated();
-        let _conf = before_setup(&node, "s,proctrack/cgroup,proctrack/linuxproc,; /^TaskPlugin/d");
-        let before = node.get(SLURM_CONF);
-        let message = node.try_run("gpu-gate setup --yes").refusal();
-        assert!(message.contains("proctrack/cgroup"), "{message}");
-        assert_eq!(node.get(SLURM_CONF), before);
-        assert_eq!(node.user("alice").opens(), gpu_gate_node::ALL);
-    }
 }

@@ -2,7 +2,7 @@
 
 use gpu_gate_node::{Guard, Node};
 
-use crate::support::{GRES_CONF, REPORT, SLURM_CONF, opened_and_visible, uuids};
+use crate::support::{GRES_CONF, REPORT, SLURM_CONF, opened_and_numbered};
 
 /// Runs Slurm with these lines as gres.conf and this as the node's `Gres=`, until the guards drop.
 /// `…` stands for `Name=gpu File=/dev/nvidia`.
@@ -22,12 +22,11 @@ fn configure<'a>(node: &'a Node, gres_conf: &str, gres: &str) -> [Guard<'a>; 2] 
 fn assert_positions(node: &Node, gres_conf: &str, gres: &str, minors: &[u32]) {
     println!("Gres={gres} with:\n{gres_conf}");
     let _files = configure(node, gres_conf, gres);
-    let uuids = uuids(node);
     let mut jobs = Vec::new();
     for (position, &minor) in minors.iter().enumerate() {
         let mut job = node.user("alice").srun("--gres=gpu:1").shell();
         let report = job.run(REPORT);
-        assert_eq!(opened_and_visible(&report, &uuids), [minor], "at {position}");
+        assert_eq!(opened_and_numbered(&report), [minor], "at {position}");
         jobs.push(job);
     }
 }
@@ -163,6 +162,6 @@ mod long {
         let _restart = node.restart_slurm_later();
         let _files = configure(&node, "…[4-7]", "gpu:4");
         let report = node.user("alice").srun("--gres=gpu:2").run(REPORT);
-        assert_eq!(opened_and_visible(&report, &uuids(&node)), [4, 5]);
+        assert_eq!(opened_and_numbered(&report), [4, 5]);
     }
 }

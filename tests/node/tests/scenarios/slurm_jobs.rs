@@ -2,25 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use gpu_gate_node::{NONE, Node, wait_for};
+use gpu_gate_node::{NONE, Node, opened, wait_for};
 
-use crate::support::{REPORT, constrain_devices, listing, opened_and_visible, uuids};
+use crate::support::{REPORT, constrain_devices, cuda_uses, listing, opened_and_numbered};
 
 const TWO: &str = "--gres=gpu:2";
 
 fn check_sbatch(node: &Node) {
     let output = node.user("alice").sbatch(TWO).submit(REPORT).wait();
-    assert_eq!(opened_and_visible(&output[0], &uuids(node)), [0, 1]);
+    assert_eq!(opened_and_numbered(&output[0]), [0, 1]);
 }
 
 fn check_array(node: &Node) {
-    let uuids = uuids(node);
     let array = node.user("alice").sbatch("--gres=gpu:2 --array=0-2");
     let job = array.submit(&format!("{REPORT}; exec sleep infinity"));
     wait_for("three tasks to report", || job.outputs().concat().matches("visible=").count() == 3);
     let mut taken = BTreeSet::new();
     for report in job.outputs() {
-        let minors = opened_and_visible(&report, &uuids);
+        let minors = opened_and_numbered(&report);
         assert_eq!(minors.len(), 2, "{report}");
         taken.extend(minors);
     }
@@ -41,16 +40,16 @@ fn check_requeue(node: &Node) {
     // Within two seconds of another launch, Slurm 22.05 takes the job for one whose Prolog has run.
     node.wait_until(&format!("((EPOCHSECONDS > {} + 2))", node.run("echo $EPOCHSECONDS")));
     node.run(&format!("scontrol update job={id} StartTime=now; scontrol release {id}"));
-    let (output, uuids) = (job.wait().concat(), uuids(node));
+    let output = job.wait().concat();
     let runs: Vec<_> = output.split("--").collect();
-    assert_eq!(opened_and_visible(runs[0], &uuids), [0, 1]);
-    assert_eq!(opened_and_visible(runs[1], &uuids), [2, 3]);
+    assert_eq!(opened_and_numbered(runs[0]), [0, 1]);
+    assert_eq!(opened_and_numbered(runs[1]), [2, 3]);
 }
 
 fn check_salloc(node: &Node) {
     let mut shell = node.user("alice").salloc(TWO).shell();
     let report = shell.run(&format!("srun sh -c '{REPORT}'"));
-    assert_eq!(opened_and_visible(&report, &uuids(node)), [0, 1]);
+    assert_eq!(opened_and_numbered(&report), [0, 1]);
     assert_eq!(shell.opens(), NONE);
 }
 
@@ -83,12 +82,11 @@ fn srun_inside_salloc_opens_the_gpus_and_the_shell_does_not() {
 #[test]
 fn jobs_that_run_together_get_disjoint_gpus_and_their_owners_logins_none() {
     let node = Node::shared();
-    let uuids = uuids(&node);
     let (alice, bob) = (node.user("alice"), node.user("bob"));
     let mut first = alice.srun(TWO).shell();
     let mut second = bob.srun("--gres=gpu:3").shell();
-    assert_eq!(opened_and_visible(&first.run(REPORT), &uuids), [0, 1]);
-    assert_eq!(opened_and_visible(&second.run(REPORT), &uuids), [2, 3, 4]);
+    assert_eq!(opened_and_numbered(&first.run(REPORT)), [0, 1]);
+    assert_eq!(opened_and_numbered(&second.run(REPORT)), [2, 3, 4]);
     assert_eq!(alice.opens(), NONE);
     assert_eq!(bob.opens(), NONE);
 }
@@ -113,9 +111,10 @@ fn a_job_is_listed_while_it_runs() {
 #[test]
 fn a_step_keeps_its_narrower_choice_of_visible_gpus() {
     let node = Node::shared();
-    let step = "srun --gres=gpu:1 printenv CUDA_VISIBLE_DEVICES";
-    let visible = node.user("alice").salloc(TWO).run(step);
-    assert_eq!(visible, uuids(&node)[0]);
+    let mut allocation = node.user("alice").salloc("--gres=gpu:3").shell();
+    let report = allocation.run(&format!("srun --gres=gpu:1 bash -c '{REPORT}; echo $CUDA_DEVICE_ORDER' </dev/null"));
+    assert_eq!((opened(&report), cuda_uses(&report)), (vec![0, 1, 2], vec![0]));
+    assert!(report.ends_with("PCI_BUS_ID"), "{report}");
 }
 
 mod long {
@@ -138,7 +137,7 @@ mod long {
         let mut first = node.user("bob").srun("--gres=gpu:1").shell();
         assert_eq!(first.opens(), [0]);
         let report = node.user("alice").srun(TWO).run(REPORT);
-        assert_eq!(opened_and_visible(&report, &uuids(&node)), [1, 2]);
+        assert_eq!(opened_and_numbered(&report), [1, 2]);
         assert_eq!(node.user("alice").opens(), NONE);
     }
 }

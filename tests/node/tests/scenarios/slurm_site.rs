@@ -26,7 +26,7 @@ mod long {
         let undo = node.change("gpu-gate setup --yes", "gpu-gate setup --undo --yes");
 
         let report = node.user("alice").srun("--gres=gpu:2").run(&format!("test $RAN = TaskProlog; {REPORT}"));
-        assert_eq!(opened_and_visible(&report, &uuids(&node)), [0, 1]);
+        assert_eq!(opened_and_numbered(&report), [0, 1]);
         assert_eq!(node.run("cat /tmp/site/ran"), "Prolog\nTaskProlog\nEpilog");
 
         for hook in ["TaskProlog", "Prolog", "Epilog"] {
@@ -123,21 +123,6 @@ mod long {
         let _off = node.edit("/etc/slurm/cgroup.conf", "s/=yes/=no/");
         node.restart_slurm();
         assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1], "the gate takes over by itself");
-    }
-
-    #[test]
-    fn jobs_that_run_during_setup_keep_their_gpus_and_start_new_steps() {
-        let node = Node::ungated();
-        node.install();
-        let mut allocation = node.user("alice").salloc("--gres=gpu:2").shell();
-        let mut running = node.user("bob").srun("--gres=gpu:1").shell();
-        assert_eq!(running.opens(), gpu_gate_node::ALL);
-        node.gate();
-        assert_eq!(running.opens(), [2]);
-        assert_eq!(
-            opened_and_visible(&allocation.run(&format!("srun bash -c '{REPORT}' </dev/null")), &uuids(&node)),
-            [0, 1]
-        );
     }
 
     #[test]

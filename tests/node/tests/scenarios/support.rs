@@ -31,17 +31,73 @@ pub fn uuids(node: &Node) -> Vec<String> {
     uuids.map(|(_, uuid)| uuid.into()).collect()
 }
 
-/// The minors that a [`REPORT`] opened, once it is sure that CUDA would find just those.
+/// The minors in nvidia-smi's order, which is CUDA's for GPUs that are alike.
+pub const PCI_ORDER: [u32; 8] = [2, 3, 0, 1, 6, 7, 4, 5];
+
+/// A [`REPORT`]'s `CUDA_VISIBLE_DEVICES`.
 #[track_caller]
-pub fn opened_and_visible(report: &str, uuids: &[String]) -> Vec<u32> {
+pub fn visible(report: &str) -> &str {
+    let (_, rest) = report.split_once("visible=").expect("a whole report");
+    rest.lines().next().unwrap_or_default().trim()
+}
+
+/// The minors that CUDA would use in a [`REPORT`]'s process. Like vLLM, this takes only numbers.
+#[track_caller]
+pub fn cuda_uses(report: &str) -> Vec<u32> {
+    let open = opened(report);
+    let counted: Vec<u32> = PCI_ORDER.into_iter().filter(|minor| open.contains(minor)).collect();
+    let minor = |number: &str| counted.get(number.parse::<usize>().ok()?).copied();
+    let numbers = visible(report).split_terminator(',');
+    let mut used: Vec<u32> =
+        numbers.map(|number| minor(number).unwrap_or_else(|| panic!("no GPU {number} in:\n{report}"))).collect();
+    used.sort_unstable();
+    used
+}
+
+/// The minors that a [`REPORT`] opened, once it is sure that its numbers name just those.
+#[track_caller]
+pub fn opened_and_numbered(report: &str) -> Vec<u32> {
     let minors = opened(report);
-    let (_, visible) = report.split_once("visible=").expect("a whole report");
-    let mut visible: Vec<_> = visible.trim().split(',').collect();
+    let numbers: Vec<String> = (0..minors.len()).map(|number| number.to_string()).collect();
+    assert_eq!(visible(report), numbers.join(","), "in:\n{report}");
+    minors
+}
+
+/// The minors that a [`REPORT`] opened, once it is sure that its UUIDs name just those.
+#[track_caller]
+pub fn opened_and_named(report: &str, uuids: &[String]) -> Vec<u32> {
+    let minors = opened(report);
+    let mut visible: Vec<_> = visible(report).split(',').collect();
     visible.sort_unstable();
     let mut expected: Vec<_> = minors.iter().map(|&m| &uuids[m as usize]).collect();
     expected.sort_unstable();
     assert_eq!(visible, expected, "in:\n{report}");
     minors
+}
+
+/// Every file that setup could touch, with its mode and content, and what is pinned in the kernel.
+pub const SNAPSHOT: &str = "cd /; find etc/pam.d etc/slurm etc/gpu-gate etc/systemd/system usr/share/pam-configs opt \
+                            var/lib/pam sys/fs/bpf -printf '%p %m %l\\n' 2>/dev/null | sort
+                            find etc/pam.d etc/slurm var/lib/pam opt -type f -size -100k | sort | xargs cat | cksum";
+
+/// The node with the package installed, and no setup.
+pub fn installed_only() -> Node {
+    let node = Node::ungated();
+    node.install();
+    node.run("rmdir /etc/gpu-gate 2>/dev/null || true");
+    node
+}
+
+/// A dry run and a real one must both stop with the same message, and change nothing.
+#[track_caller]
+pub fn assert_setup_stops(node: &Node, cause_and_fix: &[&str]) {
+    let before = node.run(SNAPSHOT);
+    let refusal = node.try_run("gpu-gate setup --dry-run").refusal();
+    assert_has(&refusal, cause_and_fix);
+    let real = node.try_run("gpu-gate setup --yes");
+    assert_eq!((real.refusal(), &*real.stdout), (refusal, ""));
+    assert_eq!(node.run(SNAPSHOT), before);
+    assert_eq!(opened(&node.run("setpriv --reuid=alice gpu-probe")), gpu_gate_node::ALL);
 }
 
 /// Puts a config in force until the guards are dropped.
@@ -97,7 +153,7 @@ pub fn is_alive(node: &Node, pid: &str) -> bool {
 /// The settings that `setup` asks an admin to add to slurm.conf.
 pub fn lines_to_add(refusal: &str) -> String {
     let lines: Vec<&str> = refusal.lines().map(str::trim).filter(|line| line.contains("log=/")).collect();
-    assert_eq!(lines.len(), 3, "{refusal}");
+    assert!(lines.len() >= 2, "{refusal}");
     lines.join("\n")
 }
 

@@ -1,0 +1,126 @@
+//! What a `Prolog`, `Epilog` or `TaskProlog` line comes to run, as far as reading can tell.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use super::conf::matching;
+use super::site::short_name;
+use crate::host;
+use crate::scheduler::Hook;
+
+/// A dispatcher, its helper, its directory, and a script in that.
+const MAX_DEPTH: usize = 4;
+const MAX_FILES: usize = 512;
+const MAX_SCRIPT_BYTES: u64 = 1 << 20;
+
+/// What gives a line's value its meaning.
+pub struct Scripts<'a> {
+    pub conf_directory: &'a Path,
+    pub node_name: &'a str,
+}
+
+impl Scripts<'_> {
+    /// The path or pattern that slurmd takes a value for.
+    pub fn expand(&self, value: &str) -> PathBuf {
+        self.conf_directory.join(value.replace("%h", short_name(&host::name())).replace("%n", self.node_name))
+    }
+
+    /// The files that a value names, and those that they name in turn.
+    fn reached_from(&self, value: &str) -> BTreeSet<PathBuf> {
+        let mut reached = BTreeSet::new();
+        let mut next = matching(&self.expand(value));
+        for _ in 0..MAX_DEPTH {
+            next.retain(|path| reached.len() < MAX_FILES && reached.insert(path.clone()));
+            next = next.iter().flat_map(|path| named_by(path)).collect();
+        }
+        reached
+    }
+
+    /// Whether a value runs `hook`: itself, through a link, from a script, or from a script's `*.d`.
+    pub fn runs(&self, value: &str, hook: &Hook) -> bool {
+        self.reached_from(value).iter().any(|path| {
+            path.ends_with(hook.name) || fs::read_link(path).is_ok_and(|target| target.ends_with(hook.name))
+        })
+    }
+
+    /// A script of a value's that seems to start something as the job's owner.
+    pub fn that_switches_user(&self, value: &str) -> Option<PathBuf> {
+        const WAYS: [&str; 8] =
+            ["su", "sudo", "runuser", "setpriv", "chpst", "setuid", "systemd-run", "nvidia-cuda-mps-control"];
+        let is_a_way = |word: &str| WAYS.contains(&word.rsplit(['/', '.']).next().unwrap_or(word));
+        self.reached_from(value).into_iter().find(|path| words_of(path).iter().any(|word| is_a_way(word)))
+    }
+}
+
+/// The words of a script, without its comments. None for any other file.
+fn words_of(path: &Path) -> Vec<String> {
+    let mut bytes = Vec::new();
+    let read = || File::open(path)?.take(MAX_SCRIPT_BYTES).read_to_end(&mut bytes);
+    if !path.is_file() || { read }().is_err() || !bytes.starts_with(b"#!") {
+        return Vec::new();
+    }
+    let text = String::from_utf8_lossy(&bytes);
+    let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let words = code.flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"'`();|&<>={},".contains(c)));
+    words.filter(|word| !word.is_empty()).map(str::to_owned).collect()
+}
+
+/// The programs and the `*.d` directories' files that a script names.
+fn named_by(script: &Path) -> Vec<PathBuf> {
+    let mut named = Vec::new();
+    for word in words_of(script) {
+        let directory_end = word.find(".d/").map(|at| at + 2).or(word.ends_with(".d").then_some(word.len()));
+        if let Some(end) = directory_end {
+            // What stands before it may be a variable, as in `$(dirname "$0")/prolog.d`.
+            let directory = Path::new(&word[..end]);
+            let beside = script.with_file_name(directory.file_name().unwrap_or_default());
+            let directory = if directory.is_absolute() && directory.is_dir() { directory } else { &beside };
+            named.extend(fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()));
+        } else if word.starts_with('/') && !["/dev/", "/proc/", "/sys/"].iter().any(|top| word.starts_with(top)) {
+            named.push(word.into());
+        }
+    }
+    named
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::super::hooks::{EPILOG, PROLOG};
+    use super::*;
+
+    #[test]
+    fn our_hook_is_found_behind_a_dispatcher_a_relative_path_or_a_nodes_name() {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path();
+        fs::create_dir(top.join("prolog.d")).unwrap();
+        symlink(PROLOG.path(), top.join("prolog.d/10-gate")).unwrap();
+        let scripts = Scripts { conf_directory: top, node_name: "n7" };
+        for (body, is_found) in [
+            (format!("/usr/bin/run-parts {}/prolog.d", top.display()), true),
+            ("for f in \"$(dirname \"$0\")\"/prolog.d/*; do \"$f\"; done".to_owned(), true),
+            (format!("{} || exit", PROLOG.path()), true),
+            (format!("# {}\nrun-parts epilog.d", PROLOG.path()), false),
+        ] {
+            fs::write(top.join("start-n7.sh"), format!("#!/bin/sh\n{body}\n")).unwrap();
+            assert_eq!(scripts.runs("start-%n.sh", &PROLOG), is_found, "{body}");
+            assert!(!scripts.runs("start-%n.sh", &EPILOG));
+        }
+        assert!(scripts.runs("prolog.d/*", &PROLOG));
+    }
+
+    #[test]
+    fn a_script_that_starts_something_as_the_jobs_owner_is_noticed() {
+        let directory = tempfile::tempdir().unwrap();
+        let scripts = Scripts { conf_directory: directory.path(), node_name: "n" };
+        for (body, switches) in
+            [("/usr/sbin/runuser -u $SLURM_JOB_USER x", true), ("mkdir /tmp/$SLURM_JOB_USER", false)]
+        {
+            fs::write(directory.path().join("p"), format!("#!/bin/sh\n{body}\n")).unwrap();
+            assert_eq!(scripts.that_switches_user("p").is_some(), switches, "{body}");
+        }
+    }
+}
