@@ -29,6 +29,7 @@ fi
 
 if [[ -x /usr/sbin/slurmd ]]; then
     systemctl enable munge slurmctld slurmd
+    gcc -shared -fPIC -O2 -Wall -Wextra -Werror -s -o /usr/local/lib/spank_pyxis.so pyxis.c
 else
     rm -r /etc/slurm
 fi
@@ -36,7 +37,7 @@ systemctl enable gpu-sim node-network ssh
 systemctl set-default multi-user.target
 
 # Scenarios that need these start them.
-for unit in condor.service docker.service docker.socket containerd.service jupyterhub.service \
+for unit in slurmdbd.service condor.service docker.service docker.socket containerd.service jupyterhub.service \
     podman.service podman.socket podman-auto-update.service podman-restart.service \
     podman-clean-transient.service netavark-dhcp-proxy.service netavark-dhcp-proxy.socket \
     netavark-firewalld-reload.service; do

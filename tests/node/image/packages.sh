@@ -13,12 +13,16 @@ packages=(
     python3 python3-dbus libnss-extrausers
     podman crun uidmap
 )
-slurm=(slurmctld slurmd slurm-client munge libpam-slurm-adopt)
+slurm=(slurmctld slurmd slurm-client munge libpam-slurm-adopt libslurm-dev)
+accounting=(slurmdbd slurm-wlm-mysql-plugin mariadb-server-core mariadb-client-core)
 case $release in
     # Its slurmd cannot run on cgroup v2.
     bullseye) packages+=(policykit-1) ;;
     bookworm) packages+=(polkitd "${slurm[@]}") ;;
-    trixie) packages+=(polkitd "${slurm[@]}" condor minicondor docker.io docker-cli jupyterhub jupyter-notebook) ;;
+    trixie)
+        packages+=(polkitd "${slurm[@]}" "${accounting[@]}" condor minicondor)
+        packages+=(docker.io docker-cli jupyterhub jupyter-notebook)
+        ;;
     forky) packages+=(mount polkitd "${slurm[@]}" condor minicondor) ;;
     *) echo "unknown release $release: use bullseye, bookworm, trixie or forky" >&2; exit 2 ;;
 esac

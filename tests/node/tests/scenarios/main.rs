@@ -3,6 +3,7 @@
 //! GPUs are named by minor here, as in `/dev/nvidiaN`. In nvidia-smi's order the minors are
 //! 2, 3, 0, 1, 6, 7, 4, 5. Slow or wide tests are in modules named `long`.
 
+mod accounts;
 mod amd;
 mod apptainer;
 mod bad_input;
@@ -25,6 +26,7 @@ mod mig;
 mod other_schedulers;
 mod pbs_hook;
 mod platforms;
+mod preflight;
 mod race;
 mod reboot;
 mod reclaim;
@@ -32,9 +34,12 @@ mod reserve;
 mod seeing;
 mod services;
 mod setup;
+mod sites;
+mod slurm_changes;
 mod slurm_conf;
 mod slurm_gres;
 mod slurm_jobs;
 mod slurm_site;
+mod slurm_visible;
 mod support;
 mod ways_in;
