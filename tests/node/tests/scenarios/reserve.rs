@@ -165,7 +165,7 @@ mod long {
             let down = stop_daemon(&node);
             node.run(&format!(
                 "systemctl stop slurmctld; rm -r /var/lib/slurm/slurmctld/*
-                 sed -i '/^FirstJobId/d; $a FirstJobId={id}' {SLURM_CONF}; systemctl start slurmctld"
+                 sed -i /^FirstJobId/d {SLURM_CONF}; echo FirstJobId={id} >>{SLURM_CONF}; systemctl start slurmctld"
             ));
             let mut job = node.user("bob").srun(options).shell();
             assert_eq!((job.run("echo $SLURM_JOB_ID"), job.opens()), (id.to_owned(), expected.to_vec()));

@@ -57,7 +57,7 @@ mod long {
         let node = installed_only();
         let _restart = node.restart_slurm_later();
         let _undo = node.defer("gpu-gate setup --undo --yes");
-        let _first = node.user("bob").srun(TWO).shell();
+        let _first = node.user("carol").srun(TWO).shell();
         let mut earlier = node.user("bob").srun(TWO).shell();
         let _constrained = node.edit("/etc/slurm/cgroup.conf", "s/=no/=yes/");
         node.run("systemctl restart slurmd");
@@ -66,10 +66,9 @@ mod long {
         assert_eq!(earlier.opens(), ALL);
         let unconfined: Vec<_> = listing(&node, "jobs").iter().map(|job| job["unconfined"] == true).collect();
         assert_eq!(unconfined.iter().filter(|&&flag| flag).count(), 1);
-        assert!(
-            !node.run("gpu-gate pause; gpu-gate resume >/dev/null").contains("Slurm job"),
-            "a pause disturbs none of them"
-        );
+        // Only carol's job depends on the gate for its numbers.
+        let disturbed = node.run("gpu-gate pause; gpu-gate resume >/dev/null");
+        assert_eq!(["of carol", "of bob", "of alice"].map(|job| disturbed.contains(job)), [true, false, false]);
     }
 
     #[test]

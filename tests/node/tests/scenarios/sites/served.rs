@@ -72,7 +72,7 @@ sites! {
         ..LAB
     },
     a_directory_that_only_slurms_units_see_as_etc_slurm: Site {
-        slurmd_unit: "BindPaths=/opt/slurm/etc/slurm:/etc/slurm",
+        slurmd_unit: "BindPaths=/opt/slurm/etc/slurm:/etc/slurm\n[Unit]\nConditionPathExists=",
         prepare: "mkdir -p /opt/slurm/etc/slurm; mv /etc/slurm/* /opt/slurm/etc/slurm/
                   cp -r /run/systemd/system/slurm{d,ctld}.service.d; systemctl daemon-reload
                   echo SLURM_CONF=/opt/slurm/etc/slurm/slurm.conf >/opt/site/env",
