@@ -32,8 +32,7 @@ pub fn main() -> ExitCode {
     let mut arguments: Vec<OsString> = std::env::args_os().collect();
     // Not the first argument: HTCondor gives a wrapper its job's name there.
     let executed = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
-    let name = Path::new(executed).file_name().unwrap_or_default();
-    let hook = scheduler::hooks().find(|hook| name == hook.name);
+    let hook = scheduler::hook_at(Path::new(executed));
     if host::is_root() {
         journal::connect();
     }

@@ -12,6 +12,8 @@ mod trial;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
+use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use crate::error::{Error, Kind, Result};
@@ -180,6 +182,21 @@ pub fn hooks() -> impl Iterator<Item = &'static Hook> {
     slurm::HOOKS.iter().chain([&htcondor::HOOK, &pbs::HOOK])
 }
 
+/// The hook that running `path` starts. A site may link to one under any name, as from a `prolog.d`.
+pub fn hook_at(path: &Path) -> Option<&'static Hook> {
+    // The kernel's own limit.
+    const MAX_LINKS: usize = 40;
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        if let Some(hook) = hooks().find(|hook| path.ends_with(hook.name)) {
+            return Some(hook);
+        }
+        let target = fs::read_link(&path).ok()?;
+        path = path.parent()?.join(target);
+    }
+    None
+}
+
 /// Drops what adapters have stored that outlasts a reboot.
 pub fn forget() -> Result<()> {
     crate::store::remove(slurm::KNOWN_FILES.path())
@@ -228,4 +245,25 @@ pub fn check_unwired(config: &Config) -> Result<()> {
         .filter(|scheduler| !is_ours_to_undo(scheduler.name()))
         .find_map(|scheduler| scheduler.leftovers())
         .map_or(Ok(()), Err)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_hook_is_known_through_links_of_any_name() {
+        let directory = tempfile::tempdir().unwrap();
+        let at = |name: &str| directory.path().join(name);
+        let links =
+            [("slurm-epilog", "gpu-gate"), ("ours", "slurm-epilog"), ("10-gate", "./ours"), ("circle", "circle")];
+        for (name, target) in links {
+            symlink(target, at(name)).unwrap();
+        }
+        assert_eq!(hook_at(&at("10-gate")).unwrap().name, "slurm-epilog");
+        assert!(hook_at(&at("gpu-gate")).is_none());
+        assert!(hook_at(&at("circle")).is_none());
+    }
 }

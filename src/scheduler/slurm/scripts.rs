@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use super::conf::matching;
 use super::site::short_name;
 use crate::host;
-use crate::scheduler::Hook;
+use crate::scheduler::{Hook, hook_at};
 
 /// A dispatcher, its helper, its directory, and a script in that.
 const MAX_DEPTH: usize = 4;
@@ -40,9 +40,7 @@ impl Scripts<'_> {
 
     /// Whether a value runs `hook`: itself, through a link, from a script, or from a script's `*.d`.
     pub fn runs(&self, value: &str, hook: &Hook) -> bool {
-        self.reached_from(value).iter().any(|path| {
-            path.ends_with(hook.name) || fs::read_link(path).is_ok_and(|target| target.ends_with(hook.name))
-        })
+        self.reached_from(value).iter().any(|path| hook_at(path).is_some_and(|found| found.name == hook.name))
     }
 
     /// A script of a value's that seems to start something as the job's owner.
