@@ -85,7 +85,7 @@ impl Watcher {
     }
 
     pub fn run(mut self) {
-        let mut before = gate::look();
+        let mut before = gate::look_after_grants();
         loop {
             let (world, is_cleared_up) = self.clear_up();
             self.announce(&before, &world);
@@ -102,7 +102,7 @@ impl Watcher {
     /// Returns the world afterwards, and whether all that has ended is gone from the records.
     fn clear_up(&self) -> (World, bool) {
         gate::jobs::end_unchanged(gate::jobs::abandoned()).or_warn();
-        let world = gate::look();
+        let world = gate::look_after_grants();
         if world.grants.iter().all(|grant| world.is_live(grant)) {
             return (world, true);
         }

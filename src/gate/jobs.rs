@@ -21,8 +21,18 @@ const MAX_JOBS: usize = 16_000;
 /// Puts a job's rule in place, replacing any earlier one of that job. Fails only if the job has
 /// GPUs and would not get them.
 pub fn start(job: &Job) -> Result<()> {
-    let started = save(job).and_then(|()| {
-        Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile()).map(drop).or_else(|error| {
+    start_described(|_| Ok(job.clone()))
+}
+
+/// As [`start`], for a record that depends on the host's GPUs, which are then found only once.
+/// `describe` runs under the lock, and sees no grants or jobs.
+pub fn start_described(describe: impl FnOnce(&World) -> Result<Job>) -> Result<()> {
+    let turn = Turn::take_within(HOOK_PATIENCE);
+    let world = super::surroundings();
+    let job = &describe(&world)?;
+    // The turn ends in here, since `end` takes another.
+    let started = save(job).and_then(move |()| {
+        turn.and_then(|turn| turn.reconcile_with(|_| world.inventory)).map(drop).or_else(|error| {
             if error.kind == Kind::LimitExceeded {
                 return Err(error);
             }
@@ -77,10 +87,26 @@ fn write_alone(job: &Job) -> Result<()> {
 pub fn end(key: &JobKey) -> bool {
     let Some(job) = store::jobs::load(key) else { return false };
     store::jobs::remove(key).or_warn();
-    if Turn::take_within(HOOK_PATIENCE).and_then(|turn| turn.reconcile()).or_warn().is_none() {
-        Filter::of_host().and_then(|filter| filter.maps()?.delete_alone(&job.cgroups)).or_warn();
+    let delete_alone = || Filter::of_host()?.maps()?.delete_alone(&job.cgroups);
+    let ended = Turn::take_within(HOOK_PATIENCE).and_then(|turn| {
+        if affects_no_other_rule(&job) && delete_alone().is_ok() {
+            return Ok(());
+        }
+        turn.reconcile().map(drop)
+    });
+    if ended.or_warn().is_none() {
+        delete_alone().or_warn();
     }
     true
+}
+
+/// A job can suspend a grant, lend its GPUs to its owner's logins, or stand in for an `[[access]]` rule.
+fn affects_no_other_rule(job: &Job) -> bool {
+    let config = super::config_in_force();
+    let mut configured = config.access.iter().flat_map(|rule| &rule.cgroups);
+    !config.share_job_gpus
+        && !configured.any(|cgroup| job.cgroups.contains(cgroup))
+        && store::GRANTS.load().is_ok_and(|stored| stored.grants.is_empty())
 }
 
 /// Ends jobs that were found to be over, unless they have ended or started again since. Returns those ended.

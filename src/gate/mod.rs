@@ -19,6 +19,7 @@ use crate::filter::Filter;
 use crate::gpu;
 use crate::host::{self, journal::OrWarn, process};
 use crate::policy::config::{Config, Mode};
+use crate::policy::inventory::Inventory;
 use crate::policy::records::{Grants, Job, Standing};
 use crate::policy::rules::Rules;
 use crate::policy::world::World;
@@ -33,22 +34,33 @@ pub fn look() -> World {
     with_holders(surroundings(), grants, store::jobs::load_all())
 }
 
+/// As [`look`], for the daemon's watch over grants, which every job's start and end wakes. While there
+/// is no grant it needs no GPUs, and finding them is most of the work.
+pub fn look_after_grants() -> World {
+    let grants = store::GRANTS.load().unwrap_or_default();
+    let world = match grants.grants.is_empty() {
+        true => around(standing::in_force(), |_| Inventory::default()),
+        false => surroundings(),
+    };
+    with_holders(world, grants, store::jobs::load_all())
+}
+
 /// As [`look`], but fails where the read of a record does, as for want of memory or descriptors.
-fn look_closely() -> Result<World> {
-    let world = around(standing::or_from_file(store::STANDING.load_if_sound()?));
+fn look_closely(find_gpus: impl FnOnce(&Config) -> Inventory) -> Result<World> {
+    let world = around(standing::or_from_file(store::STANDING.load_if_sound()?), find_gpus);
     Ok(with_holders(world, store::GRANTS.load_if_sound()?.unwrap_or_default(), store::jobs::read_all()?))
 }
 
 /// The world without its grants and jobs, which is quick to read however many there are.
 pub fn surroundings() -> World {
-    around(standing::in_force())
+    around(standing::in_force(), gpu::discover)
 }
 
-fn around(standing: Standing) -> World {
+fn around(standing: Standing, find_gpus: impl FnOnce(&Config) -> Inventory) -> World {
     let config = standing::config_of(&standing);
     World {
         now: host::now(),
-        inventory: gpu::discover(&config),
+        inventory: find_gpus(&config),
         config,
         standing,
         subuids: Vec::new(),
@@ -99,6 +111,11 @@ impl Turn {
 
     /// Makes the kernel agree with the records, and returns the world that they describe.
     pub fn reconcile(&self) -> Result<World> {
+        self.reconcile_with(gpu::discover)
+    }
+
+    /// `find_gpus` may give those found earlier in this turn. Older ones could undo a later turn's work.
+    fn reconcile_with(&self, find_gpus: impl FnOnce(&Config) -> Inventory) -> Result<World> {
         if !store::ENABLED.is_set() {
             return Ok(look());
         }
@@ -109,7 +126,8 @@ impl Turn {
         // its rule, so no rule is seen here without its record, and none is taken for stale.
         let present = maps.read()?;
         // A failed read or write must take no rule away, yet a gate that is open must shut.
-        let world = look_closely().or_else(|error| if filter.is_attached() { Err(error) } else { Ok(look()) })?;
+        let world =
+            look_closely(find_gpus).or_else(|error| if filter.is_attached() { Err(error) } else { Ok(look()) })?;
         let rules = Rules::of(&world);
         let written = maps.write(&present, &rules);
         if store::PAUSED.is_set() {

@@ -57,7 +57,7 @@ pub fn pace(config: &Config) -> Option<Pace> {
 
 /// Returns whether all is settled. It is not while a placeholder has yet to be judged.
 pub fn review() -> Result<bool> {
-    let world = super::look_closely()?;
+    let world = super::look_closely(crate::gpu::discover)?;
     let reviewed = with_controller(&world.config, |name, controller| {
         // A placeholder that is being made has no grant yet.
         let reserving = RESERVING.try_lock().ok();

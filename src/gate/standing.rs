@@ -75,8 +75,11 @@ pub fn start() -> Result<Option<Error>> {
     }
 }
 
-/// Takes a tree back from a scheduler whose own filter has been turned off.
+/// Takes a tree back, if it was left to a scheduler whose own filter has been turned off.
 pub fn gate_tree(scheduler: &str) -> Result<()> {
+    if in_force().trees.get(scheduler).is_none_or(|tree| tree.left_to_scheduler.is_none()) {
+        return Ok(());
+    }
     tracing::warn!("{scheduler}'s own device filter is off, so the gate enforces for it");
     let take_back = |standing: &mut Standing| {
         if let Some(tree) = standing.trees.get_mut(scheduler) {

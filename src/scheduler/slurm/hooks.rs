@@ -14,7 +14,6 @@ use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::select::GpuList;
 use crate::policy::visible::{is_uuid_list, parse_numbers};
-use crate::policy::world::World;
 use crate::scheduler::Hook;
 use crate::{gate, store};
 
@@ -47,24 +46,23 @@ fn prolog(_: Vec<OsString>) -> Result<()> {
     }
     host::require_root()?;
     let key = JobKey::new(NAME, &required("SLURM_JOB_ID")?);
-    let world = gate::surroundings();
-    let started = job(&key.id, &world).and_then(|job| gate::jobs::start(&job));
+    let started = start(&key.id);
     if started.is_err() {
         // An earlier run under this id may have left a rule.
         gate::jobs::end(&key);
     }
     // Failing drains the node, which is worth it only if the job would lack its GPUs.
-    if started.is_err() && variable("SLURM_JOB_GPUS").is_some() && !gate::is_lifted(&world.config) {
+    if started.is_err() && variable("SLURM_JOB_GPUS").is_some() && !gate::is_lifted(&gate::config_in_force()) {
         return started;
     }
     started.or_warn();
     Ok(())
 }
 
-fn job(id: &str, world: &World) -> Result<Job> {
+fn start(id: &str) -> Result<()> {
     let conf_path = variable("SLURM_CONF").map(PathBuf::from);
     let node = Node::current(conf_path.as_deref())?;
-    if !node.constrains_devices && world.standing.trees.get(NAME).is_some_and(|tree| tree.left_to_scheduler.is_some()) {
+    if !node.constrains_devices {
         gate::standing::gate_tree(NAME).or_warn();
     }
     let uid = required("SLURM_JOB_UID")?;
@@ -76,7 +74,7 @@ fn job(id: &str, world: &World) -> Result<Job> {
         Some(list) => parse_numbers(&list).ok_or_else(|| Error::invalid("SLURM_JOB_GPUS is not a list of numbers"))?,
         None => Vec::new(),
     };
-    let mut named = variable("CUDA_VISIBLE_DEVICES").and_then(|names| by_uuid(&names, &world.inventory));
+    let mut names = variable("CUDA_VISIBLE_DEVICES");
     if may_have_more(&node, &positions) {
         let site = Site::find(conf_path.as_deref())?;
         let details = Queue { site: &site, node_name: &node.facts.name }.details(id)?;
@@ -84,16 +82,18 @@ fn job(id: &str, world: &World) -> Result<Job> {
         if let Some((all, _)) = allocation::parse(&details, id, &node.facts.name).or_warn()
             && all != positions
         {
-            (positions, named) = (all, None);
+            (positions, names) = (all, None);
         }
     }
-    let units = match named {
-        Some(units) => units,
-        None => node.units(&positions, &world.inventory)?,
-    };
     let allocation = Allocation { id: id.to_owned(), sluid: variable("SLURM_JOB_SLUID"), user, positions };
     let until = variable("SLURM_JOB_END_TIME").and_then(|time| jiff::Timestamp::from_second(time.parse().ok()?).ok());
-    Ok(Job { until, ..node.job(&allocation, &units, world, gate::is_lifted(&world.config))? })
+    gate::jobs::start_described(|world| {
+        let units = match names.and_then(|names| by_uuid(&names, &world.inventory)) {
+            Some(units) => units,
+            None => node.units(&allocation.positions, &world.inventory)?,
+        };
+        Ok(Job { until, ..node.job(&allocation, &units, world, gate::is_lifted(&world.config))? })
+    })
 }
 
 /// Whether the Prolog's variables may name only a part of the job's GPUs. Slurm overwrites them for
