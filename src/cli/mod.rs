@@ -34,7 +34,7 @@ pub fn main() -> ExitCode {
     let executed = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
     let hook = scheduler::hook_at(Path::new(executed));
     if host::is_root() {
-        journal::connect();
+        journal::start_logging();
     }
     let outcome = match hook {
         // Schedulers drop a hook's output, so the journal is where its admin will look.

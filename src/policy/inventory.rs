@@ -134,6 +134,13 @@ pub struct GpuId {
     pub slice_uuid: Option<String>,
 }
 
+impl GpuId {
+    /// Whether its name shows that. NVIDIA's UUIDs have five groups of digits, and AMD's have one.
+    pub fn is_nvidias(&self) -> bool {
+        self.gpu.strip_prefix("GPU-").is_some_and(|digits| digits.contains('-'))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Inventory {
     /// NVIDIA's in PCI order, then any others.

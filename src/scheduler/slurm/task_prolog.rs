@@ -13,11 +13,11 @@ use super::hooks::variable;
 use super::node::Node;
 use crate::error::Result;
 use crate::host::output::say;
-use crate::policy::inventory::{Inventory, Unit};
-use crate::policy::records::JobKey;
+use crate::policy::inventory::{GpuId, Inventory, Unit};
+use crate::policy::records::{Job, JobKey};
 use crate::policy::select::GpuList;
-use crate::policy::visible::{self, Naming};
-use crate::{gate, store};
+use crate::policy::visible::{self, Naming, Numbering};
+use crate::{gate, gpu, store};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 /// These take no UUIDs.
@@ -27,17 +27,28 @@ pub fn run(_: Vec<OsString>) -> Result<()> {
     if [CUDA].into_iter().chain(BY_NUMBER).all(|name| variable(name).is_none()) || !store::ENABLED.is_set() {
         return Ok(());
     }
-    let Some(node) = Node::last_known() else { return Ok(()) };
-    let world = gate::surroundings();
-    let (inventory, naming) = (&world.inventory, world.config.naming());
-    if gate::is_lifted(&world.config) || (node.constrains_devices && naming == Naming::Numbers) {
+    let config = gate::config_in_force();
+    if gate::is_lifted(&config) {
         return Ok(());
     }
+    let naming = config.naming();
+    let job = variable("SLURM_JOB_ID").and_then(|id| store::jobs::load(&JobKey::new(NAME, &id)));
+    if naming == Naming::Numbers
+        && let Some(corrections) = job.as_ref().and_then(|job| for_the_whole_job(job, &variable))
+    {
+        corrections.iter().for_each(|(name, value)| say(format!("export {name}={value}")));
+        return Ok(());
+    }
+    let Some(node) = Node::last_known() else { return Ok(()) };
+    if node.constrains_devices && naming == Naming::Numbers {
+        return Ok(());
+    }
+    let inventory = &gpu::discover(&config);
     let listed: Vec<Option<Unit>> =
         node.positions.iter().map(|position| position.units(inventory).ok()?.first().copied()).collect();
     let may_open = |&unit: &Unit| access(inventory.own_node(unit), Access::EXISTS) != Err(rustix::io::Errno::PERM);
     let open: Vec<Unit> = listed.iter().flatten().copied().filter(may_open).collect();
-    if open.len() == listed.iter().flatten().count() && is_unconfined() {
+    if open.len() == listed.iter().flatten().count() && job.is_some_and(|job| job.is_unconfined()) {
         return Ok(());
     }
     let numbered = if node.constrains_devices { open.iter().copied().map(Some).collect() } else { listed };
@@ -50,9 +61,25 @@ pub fn run(_: Vec<OsString>) -> Result<()> {
     Ok(())
 }
 
-fn is_unconfined() -> bool {
-    let job = variable("SLURM_JOB_ID").and_then(|id| store::jobs::load(&JobKey::new(NAME, &id)));
-    job.is_some_and(|job| job.is_unconfined())
+/// The usual task has all of its job's GPUs, which then count from 0. It is spared the search for
+/// the host's GPUs, which is a good part of this hook's cost. `None` for any other task.
+fn for_the_whole_job(job: &Job, variable: &dyn Fn(&str) -> Option<String>) -> Option<Vec<(&'static str, String)>> {
+    let allocated = variable("SLURM_STEP_GPUS").or_else(|| variable("SLURM_JOB_GPUS"))?;
+    // Each vendor's library counts only its own.
+    let is_all_nvidia = job.gpus.iter().all(GpuId::is_nvidias);
+    if job.numbering != Some(Numbering::Own) || !is_all_nvidia || allocated.split(',').count() != job.gpus.len() {
+        return None;
+    }
+    let own = (0..job.gpus.len()).map(|number| number.to_string()).collect::<Vec<_>>().join(",");
+    let mut corrections = Vec::new();
+    for name in [CUDA].into_iter().chain(BY_NUMBER) {
+        match variable(name) {
+            Some(value) if value == allocated => corrections.push((name, own.clone())),
+            Some(_) => return None,
+            None => {}
+        }
+    }
+    Some(corrections)
 }
 
 struct Task<'a> {
@@ -100,7 +127,7 @@ impl Task<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::fixtures::inventory;
+    use crate::policy::fixtures::{self, ALICE, inventory};
 
     /// For a job that has GPUs 0 and 2 and a slice, where Slurm lists GPUs 2, 1 and 0, and then the slices.
     fn corrected(environment: &[(&str, &str)], naming: Naming) -> String {
@@ -137,5 +164,24 @@ mod tests {
         for value in ["MIG-bbbb", "NoDevFiles", "1", "0,1", "9", "-1"] {
             assert_eq!(corrected(&[(CUDA, value)], Naming::Numbers), "", "{value}");
         }
+    }
+
+    #[test]
+    fn only_a_task_with_all_of_its_jobs_gpus_takes_the_short_way() {
+        let mut world = fixtures::world("");
+        fixtures::start(&mut world, "1", ALICE, "1,2");
+        let short_way = |numbering, step: &str, task: &str| {
+            let job = Job { numbering: Some(numbering), ..world.jobs[0].clone() };
+            let variable = |name: &str| match name {
+                "SLURM_STEP_GPUS" => Some(step.to_owned()),
+                CUDA => Some(task.to_owned()),
+                _ => None,
+            };
+            for_the_whole_job(&job, &variable)
+        };
+        assert_eq!(short_way(Numbering::Own, "4,5", "4,5"), Some(vec![(CUDA, "0,1".to_owned())]));
+        assert_eq!(short_way(Numbering::Own, "4,5", "5"), None);
+        assert_eq!(short_way(Numbering::Own, "5", "5"), None);
+        assert_eq!(short_way(Numbering::HostWide, "4,5", "4,5"), None);
     }
 }
