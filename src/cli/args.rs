@@ -168,6 +168,9 @@ Examples:
     /// Fail if a scheduler still runs one of our hooks
     #[command(hide = true)]
     CheckUnwired,
+    /// After an undo, cancel the placeholder jobs as soon as the scheduler answers
+    #[command(hide = true)]
+    CancelPlaceholders,
 }
 
 #[derive(Args)]

@@ -24,7 +24,7 @@ use crate::host::{self, command::Program, journal};
 use crate::policy::rules::Rules;
 use crate::report::probe::Probe;
 use crate::scheduler::{self, generic};
-use crate::setup::assets::BINARY;
+use crate::setup::{assets::BINARY, placeholders};
 use crate::{daemon, gate, gpu, store};
 
 /// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
@@ -75,6 +75,7 @@ fn run(command: Command) -> Result<()> {
         Command::Probe => serde_json::to_string(&Probe::run()?).cannot(|| "print the probe's answer").map(say),
         Command::InstallFiles { root } => packaging::install_files(&root),
         Command::CheckUnwired => scheduler::check_unwired(&gate::config_file::best_known()),
+        Command::CancelPlaceholders => host::require_root().map(|()| placeholders::cancel_once_possible()),
     }
 }
 

@@ -89,6 +89,9 @@ impl Watcher {
         loop {
             let (world, is_cleared_up) = self.clear_up();
             self.announce(&before, &world);
+            if world.jobs.iter().any(|job| job.is_partial && !before.jobs.contains(job)) {
+                self.queue.request();
+            }
             let next = self.warn(&world);
             if !is_cleared_up {
                 // The attempt wrote the records and put them back, which must not start the next.

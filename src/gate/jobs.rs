@@ -120,6 +120,26 @@ pub fn end_unchanged(mut over: Vec<Job>) -> Result<Vec<Job>> {
     Ok(over)
 }
 
+/// Replaces each old record with its new one, unless the job has ended or started again since.
+pub fn replace_unchanged(changes: &[(Job, Job)]) -> Result<()> {
+    if changes.is_empty() {
+        return Ok(());
+    }
+    let turn = Turn::take()?;
+    for (old, new) in changes {
+        if store::jobs::load(&old.key).as_ref() == Some(old) {
+            store::jobs::save(new)?;
+        }
+    }
+    turn.reconcile().map(drop)
+}
+
+/// Whether this job holds the GPUs of a reserved grant.
+pub fn is_placeholder(key: &JobKey) -> bool {
+    let Some(job) = store::jobs::load(key) else { return false };
+    store::GRANTS.load().is_ok_and(|stored| stored.grants.iter().any(|grant| grant.is_held_by(&job)))
+}
+
 /// The records of jobs whose process is gone. They count for nothing, but take up room.
 pub fn abandoned() -> Vec<Job> {
     store::jobs::load_all().into_iter().filter(super::has_lost_its_process).collect()

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::Turn;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::policy::config::Config;
 use crate::policy::records::JobKey;
 use crate::policy::world::World;
@@ -55,7 +55,8 @@ pub fn pace(config: &Config) -> Option<Pace> {
     with_controller(config, |_, controller| controller.pace())
 }
 
-/// Returns whether all is settled. It is not while a placeholder has yet to be judged.
+/// Returns whether all is settled. It is not while a placeholder has yet to be judged, or if a job was
+/// found that no hook had reported: it may have ended before its record was written.
 pub fn review() -> Result<bool> {
     let world = super::look_closely(crate::gpu::discover)?;
     let reviewed = with_controller(&world.config, |name, controller| {
@@ -63,10 +64,11 @@ pub fn review() -> Result<bool> {
         let reserving = RESERVING.try_lock().ok();
         let review = controller.review(&world)?;
         let has_unjudged = reserving.is_none() && !review.placeholders.is_empty();
+        let is_settled = !has_unjudged && review.unrecorded.is_empty();
         let cancelled = if reserving.is_some() { cancel_unwanted(name, controller, &review) } else { Ok(()) };
         drop(reserving);
         apply(review)?;
-        cancelled.map(|()| !has_unjudged)
+        cancelled.map(|()| is_settled)
     });
     reviewed.unwrap_or(Ok(true))
 }
@@ -80,7 +82,7 @@ fn apply(review: Review) -> Result<()> {
         review.unrecorded.iter().try_for_each(store::jobs::save_if_absent)?;
         turn.reconcile()?;
     }
-    Ok(())
+    super::jobs::replace_unchanged(&review.completed)
 }
 
 fn cancel_unwanted(scheduler: &str, controller: &dyn Controller, review: &Review) -> Result<()> {
@@ -116,9 +118,5 @@ pub fn release_all(world: &World) -> Result<()> {
         let placeholders = controller.review(world)?.placeholders;
         placeholders.iter().try_for_each(|(id, name)| controller.cancel_placeholder(id, name))
     });
-    released.unwrap_or(Ok(())).map_err(|error: Error| {
-        error
-            .within("cannot cancel placeholder jobs")
-            .fix("once Slurm answers, cancel those in `squeue -u root` named gpu-gate:USER")
-    })
+    released.unwrap_or(Ok(()))
 }

@@ -118,7 +118,7 @@ fn check_free(unit: Unit, user: &Account, world: &World) -> Result<()> {
     };
     let fix = match grant {
         Some(orphan) if job.is_none() && world.is_orphaned(orphan) => {
-            format!("that account no longer exists; free the GPU with `gpu-gate revoke {}`", orphan.id)
+            format!("that account is gone or renamed; free the GPU with `gpu-gate revoke {}`", orphan.id)
         }
         Some(own) if job.is_none() && own.user.uid == user.uid => {
             format!("lengthen it with `gpu-gate extend {} --by 1h`", own.id)

@@ -76,6 +76,9 @@ pub struct Job {
     /// No hook has run for it yet. It was found in the scheduler's queue.
     #[serde(default, skip_serializing_if = "is_false")]
     pub from_queue: bool,
+    /// It may have more GPUs than these. The scheduler could not be asked when it started.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub is_partial: bool,
 }
 
 fn is_false(flag: &bool) -> bool {
@@ -98,6 +101,7 @@ impl Job {
             numbering: None,
             exempts_root: false,
             from_queue: false,
+            is_partial: false,
         }
     }
 }

@@ -239,8 +239,10 @@ fn trial(scheduler: &dyn Scheduler, state: State) -> Result<String> {
         .run_trial(&[BINARY, "probe"])
         .map_err(|error| if error.fix.is_some() { error } else { error.fix("try again when a GPU is free") })?;
     let Probe { opened, allocated, visible, .. } = parse_probe(&printed)?;
-    let allocated =
-        allocated.ok_or_else(|| Error::failed("the job had no record, so our hook did not run").fix(SET_UP_AGAIN))?;
+    let allocated = allocated.ok_or_else(|| {
+        let fix = format!("{SET_UP_AGAIN}; if a script of yours is meant to call the hook, see why it does not");
+        Error::failed("the job had no record, so our hook did not run").fix(fix)
+    })?;
     let is_enforcing = state == State::Enforcing;
     let is_right = match is_enforcing {
         true => opened == allocated && visible.as_deref().is_none_or(|visible| names_only(visible, &allocated)),

@@ -128,7 +128,7 @@ impl Status {
         notes.extend(advice::unconfined_jobs(world));
         for grant in world.live_grants().filter(|grant| world.is_orphaned(grant)) {
             notes.push(format!(
-                "{grant} is orphaned: that account no longer exists; end it with `gpu-gate revoke {}`",
+                "{grant} is orphaned: that account is gone or renamed; end it with `gpu-gate revoke {}`",
                 grant.id
             ));
         }

@@ -140,6 +140,8 @@ pub struct Review {
     pub finished: Vec<Job>,
     /// Jobs that hold resources here, and that no hook has reported.
     pub unrecorded: Vec<Job>,
+    /// Each partial record, with the whole one that is to replace it.
+    pub completed: Vec<(Job, Job)>,
     /// The id and the name of each placeholder of ours on this node.
     pub placeholders: Vec<(String, String)>,
 }

@@ -11,6 +11,7 @@ mod change;
 mod impact;
 pub mod ledger;
 pub mod pam;
+pub mod placeholders;
 mod plan;
 mod preflight;
 mod removal;

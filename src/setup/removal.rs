@@ -76,7 +76,7 @@ impl Removal {
     pub fn apply(&self) -> Result<Vec<Error>> {
         switch_off()?;
         let config = &self.world.config;
-        let mut warnings: Vec<Error> = gate::queue::release_all(&self.world).err().into_iter().collect();
+        let mut warnings: Vec<Error> = super::placeholders::cancel(&self.world).err().into_iter().collect();
         // The hooks must stay for as long as lines that the admin added run them.
         let (files, others): (Vec<Entry>, Vec<Entry>) =
             self.ledger.entries.iter().cloned().partition(|entry| entry.part == FILES);

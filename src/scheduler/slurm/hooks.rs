@@ -46,6 +46,10 @@ fn prolog(_: Vec<OsString>) -> Result<()> {
     }
     host::require_root()?;
     let key = JobKey::new(NAME, &required("SLURM_JOB_ID")?);
+    // A step that root starts in a placeholder must not make it another job, which would end its grant.
+    if variable("SLURM_JOB_UID").as_deref() == Some("0") && gate::jobs::is_placeholder(&key) {
+        return Ok(());
+    }
     let started = start(&key.id);
     if started.is_err() {
         // An earlier run under this id may have left a rule.
@@ -75,11 +79,15 @@ fn start(id: &str) -> Result<()> {
         None => Vec::new(),
     };
     let mut names = variable("CUDA_VISIBLE_DEVICES");
+    let mut is_partial = false;
     if may_have_more(&node, &positions) {
         let site = Site::find(conf_path.as_deref())?;
-        let details = Queue { site: &site, node_name: &node.facts.name }.details(id)?;
-        // A job's owner can make the text unreadable. That costs them GPUs, and must not drain the node.
-        if let Some((all, _)) = allocation::parse(&details, id, &node.facts.name).or_warn()
+        // A controller that is down must not drain the node. The daemon asks it again.
+        let details = Queue { site: &site, node_name: &node.facts.name }.details(id).or_warn();
+        is_partial = details.is_none();
+        // A job's owner can make the text unreadable. That costs them GPUs, and must not drain it either.
+        if let Some(details) = details
+            && let Some((all, _)) = allocation::parse(&details, id, &node.facts.name).or_warn()
             && all != positions
         {
             (positions, names) = (all, None);
@@ -92,7 +100,7 @@ fn start(id: &str) -> Result<()> {
             Some(units) => units,
             None => node.units(&allocation.positions, &world.inventory)?,
         };
-        Ok(Job { until, ..node.job(&allocation, &units, world, gate::is_lifted(&world.config))? })
+        Ok(Job { until, is_partial, ..node.job(&allocation, &units, world, gate::is_lifted(&world.config))? })
     })
 }
 

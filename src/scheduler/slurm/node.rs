@@ -1,7 +1,6 @@
 //! What the running slurmd believes about this node. It is asked once each time that slurmd reads
 //! its configuration, because that is how long slurmd itself keeps the answer.
 
-use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -113,7 +112,7 @@ impl Node {
         let mut positions = listing.positions()?;
         let listed = KnownFiles { files: listing.files };
         let is_known = KNOWN_FILES.load().is_ok_and(|known| known == listed);
-        if !is_known && is_gres_conf_newer(site, status) {
+        if !is_known && site.is_newer_than_slurmd("gres.conf", status) {
             let changed = || {
                 Error::failed("gres.conf has changed since slurmd read it, so its GPU numbers are uncertain")
                     .fix("restart slurmd")
@@ -197,13 +196,6 @@ impl Node {
 
 fn may_store() -> bool {
     host::is_root() && store::keeps_jobs()
-}
-
-/// A time in the future is the mistake of some clock, and says nothing.
-fn is_gres_conf_newer(site: &Site, status: &Status) -> bool {
-    let edited = fs::metadata(site.conf_path.with_file_name("gres.conf")).and_then(|file| file.modified());
-    let Some(edited) = edited.ok().and_then(|time| jiff::Timestamp::try_from(time).ok()) else { return false };
-    !site.is_configless() && edited.as_second() > status.booted && edited <= jiff::Timestamp::now()
 }
 
 pub fn no_scope() -> Error {

@@ -26,14 +26,24 @@ pub struct Request<'a> {
 
 /// Why one partition did not start the job.
 pub struct Refusal {
-    pub reason: String,
+    reason: String,
+    cause: Cause,
+}
+
+/// Of several partitions' causes, the first in this order decides what the admin is told to do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Cause {
     /// Others hold what was asked for, and nothing is wrong with the request.
-    pub is_busy: bool,
+    Busy,
+    NodeIsOut,
+    Other,
+    /// The job would take more than was asked for.
+    WholeNode,
 }
 
 impl Refusal {
     fn because(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), is_busy: false }
+        Self { reason: reason.into(), cause: Cause::Other }
     }
 
     /// From what salloc or srun printed when it gave up.
@@ -44,7 +54,7 @@ impl Refusal {
         match waited.and_then(|id| squeue(id).run().ok()).as_deref().map(str::trim) {
             Some(reason) if !["", "None"].contains(&reason) => Self {
                 reason: format!("the job would wait, for the reason {reason}"),
-                is_busy: ["Resources", "Priority"].contains(&reason),
+                cause: if ["Resources", "Priority"].contains(&reason) { Cause::Busy } else { Cause::Other },
             },
             Some(_) => Self::because("the job did not start in time, and Slurm gives no reason"),
             None => Self::because(errors_in(said)),
@@ -77,7 +87,7 @@ struct Partition {
     is_default: bool,
     /// Jobs in it may lose their GPUs to others.
     is_preemptible: bool,
-    /// The setting that would make a job of root's take the whole node.
+    /// The setting under which a job of root's would keep others off the whole node.
     exclusive_by: Option<&'static str>,
 }
 
@@ -136,9 +146,10 @@ impl Request<'_> {
                 _ => partition.exclusive_by,
             };
             let refusal = match whole_node {
-                Some(setting) if !self.may_take_whole_node && self.gpus < gpus_on_node => Refusal::because(format!(
-                    "{setting} would give the job the whole node, with all {gpus_on_node} GPUs"
-                )),
+                Some(setting) if !self.may_take_whole_node && self.gpus < gpus_on_node => Refusal {
+                    reason: format!("{setting} would keep other users off all {gpus_on_node} GPUs of the node"),
+                    cause: Cause::WholeNode,
+                },
                 _ => match rehearse(queue, &options)? {
                     Some(refusal) => refusal,
                     None => match launch(&options)? {
@@ -148,6 +159,10 @@ impl Request<'_> {
                 },
             };
             refusals.push((partition.name, refusal));
+        }
+        let state = word_after(&node, " State=").unwrap_or_default();
+        if state.split('+').any(|word| ["DRAIN", "DOWN", "FAIL"].contains(&word.trim_end_matches('*'))) {
+            refusals.iter_mut().for_each(|(_, refusal)| refusal.cause = Cause::NodeIsOut);
         }
         Err(self.refused(&refusals))
     }
@@ -172,11 +187,15 @@ impl Request<'_> {
     fn options(&self, node_name: &str, partition: &str, node: &str, conf: &Conf) -> Vec<String> {
         let memory = word_after(node, " RealMemory=").and_then(|megabytes| megabytes.parse().ok()).unwrap_or(MEGABYTES);
         let wait = if conf.lists("SchedulerParameters", &["defer"]) { DEFERRED_WAIT_SECONDS } else { WAIT_SECONDS };
-        let mut options = vec![
-            format!("--mem={}M", MEGABYTES.min(memory)),
-            "--cpus-per-task=1".to_owned(),
-            "--priority=TOP".to_owned(),
-        ];
+        // Slurm refuses a job that says in two ways how much memory or how many CPUs it wants.
+        let site_gives = |start: &str| self.site_options.iter().any(|option| option.starts_with(start));
+        let mut options = vec!["--priority=TOP".to_owned()];
+        if !site_gives("--mem-per-") {
+            options.push(format!("--mem={}M", MEGABYTES.min(memory)));
+        }
+        if !site_gives("--cpus-per-gpu") {
+            options.push("--cpus-per-task=1".to_owned());
+        }
         options.extend_from_slice(self.site_options);
         options.extend([
             format!("--nodelist={node_name}"),
@@ -196,16 +215,27 @@ impl Request<'_> {
         });
         let reasons = reasons.collect::<Vec<_>>().join("; ");
         let gpus = crate::text::count(self.gpus, "GPU");
-        if refusals.iter().any(|(_, refusal)| refusal.is_busy) {
-            return Error::new(Kind::GpuBusy, format!("Slurm does not have {gpus} free on this node: {reasons}"))
-                .fix("nothing is left queued; try again later, or ask for less");
-        }
-        let message = format!("Slurm will not start a job of root's with {gpus} for {} minutes", minutes(self.length));
+        let cause = refusals.iter().map(|(_, refusal)| refusal.cause).min().unwrap_or(Cause::Other);
+        let message = match cause {
+            Cause::Busy => format!("Slurm does not have {gpus} free on this node"),
+            Cause::WholeNode => format!("a placeholder job cannot hold just {gpus} on this node"),
+            Cause::NodeIsOut | Cause::Other => {
+                format!("Slurm will not start a job of root's with {gpus} for {} minutes", minutes(self.length))
+            }
+        };
+        let fix = match cause {
+            Cause::Busy => "try again later, or ask for less",
+            Cause::NodeIsOut => "the node is drained or down, and `sinfo -R` says why",
+            Cause::WholeNode => {
+                "reserve all of its GPUs, add it to a partition that shares nodes, or leave out --reserve"
+            }
+            Cause::Other => {
+                "ask for less, or if Slurm wants an account, a QOS or a partition,\n\
+                 give it in reserve_options under [slurm] in /etc/gpu-gate/config.toml"
+            }
+        };
         // As released, a request that Slurm turns down is `GpuBusy`, whatever the reason.
-        Error::new(Kind::GpuBusy, format!("{message}: {reasons}")).fix(
-            "nothing is left queued; ask for less, or if Slurm wants an account, a QOS or a partition,\n\
-             give it in reserve_options under [slurm] in /etc/gpu-gate/config.toml",
-        )
+        Error::new(Kind::GpuBusy, format!("{message}: {reasons}")).fix(format!("nothing is left queued; {fix}"))
     }
 }
 
@@ -213,7 +243,7 @@ impl Request<'_> {
 fn rehearse(queue: &Queue, options: &[String]) -> Result<Option<Refusal>> {
     let said = queue.site.client("srun").args(["--test-only"]).args(options).args(["/bin/true"]).finish()?.stderr;
     let victims = word_after(&said, "Preempts: ");
-    Ok(victims.map(|jobs| Refusal { reason: format!("the job would preempt job {jobs}"), is_busy: true }))
+    Ok(victims.map(|jobs| Refusal { reason: format!("the job would preempt job {jobs}"), cause: Cause::Busy }))
 }
 
 #[cfg(test)]

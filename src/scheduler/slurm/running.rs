@@ -70,18 +70,27 @@ pub fn review(queue: &Queue, node: Option<&Node>, world: &World) -> Result<Revie
             finished.push(job.clone());
         }
     }
-    let mut unrecorded = Vec::new();
+    let (mut unrecorded, mut completed) = (Vec::new(), Vec::new());
     for row in rows.iter().filter(|row| !is_placeholder(&row.id)) {
-        let record = world.job(&JobKey::new(NAME, &row.id));
-        let Some(node) = node.filter(|_| record.is_none_or(|record| finished.contains(record))) else { continue };
+        let Some(node) = node else { break };
         // One job that cannot be read must not hide the others.
-        let Some(allocation) = allocation(queue, row).or_warn().flatten() else { continue };
-        let job = node
-            .units(&allocation.positions, &world.inventory)
-            .and_then(|units| node.job(&allocation, &units, world, false));
-        unrecorded.extend(job.or_warn().map(|job| Job { from_queue: true, numbering: None, ..job }));
+        let read = || record_of(queue, node, row, world).or_warn().flatten();
+        match world.job(&JobKey::new(NAME, &row.id)).filter(|record| !finished.contains(record)) {
+            None => unrecorded.extend(read().map(|job| Job { from_queue: true, numbering: None, ..job })),
+            Some(old) if old.is_partial => {
+                let whole = |job: Job| Job { gpus: job.gpus, is_partial: false, ..old.clone() };
+                completed.extend(read().map(|job| (old.clone(), whole(job))));
+            }
+            Some(_) => {}
+        }
     }
-    Ok(Review { finished, unrecorded, ..review })
+    Ok(Review { finished, unrecorded, completed, ..review })
+}
+
+fn record_of(queue: &Queue, node: &Node, row: &Row, world: &World) -> Result<Option<Job>> {
+    let Some(allocation) = allocation(queue, row)? else { return Ok(None) };
+    let units = node.units(&allocation.positions, &world.inventory)?;
+    node.job(&allocation, &units, world, false).map(Some)
 }
 
 /// How long to leave the controller alone between two reviews.

@@ -1,13 +1,13 @@
 //! What a `Prolog`, `Epilog` or `TaskProlog` line comes to run, as far as reading can tell.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::conf::matching;
 use super::site::short_name;
-use crate::host;
+use crate::host::{self, command::Program};
 use crate::scheduler::{Hook, hook_at};
 
 /// A dispatcher, its helper, its directory, and a script in that.
@@ -67,15 +67,22 @@ fn words_of(path: &Path) -> Vec<String> {
 
 /// The programs and the `*.d` directories' files that a script names.
 fn named_by(script: &Path) -> Vec<PathBuf> {
+    let words = words_of(script);
+    let has_word = |wanted: &str| words.iter().any(|word| word.rsplit('/').next() == Some(wanted));
+    let uses_run_parts = has_word("run-parts") && !has_word("--regex");
     let mut named = Vec::new();
-    for word in words_of(script) {
+    for word in &words {
         let directory_end = word.find(".d/").map(|at| at + 2).or(word.ends_with(".d").then_some(word.len()));
         if let Some(end) = directory_end {
             // What stands before it may be a variable, as in `$(dirname "$0")/prolog.d`.
             let directory = Path::new(&word[..end]);
             let beside = script.with_file_name(directory.file_name().unwrap_or_default());
             let directory = if directory.is_absolute() && directory.is_dir() { directory } else { &beside };
-            named.extend(fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path()));
+            named.extend(match word[end..].trim_start_matches('/') {
+                "" if uses_run_parts => run_by_run_parts(directory),
+                files if files.is_empty() || files.contains('$') => matching(&directory.join("*")),
+                files => matching(&directory.join(files)),
+            });
         } else if word.starts_with('/') && !["/dev/", "/proc/", "/sys/"].iter().any(|top| word.starts_with(top)) {
             named.push(word.into());
         }
@@ -83,19 +90,52 @@ fn named_by(script: &Path) -> Vec<PathBuf> {
     named
 }
 
+/// It skips some names, such as those with a dot on Debian. Each distribution has its own rule.
+fn run_by_run_parts(directory: &Path) -> Vec<PathBuf> {
+    let listed = Program::new("run-parts").args(["--test"]).args([directory]).finish();
+    listed.map(|listed| listed.stdout.lines().map(PathBuf::from).collect()).unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::symlink;
+    use std::fs;
+    use std::os::unix::fs::{PermissionsExt, symlink};
 
     use super::super::hooks::{EPILOG, PROLOG};
     use super::*;
+
+    /// Links `name` in `top/prolog.d` to a program that has our Prolog's name.
+    fn link_prolog(top: &Path, name: &str) {
+        let program = top.join(PROLOG.name);
+        fs::write(&program, "").unwrap();
+        fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+        fs::create_dir(top.join("prolog.d")).unwrap();
+        symlink(program, top.join("prolog.d").join(name)).unwrap();
+    }
+
+    #[test]
+    fn a_link_that_the_dispatcher_skips_does_not_count() {
+        for (body, name, is_run) in [
+            ("run-parts prolog.d", "10-gate.rpmsave", false),
+            ("run-parts --regex=. prolog.d", "10-gate.sh", true),
+            ("for f in prolog.d/*.sh; do $f; done", "10-gate", false),
+            ("for f in prolog.d/*.sh; do $f; done", "10-gate.sh", true),
+            ("prolog.d/20-other", "10-gate", false),
+            ("for f in $(ls); do prolog.d/$f; done", "10-gate", true),
+        ] {
+            let directory = tempfile::tempdir().unwrap();
+            link_prolog(directory.path(), name);
+            fs::write(directory.path().join("p"), format!("#!/bin/sh\n{body}\n")).unwrap();
+            let scripts = Scripts { conf_directory: directory.path(), node_name: "n" };
+            assert_eq!(scripts.runs("p", &PROLOG), is_run, "{name} under: {body}");
+        }
+    }
 
     #[test]
     fn our_hook_is_found_behind_a_dispatcher_a_relative_path_or_a_nodes_name() {
         let directory = tempfile::tempdir().unwrap();
         let top = directory.path();
-        fs::create_dir(top.join("prolog.d")).unwrap();
-        symlink(PROLOG.path(), top.join("prolog.d/10-gate")).unwrap();
+        link_prolog(top, "10-gate");
         let scripts = Scripts { conf_directory: top, node_name: "n7" };
         for (body, is_found) in [
             (format!("/usr/bin/run-parts {}/prolog.d", top.display()), true),

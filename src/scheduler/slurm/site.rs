@@ -1,5 +1,6 @@
 //! This host's Slurm: its programs and its files, and what its slurmd says of itself.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -111,18 +112,35 @@ impl Site {
 
     pub fn status(&self) -> Result<Status> {
         let slurmd = self.slurmd.as_ref().ok_or_else(|| Error::failed("slurmd is not running").fix("start it"))?;
-        let mut scontrol = self.client("scontrol");
-        if let Some(name) = &slurmd.options.node_name {
-            // Where nodes have ports of their own, this picks the port.
-            scontrol = scontrol.env("SLURMD_NODENAME", name);
-        }
-        scontrol.args(["show", "slurmd"]).run().and_then(|printed| Status::parse(&printed)).map_err(|error| {
+        let answer = match &slurmd.options.node_name {
+            Some(name) => self.ask_slurmd(Some(name)).or_else(|error| self.ask_slurmd(None).map_err(|_| error)),
+            None => self.ask_slurmd(None).or_else(|error| {
+                let names = self.aliases().unwrap_or_default();
+                names.iter().find_map(|name| self.ask_slurmd(Some(name)).ok()).ok_or(error)
+            }),
+        };
+        answer.map_err(|error| {
             let fix = format!(
                 "mend that until the command works here with SLURM_CONF={};\nif slurmd reads another file, {NAME_THE_FILE}",
                 self.conf_path.display()
             );
             error.within(format!("slurmd runs as pid {}, but cannot be asked", slurmd.process.id.pid)).fix(fix)
         })
+    }
+
+    /// With no name, scontrol tries `SlurmdPort` on localhost. With one, it tries that node's own address and port.
+    fn ask_slurmd(&self, node_name: Option<&str>) -> Result<Status> {
+        let mut scontrol = self.client("scontrol");
+        if let Some(name) = node_name {
+            scontrol = scontrol.env("SLURMD_NODENAME", name);
+        }
+        Status::parse(&scontrol.args(["show", "slurmd"]).run()?)
+    }
+
+    /// The nodes that slurm.conf places on this host.
+    fn aliases(&self) -> Result<Vec<String>> {
+        let printed = self.client("scontrol").args(["show", "aliases"]).run()?;
+        Ok(printed.split_whitespace().map(str::to_owned).collect())
     }
 
     /// Other commands go on trying for a long time where the controller is down.
@@ -137,12 +155,11 @@ impl Site {
             return self.status().map(|status| (status.node_name, status.version));
         }
         let version = Version::parse(&self.client("scontrol").args(["--version"]).run()?)?;
-        let aliases = self.client("scontrol").args(["show", "aliases"]).run()?;
-        let name = aliases.split_whitespace().next().ok_or_else(|| {
+        let name = self.aliases()?.into_iter().next().ok_or_else(|| {
             Error::failed(format!("{} names no node for the host {}", self.conf_path.display(), quoted(&host::name())))
                 .fix("start slurmd, so that it can say which node it is")
         })?;
-        Ok((name.to_owned(), version))
+        Ok((name, version))
     }
 
     /// Whether this host is the whole cluster, so that no other has a copy of the configuration.
@@ -155,7 +172,15 @@ impl Site {
         !self.is_configless() && cluster_size(conf) == 1 && controllers.all(is_this_host)
     }
 
-    /// Whether Slurm's own device filter is on.
+    /// Whether a file beside slurm.conf was written after slurmd read it. A time in the future is the
+    /// mistake of some clock, and says nothing.
+    pub fn is_newer_than_slurmd(&self, name: &str, status: &Status) -> bool {
+        let edited = fs::metadata(self.conf_path.with_file_name(name)).and_then(|file| file.modified());
+        let Some(edited) = edited.ok().and_then(|time| jiff::Timestamp::try_from(time).ok()) else { return false };
+        !self.is_configless() && edited.as_second() > status.booted && edited <= jiff::Timestamp::now()
+    }
+
+    /// Whether the files turn Slurm's own device filter on.
     pub fn constrains_devices(&self, conf: &Conf) -> Result<bool> {
         Ok(self.conf_beside("cgroup.conf")?.is_on("ConstrainDevices") && conf.uses_cgroup("TaskPlugin") == Some(true))
     }

@@ -56,10 +56,14 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
     let scripts = Scripts { conf_directory: site.conf_path.parent().unwrap_or(Path::new("/")), node_name: &node_name };
     let lines = |conf| HookLines { conf, version, scripts: &scripts };
     let (current, own) = (lines(&current), lines(&own));
+    // Where setup adds a hook, it has slurmd read its files anyway.
+    let is_wired = config.slurm.wired_by_site || current.that_runs(&PROLOG).is_some();
+    if is_wired && current.that_runs(&TASK_PROLOG).is_none() && has_unread_filter(site, current.conf)? {
+        return Err(Error::failed("cgroup.conf sets ConstrainDevices=yes, but has changed since slurmd read it")
+            .fix("restart slurmd"));
+    }
     let mut wiring = if config.slurm.wired_by_site {
-        let unverified = Error::failed("wired_by_site is set, so nothing shows that Slurm runs our hooks")
-            .fix("run `gpu-gate check --job`");
-        Wiring { warnings: vec![unverified], ..Wiring::default() }
+        vouched_for(&current, task_prolog, hider.as_deref())?
     } else {
         hook_changes(site, &current, &own, task_prolog, hider.as_deref())?
     };
@@ -84,6 +88,40 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
     Ok(wiring)
 }
 
+/// Whether Slurm's own filter is on in the files, and perhaps not yet in the slurmd that runs.
+fn has_unread_filter(site: &Site, conf: &Conf) -> Result<bool> {
+    if site.slurmd.is_none() || !site.constrains_devices(conf)? {
+        return Ok(false);
+    }
+    match Node::cached() {
+        Some(node) => Ok(!node.constrains_devices),
+        None => Ok(site.is_newer_than_slurmd("cgroup.conf", &site.status()?)),
+    }
+}
+
+fn needed_hooks(need: TaskProlog) -> Vec<&'static Hook> {
+    match need {
+        TaskProlog::NotNeeded => vec![&PROLOG, &EPILOG],
+        TaskProlog::ToRenumber | TaskProlog::ForUuids => vec![&PROLOG, &EPILOG, &TASK_PROLOG],
+    }
+}
+
+/// Under `wired_by_site`, where nothing is edited.
+fn vouched_for(current: &HookLines, need: TaskProlog, hider: Option<&str>) -> Result<Wiring> {
+    let needed = crate::text::list(needed_hooks(need).into_iter().map(key_of));
+    let unverified =
+        format!("wired_by_site is set, so nothing shows that Slurm runs the hooks of ours that it needs ({needed})");
+    let mut warnings = vec![Error::failed(unverified).fix("run `gpu-gate check --job`")];
+    if let Some(line) = current.that_runs(&TASK_PROLOG).filter(|_| need == TaskProlog::NotNeeded) {
+        let spare = spare_task_prolog(line, hider, false);
+        if hider.is_some() {
+            return Err(spare);
+        }
+        warnings.push(spare);
+    }
+    Ok(Wiring { warnings, ..Wiring::default() })
+}
+
 /// `current` is slurm.conf as it is, and `own` is the same without what setup has put in.
 fn hook_changes(
     site: &Site,
@@ -92,10 +130,7 @@ fn hook_changes(
     need: TaskProlog,
     hider: Option<&str>,
 ) -> Result<Wiring> {
-    let mut wanted = vec![&PROLOG, &EPILOG];
-    if need != TaskProlog::NotNeeded {
-        wanted.push(&TASK_PROLOG);
-    }
+    let mut wanted = needed_hooks(need);
     let absent: Vec<&Hook> = wanted.iter().copied().filter(|hook| current.that_runs(hook).is_none()).collect();
     let is_alone = site.is_alone(current.conf);
     if !is_alone && !absent.is_empty() {

@@ -187,4 +187,44 @@ mod long {
         node.run("gpu-gate status");
         node.wait_until("[[ $(squeue -h -S i -o %j | xargs) == 'mine gpu-gate:bob' ]]");
     }
+
+    #[test]
+    fn a_placeholder_is_cancelled_once_slurm_answers_though_setup_is_undone_meanwhile() {
+        let node = Node::shared();
+        let _again = node.defer("gpu-gate setup --yes");
+        let grant = reserve(&node, 4, "1d");
+        let down = node.change("systemctl stop slurmctld", "systemctl start slurmctld");
+        let said = node.try_run("gpu-gate setup --undo --yes 2>&1").stdout;
+        assert_has(&said, &["gpu-gate-placeholders.service will cancel any"]);
+        drop(down);
+        node.wait_until(&format!("[[ $(squeue -h -t all -j {} -o %T) == CANCELLED ]]", grant["placeholder_job"]));
+        node.wait_until("! systemctl is-active gpu-gate-placeholders");
+    }
+
+    #[test]
+    fn a_step_that_root_starts_in_a_placeholder_leaves_the_grant_alone() {
+        let node = Node::shared();
+        let _revoke = node.revoke_later("alice");
+        let grant = reserve(&node, 2, "1h");
+        node.run(&format!("srun --jobid {} true", grant["placeholder_job"]));
+        assert_eq!(node.user("alice").opens(), [0, 1]);
+    }
+
+    #[test]
+    fn a_site_may_ask_for_memory_and_cpus_in_its_own_way() {
+        let node = Node::shared();
+        let _revoke = node.revoke_later("alice");
+        let _config = configure(&node, "[slurm]\nreserve_options = ['--mem-per-cpu=10M', '--cpus-per-gpu=2']\n");
+        let grant = reserve(&node, 1, "1h");
+        assert_eq!(node.run(&format!("squeue -h -j {} -o '%C %m'", grant["placeholder_job"])), "2 10M");
+    }
+
+    #[test]
+    fn a_drained_node_is_named_as_the_cause() {
+        let node = Node::shared();
+        let _drained =
+            node.change("scontrol update node=gpu01 state=drain reason=fan", "scontrol update node=gpu01 state=resume");
+        let refusal = node.try_run("gpu-gate grant alice --count 1 --for 2h --reserve").refusal();
+        assert!(refusal.contains("drained or down") && !refusal.contains("ask for less"), "{refusal}");
+    }
 }

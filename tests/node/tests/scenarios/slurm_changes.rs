@@ -178,13 +178,86 @@ mod long {
     }
 
     #[test]
-    fn on_mixed_cards_each_task_of_an_array_gets_both_kinds_and_a_forged_name_drains_nothing() {
+    fn vouching_for_the_hooks_does_not_hide_a_task_prolog_that_fails_containers() {
+        let node = Node::shared();
+        let _constrained = constrain_devices(&node);
+        let _config = configure(&node, "[slurm]\nwired_by_site = true\n");
+        assert_has(&node.run("gpu-gate check"), &["(Prolog, Epilog)", "so it can go"]);
+        let _pyxis = node.write(PLUGSTACK, "optional /usr/local/lib/spank_pyxis.so\n");
+        assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  slurm", "fails every job in a container of pyxis"]);
+    }
+
+    #[test]
+    fn a_filter_that_slurmd_has_not_read_of_is_not_relied_on() {
+        let node = installed_only();
+        let _restart = node.restart_slurm_later();
+        let hooks = "$a Prolog=/usr/libexec/gpu-gate/slurm-prolog\\nEpilog=/usr/libexec/gpu-gate/slurm-epilog";
+        let _conf = node.edit(SLURM_CONF, hooks);
+        node.restart_slurm();
+        node.run("booted=$EPOCHSECONDS; until ((EPOCHSECONDS > booted + 1)); do sleep 0.2; done");
+        let _edit = node.edit("/etc/slurm/cgroup.conf", "s/ConstrainDevices=no/ConstrainDevices=yes/");
+        assert_setup_stops(&node, &["has changed since slurmd read it", "restart slurmd"]);
+        node.restart_slurm();
+        node.run("gpu-gate setup --dry-run");
+    }
+
+    #[test]
+    fn an_interactive_step_puts_sallocs_shell_in_the_job() {
         let node = Node::shared();
         let _restart = node.restart_slurm_later();
-        let _gres =
-            node.write(GRES_CONF, "Name=gpu Type=a File=/dev/nvidia[0-3]\nName=gpu Type=b File=/dev/nvidia[4-7]\n");
-        let _conf = node.edit(SLURM_CONF, "s/Gres=gpu:8/Gres=gpu:a:4,gpu:b:4/");
+        let _conf = node.edit(SLURM_CONF, "/^LaunchParameters/d; $a LaunchParameters=use_interactive_step");
         node.restart_slurm();
+        let typed = "gpu-probe >~/report; echo visible=\\$CUDA_VISIBLE_DEVICES >>~/report; exit";
+        let report = node.user("alice").run(&format!(
+            "echo \"{typed}\" | script -qec 'salloc {TWO}' /dev/null >/dev/null; cat ~/report; rm ~/report"
+        ));
+        assert_eq!(opened_and_numbered(&report), [0, 1]);
+    }
+
+    #[test]
+    fn a_job_whose_prolog_did_not_run_gets_its_gpus_once_the_daemon_finds_it() {
+        let node = Node::shared();
+        let down = stop_daemon(&node);
+        let _skipped = node.change(
+            "cd /usr/libexec/gpu-gate; ln -sf /bin/true slurm-prolog",
+            "ln -sf ../../bin/gpu-gate /usr/libexec/gpu-gate/slurm-prolog",
+        );
+        let mut job = node.user("alice").srun(TWO).shell();
+        assert_eq!(job.opens(), NONE);
+        drop(down);
+        wait_for("the daemon to find the job", || job.opens() == [0, 1]);
+    }
+
+    fn mix_the_cards(node: &Node) -> [Guard<'_>; 3] {
+        let restart = node.restart_slurm_later();
+        let gres =
+            node.write(GRES_CONF, "Name=gpu Type=a File=/dev/nvidia[0-3]\nName=gpu Type=b File=/dev/nvidia[4-7]\n");
+        let conf = node.edit(SLURM_CONF, "s/Gres=gpu:8/Gres=gpu:a:4,gpu:b:4/");
+        node.restart_slurm();
+        [gres, conf, restart]
+    }
+
+    #[test]
+    fn on_mixed_cards_a_prolog_that_cannot_ask_the_controller_drains_nothing_and_the_daemon_adds_the_rest() {
+        let node = Node::shared();
+        let _mixed = mix_the_cards(&node);
+        let down = stop_daemon(&node);
+        // To take the controller away from the Prolog alone, scontrol is made to fail as it then would.
+        let unreachable = node.change(
+            r#"cd /usr/bin; mv scontrol scontrol.real
+               printf '%s\n' '#!/bin/sh' '[ "$3" != job ] && exec /usr/bin/scontrol.real "$@"' | install /dev/stdin scontrol"#,
+            "mv /usr/bin/scontrol.real /usr/bin/scontrol",
+        );
+        let mut job = node.user("alice").srun("--gres=gpu:a:1,gpu:b:1").shell();
+        assert_eq!((job.opens().len(), node.run("sinfo -Rh")), (1, String::new()));
+        drop((unreachable, down));
+        wait_for("the daemon to add the other GPU", || job.opens() == [0, 4]);
+    }
+
+    #[test]
+    fn on_mixed_cards_each_task_of_an_array_gets_both_kinds_and_a_forged_name_drains_nothing() {
+        let node = Node::shared();
+        let _mixed = mix_the_cards(&node);
         let both = "--gres=gpu:a:1,gpu:b:1";
         for report in node.user("alice").sbatch(&format!("{both} --array=0-1")).submit(REPORT).wait() {
             assert!(matches!(opened_and_numbered(&report)[..], [0..4, 4..8]), "{report}");

@@ -51,7 +51,10 @@ fn add_the_lines_that_setup_asks_for(node: &Node) {
 fn assert_reserves_one_gpu_or_refuses(node: &Node, site: &Site) {
     let request = "gpu-gate grant alice --count 1 --for 1h --reserve --json";
     if site.is_exclusive {
-        return assert_has(&node.try_run(request).refusal(), &["would give the job the whole node"]);
+        return assert_has(
+            &node.try_run(request).refusal(),
+            &["would keep other users off all 8 GPUs", "reserve all of its GPUs"],
+        );
     }
     let grant = node.json(request);
     assert_eq!(grant["gpus"].as_array().unwrap().len(), 1, "{grant}");

@@ -19,14 +19,15 @@ const MIXED_CARDS: &str = "…[2-3] Type=a\n…[0-1] Type=a\n…[6-7] Type=b\n�
 const MIG_SLICES: &str =
     "Name=gpu Type=3g MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap147,/dev/nvidia-caps/nvidia-cap148
 Name=gpu Type=3g MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/nvidia-cap156,/dev/nvidia-caps/nvidia-cap157
-Name=gpu Type=1g MultipleFiles=/dev/nvidia5,/dev/nvidia-caps/nvidia-cap687,/dev/nvidia-caps/nvidia-cap688";
+Name=gpu Type=1g MultipleFiles=/dev/nvidia5,/dev/nvidia-caps/nvidia-cap687,/dev/nvidia-caps/nvidia-cap688
+Name=gpu Type=whole File=/dev/nvidia[0,2-4,6-7]";
 
 /// A build with `--prefix=/opt/s`: its library has another default path, of the same length.
 const UNDER_OPT: &str = "library=$(ls /usr/lib/*/slurm-wlm/libslurmfull.so); mkdir -p /opt/s/{bin,sbin}
     sed 's,/etc/slurm/slurm.conf,/opt/s/etc/slurm.conf,g' $library >/opt/s/library; mount --bind /opt/s/library $library
     echo \"umount -l $library\" >/opt/site/undo
     cp -L /usr/sbin/slurmd /opt/s/sbin/; ln -s /usr/bin/{salloc,scancel,scontrol,squeue,srun} /opt/s/bin/
-    cp -a /etc/slurm /opt/s/etc; cp /var/lib/node/slurm/* /etc/slurm/";
+    cp -a /etc/slurm /opt/s/etc; cp -r /var/lib/node/slurm/* /etc/slurm/";
 
 const ACCOUNTING: &str = "mkdir -p /opt/site/db/mysql
     systemd-run -q --unit=site-db mariadbd --no-defaults --user=root --datadir=/opt/site/db --skip-grant-tables \
@@ -99,7 +100,7 @@ sites! {
         ..LAB
     },
     mig_with_mixed_profiles: Site {
-        slurm_conf: "NodeName=gpu01 CPUs=16 RealMemory=2000 Gres=gpu:3g:2,gpu:1g:1\nPrologFlags=Contain",
+        slurm_conf: "NodeName=gpu01 CPUs=16 RealMemory=2000 Gres=gpu:3g:2,gpu:1g:1,gpu:whole:6\nPrologFlags=Contain",
         gres_conf: MIG_SLICES,
         constrains_devices: true,
         files: &[("/opt/site/report", "gpu-probe --summary /dev/nvidia-caps/nvidia-cap??? | sed s/opened/has/")],
@@ -137,8 +138,8 @@ sites! {
     private_directories_that_hide_our_hooks: Site {
         slurm_conf: "JobContainerType=job_container/tmpfs\nPrologFlags=Contain",
         constrains_devices: true,
-        files: &[("/etc/slurm/job_container.conf", "AutoBasePath=true\nBasePath=/opt/site/jobs Dirs=/tmp,/usr/libexec")],
-        prepare: "mkdir /opt/site/jobs",
+        files: &[("/etc/slurm/job_container.conf", "AutoBasePath=true\nBasePath=/var/lib/node/jobs Dirs=/tmp,/usr/libexec")],
+        prepare: "mkdir -p /var/lib/node/jobs",
         needs: SLURM_24_05,
         ..LAB
     },
@@ -160,6 +161,8 @@ sites! {
         slurm_conf: "NodeName=big NodeHostname=gpu01 CPUs=16 RealMemory=2000 Gres=gpu:8",
         ..LAB
     },
+    a_node_with_a_port_of_its_own: Site { slurm_conf: "NodeName=gpu01 Port=7001 CPUs=16 RealMemory=2000 Gres=gpu:8", ..LAB },
+    a_slurmd_that_does_not_listen_on_localhost: Site { slurm_conf: "CommunicationParameters=NoInAddrAny", ..LAB },
     a_slurmd_in_the_foreground: Site { slurmd_unit: "Type=simple\nExecStart=\nExecStart=/usr/sbin/slurmd -D -s", ..LAB },
     a_slurmd_started_by_hand_with_a_file_of_its_own: Site {
         prepare: "cp -a /etc/slurm /opt/site/conf",

@@ -1,0 +1,36 @@
+//! Cancelling placeholder jobs when setup is undone, also if the scheduler is down at that moment.
+
+use std::thread;
+use std::time::Duration;
+
+use super::assets::BINARY;
+use crate::error::Result;
+use crate::host::command::Program;
+use crate::host::systemd;
+use crate::policy::world::World;
+use crate::{gate, store};
+
+const UNIT: &str = "gpu-gate-placeholders.service";
+const RETRY_EVERY: Duration = Duration::from_secs(10);
+
+/// If that fails, a service is left to do it, since no daemon will. The error says so.
+pub(super) fn cancel(world: &World) -> Result<()> {
+    let Err(error) = gate::queue::release_all(world) else { return Ok(()) };
+    let error = error.within("cannot cancel placeholder jobs");
+    // With `exec`, it has started before a removal of the package deletes the binary.
+    let options = ["--quiet", "--collect", "--service-type=exec", "--property=RuntimeMaxSec=7d", "--unit", UNIT];
+    let service = Program::new("systemd-run").args(options).args([BINARY, "cancel-placeholders"]);
+    if systemd::is_active(UNIT) || service.run().is_ok() {
+        return Err(error.fix(format!("{UNIT} will cancel any once Slurm answers, unless this host reboots first")));
+    }
+    Err(error.fix("once Slurm answers, cancel those in `squeue -u root` named gpu-gate:USER"))
+}
+
+/// What that service does. If the gate is set up again meanwhile, the daemon takes over.
+pub fn cancel_once_possible() {
+    let mut world = gate::look();
+    world.config = gate::config_file::best_known();
+    while !store::ENABLED.is_set() && gate::queue::release_all(&world).is_err() {
+        thread::sleep(RETRY_EVERY);
+    }
+}
