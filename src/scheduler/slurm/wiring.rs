@@ -63,7 +63,7 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
             .fix("restart slurmd"));
     }
     let mut wiring = if config.slurm.wired_by_site {
-        vouched_for(&current, task_prolog, hider.as_deref())?
+        vouched_for(&own, task_prolog, hider.as_deref())?
     } else {
         hook_changes(site, &current, &own, task_prolog, hider.as_deref())?
     };
@@ -107,12 +107,12 @@ fn needed_hooks(need: TaskProlog) -> Vec<&'static Hook> {
 }
 
 /// Under `wired_by_site`, where nothing is edited.
-fn vouched_for(current: &HookLines, need: TaskProlog, hider: Option<&str>) -> Result<Wiring> {
+fn vouched_for(own: &HookLines, need: TaskProlog, hider: Option<&str>) -> Result<Wiring> {
     let needed = crate::text::list(needed_hooks(need).into_iter().map(key_of));
     let unverified =
         format!("wired_by_site is set, so nothing shows that Slurm runs the hooks of ours that it needs ({needed})");
     let mut warnings = vec![Error::failed(unverified).fix("run `gpu-gate check --job`")];
-    if let Some(line) = current.that_runs(&TASK_PROLOG).filter(|_| need == TaskProlog::NotNeeded) {
+    if let Some(line) = own.that_runs(&TASK_PROLOG).filter(|_| need == TaskProlog::NotNeeded) {
         let spare = spare_task_prolog(line, hider, false);
         if hider.is_some() {
             return Err(spare);

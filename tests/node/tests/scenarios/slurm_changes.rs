@@ -179,12 +179,14 @@ mod long {
 
     #[test]
     fn vouching_for_the_hooks_does_not_hide_a_task_prolog_that_fails_containers() {
-        let node = Node::shared();
+        let node = installed_only();
+        let _restart = node.restart_slurm_later();
+        let _conf = node.edit(SLURM_CONF, "$a TaskProlog=/usr/libexec/gpu-gate/slurm-task-prolog");
         let _constrained = constrain_devices(&node);
-        let _config = configure(&node, "[slurm]\nwired_by_site = true\n");
-        assert_has(&node.run("gpu-gate check"), &["(Prolog, Epilog)", "so it can go"]);
+        let _config = node.write(CONFIG, "[slurm]\nwired_by_site = true\n");
+        assert_has(&node.run("gpu-gate setup --dry-run 2>&1"), &["(Prolog, Epilog)", "so it can go"]);
         let _pyxis = node.write(PLUGSTACK, "optional /usr/local/lib/spank_pyxis.so\n");
-        assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  slurm", "fails every job in a container of pyxis"]);
+        assert_setup_stops(&node, &["fails every job in a container of pyxis", "take our TaskProlog out"]);
     }
 
     #[test]

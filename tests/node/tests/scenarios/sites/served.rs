@@ -36,6 +36,8 @@ const ACCOUNTING: &str = "mkdir -p /opt/site/db/mysql
     until mariadb --no-defaults -S /opt/site/socket -e 'create database slurm_acct_db'; do ((SECONDS < 100)); sleep 1; done
     chown slurm /etc/slurm/slurmdbd.conf; chmod 600 /etc/slurm/slurmdbd.conf; systemctl start slurmdbd
     until sacctmgr -i add cluster lab; do ((SECONDS < 100)); sleep 1; done
+    # slurmdbd 24.11 crashes on an account in a cluster that was added since it started.
+    systemctl restart slurmdbd; until sacctmgr show cluster; do ((SECONDS < 100)); sleep 1; done
     sacctmgr -i add account lab,admin; sacctmgr -i add user alice,bob account=lab; sacctmgr -i add user root account=admin";
 
 sites! {
