@@ -138,7 +138,7 @@ test-faults: node-tools
 CORE_SCENARIOS := ways_in::every_way_in_is_closed ways_in::root ways_in::other logins:: \
 	daemon_down:: grants::a_grant_works grants::a_grant_can grants::a_member grants::the_daemon platforms::a_deep \
 	setup::grants_and_reloads
-JOB_SCENARIOS := slurm_jobs:: slurm_gres::long::a_job slurm_site:: reserve:: race::
+JOB_SCENARIOS := slurm_jobs:: slurm_gres::long::a_job slurm_site:: slurm_visible:: slurm_changes:: reserve:: race::
 
 # Compilers differ in how much of the filter's small stack they use.
 test-matrix: node-tools

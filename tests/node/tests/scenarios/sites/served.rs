@@ -29,15 +29,16 @@ const UNDER_OPT: &str = "library=$(ls /usr/lib/*/slurm-wlm/libslurmfull.so); mkd
     cp -L /usr/sbin/slurmd /opt/s/sbin/; ln -s /usr/bin/{salloc,scancel,scontrol,squeue,srun} /opt/s/bin/
     cp -a /etc/slurm /opt/s/etc; cp -r /var/lib/node/slurm/* /etc/slurm/";
 
+/// slurmdbd uses stored procedures, which MariaDB keeps in its system tables.
 const ACCOUNTING: &str = "mkdir -p /opt/site/db/mysql
+    { echo 'use mysql;'; cat /usr/share/mariadb/mariadb_system_tables.sql; } |
+        mariadbd --no-defaults --user=root --datadir=/opt/site/db --innodb-log-file-size=8M --bootstrap
     systemd-run -q --unit=site-db mariadbd --no-defaults --user=root --datadir=/opt/site/db --skip-grant-tables \
         --bind-address=127.0.0.1 --socket=/opt/site/socket --innodb-log-file-size=8M --innodb-flush-log-at-trx-commit=0
     echo 'systemctl stop slurmdbd site-db' >/opt/site/undo
     until mariadb --no-defaults -S /opt/site/socket -e 'create database slurm_acct_db'; do ((SECONDS < 100)); sleep 1; done
     chown slurm /etc/slurm/slurmdbd.conf; chmod 600 /etc/slurm/slurmdbd.conf; systemctl start slurmdbd
     until sacctmgr -i add cluster lab; do ((SECONDS < 100)); sleep 1; done
-    # slurmdbd 24.11 crashes on an account in a cluster that was added since it started.
-    systemctl restart slurmdbd; until sacctmgr show cluster; do ((SECONDS < 100)); sleep 1; done
     sacctmgr -i add account lab,admin; sacctmgr -i add user alice,bob account=lab; sacctmgr -i add user root account=admin";
 
 sites! {
