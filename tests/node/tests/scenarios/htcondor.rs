@@ -29,6 +29,8 @@ mod long {
 
     const STARTER_LOGS: &str = "cat /var/log/condor/StarterLog*";
     const ATTACH_ERROR: &str = "could not attach gpu device limiter";
+    /// With no pattern, HTCondor keeps only the digits of each id, even of a UUID.
+    const DIGITS_ONLY: &str = "ENVIRONMENT_FOR_AssignedGPUs = CUDA_VISIBLE_DEVICES";
 
     #[test]
     fn htcondor_jobs_are_exact_with_every_inventory_and_with_hiding_on() {
@@ -48,6 +50,9 @@ mod long {
             assert_exact(&job, 2, &uuids);
             job.finish();
         }
+        pool.rediscover(FLAT, "short", DIGITS_ONLY);
+        let mangled = pool.submit("alice", "digits", TWO, REPORT);
+        assert_eq!(opened_and_numbered(&mangled.output()), mangled.assigned(&uuids));
         assert!(!node.run(STARTER_LOGS).contains(ATTACH_ERROR));
     }
 
@@ -154,7 +159,7 @@ mod long {
     #[test]
     fn htcondors_numbers_are_left_alone_and_keep_their_meaning_for_jobs_from_before_the_gate_enforced() {
         let node = installed_only();
-        let settings = format!("{NO_HIDING}\nENVIRONMENT_FOR_AssignedGPUs = CUDA_VISIBLE_DEVICES=/CUDA//");
+        let settings = format!("{NO_HIDING}\n{DIGITS_ONLY}");
         let Some(pool) = Pool::start(&node, NESTED, "index", &settings) else { return };
         let script = format!("touch $0.runs; until [ -e {JOBS}/go ]; do sleep 1; done; {REPORT}");
         let start = |name| {

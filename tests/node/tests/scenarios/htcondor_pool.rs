@@ -9,6 +9,9 @@ const DISCOVERY: &str = "/usr/local/sbin/condor-gpus";
 /// Holds each job's files, where HTCondor's private `/tmp` does not hide them.
 pub const JOBS: &str = "/srv/condor";
 
+/// What `use feature: GPUs` sets.
+const STOCK_VARIABLES: &str = "GPU_DEVICE_ORDINAL=/(CUDA|OCL)// CUDA_VISIBLE_DEVICES=/CUDA//";
+
 /// Stands in for `condor_gpu_discovery`, which needs CUDA. It numbers `CUDA<n>` by minor, so that
 /// taking that number for nvidia-smi's fails.
 const DISCOVERY_SCRIPT: &str = r#"#!/usr/bin/awk -f
@@ -58,7 +61,7 @@ impl<'a> Pool<'a> {
     fn configure(&self, layout: &str, ids: &str, settings: &str) {
         let conf = format!(
             "MACHINE_RESOURCE_INVENTORY_GPUs = {DISCOVERY} {layout} {ids}
-             ENVIRONMENT_FOR_AssignedGPUs = CUDA_VISIBLE_DEVICES
+             ENVIRONMENT_FOR_AssignedGPUs = {STOCK_VARIABLES}
              Discovered = \"{layout} {ids}\"
              STARTD_ATTRS = Discovered
              NUM_CPUS = 8
