@@ -149,7 +149,8 @@ mod long {
     fn removing_the_package_keeps_the_admins_later_edits_and_drains_no_node() {
         let node = installed_only();
         let _restart = node.restart_slurm_later();
-        let _files = [SLURM_CONF, "/etc/pam.d/common-session"].map(|path| node.preserve(path));
+        // pam-auth-update manages a stack only while it matches its own record, so both go back.
+        let _files = [SLURM_CONF, "/etc/pam.d/common-session", "/var/lib/pam/session"].map(|path| node.preserve(path));
         let edit = format!("echo '# later' >>{SLURM_CONF}; sed -i '/pam_systemd/s/^/#/' /etc/pam.d/common-session");
         let expected = node.run(&format!(
             "cp -a {SLURM_CONF} /etc/pam.d/common-session /tmp; {edit}; ({SNAPSHOT})
