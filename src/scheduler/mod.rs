@@ -83,6 +83,11 @@ pub trait Scheduler {
         false
     }
 
+    /// Looks only, and fails where [`Scheduler::reload`] could not keep its promise.
+    fn check_reload(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Returns once no job can start under the configuration from before.
     fn reload(&self) -> Result<()>;
 

@@ -119,7 +119,10 @@ impl Plan {
         let plan = Self { pending, obsolete, ledger, is_running, world, schedulers, notes };
         if !plan.is_empty() {
             preflight::check_changes(plan.pending.iter().map(|(_, change, _)| change))?;
-            plan.to_reload().iter().try_for_each(|scheduler| scheduler.check_running_jobs(&plan.world.inventory))?;
+            for scheduler in plan.to_reload() {
+                scheduler.check_reload()?;
+                scheduler.check_running_jobs(&plan.world.inventory)?;
+            }
         }
         Ok(plan)
     }

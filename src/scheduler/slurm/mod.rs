@@ -131,6 +131,10 @@ impl Scheduler for Slurm {
         wiring::plan(&self.site()?, config, inventory)
     }
 
+    fn check_reload(&self) -> Result<()> {
+        reload::check(&self.site()?)
+    }
+
     fn reload(&self) -> Result<()> {
         reload::reload(&self.site()?)
     }

@@ -84,6 +84,11 @@ impl Site {
             || self.conf_path.parent().is_some_and(|directory| directory.ends_with("conf-cache"))
     }
 
+    /// Such a node is made for a cluster, and its slurmd must not be made to reread its files.
+    pub fn is_future_node(&self) -> bool {
+        self.slurmd.as_ref().is_some_and(|slurmd| slurmd.options.is_future_node)
+    }
+
     pub fn conf(&self) -> Result<Conf> {
         Conf::read(&self.conf_path, &read_file)
     }
@@ -169,13 +174,13 @@ impl Site {
             name == "localhost" || name.eq_ignore_ascii_case(short_name(&host::name()))
         };
         let mut controllers = ["SlurmctldHost", "ControlMachine"].into_iter().flat_map(|key| conf.values(key));
-        !self.is_configless() && cluster_size(conf) == 1 && controllers.all(is_this_host)
+        !self.is_configless() && !self.is_future_node() && cluster_size(conf) == 1 && controllers.all(is_this_host)
     }
 
-    /// Whether a file beside slurm.conf was written after slurmd read it. A time in the future is the
-    /// mistake of some clock, and says nothing.
-    pub fn is_newer_than_slurmd(&self, name: &str, status: &Status) -> bool {
-        let edited = fs::metadata(self.conf_path.with_file_name(name)).and_then(|file| file.modified());
+    /// Whether a file, beside slurm.conf or with a full path, was written after slurmd read it. A time
+    /// in the future is the mistake of some clock, and says nothing.
+    pub fn is_newer_than_slurmd(&self, file: impl AsRef<Path>, status: &Status) -> bool {
+        let edited = fs::metadata(self.conf_path.with_file_name(file.as_ref())).and_then(|file| file.modified());
         let Some(edited) = edited.ok().and_then(|time| jiff::Timestamp::try_from(time).ok()) else { return false };
         !self.is_configless() && edited.as_second() > status.booted && edited <= jiff::Timestamp::now()
     }

@@ -20,6 +20,8 @@ pub struct Options {
     pub has_conf_server: bool,
     /// What a dynamic node (`-Z`) says of itself with `--conf`.
     pub dynamic_node: Option<String>,
+    /// It claims one of slurm.conf's `FUTURE` nodes (`-F`).
+    pub is_future_node: bool,
     /// It only prints something, and exits.
     is_query: bool,
 }
@@ -50,8 +52,11 @@ impl Options {
             match letter {
                 'C' | 'G' | 'V' | 'h' => self.is_query = true,
                 'Z' => _ = self.dynamic_node.get_or_insert_default(),
-                // The rest of the word is a feature's name.
-                'F' => return,
+                'F' => {
+                    self.is_future_node = true;
+                    // The rest of the word is a feature's name.
+                    return;
+                }
                 'd' | 'f' | 'L' | 'n' | 'N' => {
                     let rest = &letters[at + 1..];
                     let value = if rest.is_empty() { words.next() } else { Some(rest.to_owned()) };
@@ -183,12 +188,16 @@ mod tests {
 
     #[test]
     fn options_are_found_however_they_are_written() {
-        for line in ["slurmd -f /a -N b", "slurmd -Dsf /a -vvNb", "slurmd --systemd -L /G -Fgpu,N -f/a -DN b"] {
+        for line in ["slurmd -f /a -N b", "slurmd -Dsf /a -vvNb", "slurmd --systemd -L /G -f/a -DN b"] {
             let expected = Options { conf_file: Some("/a".into()), node_name: Some("b".into()), ..Options::default() };
             assert_eq!(parse(line), expected, "{line}");
         }
         for line in ["slurmd -Z --conf Gres=gpu:8", "slurmd --conf=Gres=gpu:8 -DZ"] {
             assert_eq!(parse(line).dynamic_node.as_deref(), Some("Gres=gpu:8"), "{line}");
+        }
+        for line in ["slurmd -F -f /a", "slurmd -DFgpu,N -f /a"] {
+            let expected = Options { conf_file: Some("/a".into()), is_future_node: true, ..Options::default() };
+            assert_eq!(parse(line), expected, "{line}");
         }
         assert!(parse("slurmd --conf-server=head:6817").has_conf_server && parse("slurmd -vG").is_query);
     }

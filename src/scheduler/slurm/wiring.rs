@@ -9,7 +9,7 @@ use super::hooks::{ALL, EPILOG, PROLOG, TASK_PROLOG, key_of};
 use super::node::Node;
 use super::scripts::Scripts;
 use super::site::{Site, read_file};
-use super::{PROLOG_AT_ALLOCATION, containers, requirements};
+use super::{PROLOG_AT_ALLOCATION, containers, reload, requirements};
 use crate::error::{Error, Result};
 use crate::policy::config::Config;
 use crate::policy::inventory::Inventory;
@@ -200,11 +200,15 @@ fn task_prolog_would_fail(site: &Site, conf: &Conf, hider: &str, need: TaskProlo
 fn ask_admin(site: &Site, lines: &HookLines, absent: &[&Hook]) -> Error {
     let source = if site.is_configless() { "comes from the controller" } else { "is shared with other hosts" };
     let steps: Vec<String> = absent.iter().map(|hook| lines.step_to_add(hook)).collect();
+    let reread = match site.is_future_node() {
+        true => reload::steps_for_a_future_node(lines.scripts.node_name),
+        false => "run `scontrol reconfigure`".to_owned(),
+    };
     Error::failed(format!("Slurm does not run our hooks yet, and its configuration {source}, so setup will not edit it"))
         .fix(format!(
             "install the gpu-gate package on every compute node first, since a missing Prolog drains a node;\n\
              then add to slurm.conf everywhere, above any Prolog of yours:\n{}\n\
-             then run `scontrol reconfigure`, and `gpu-gate setup` again;\n\
+             then {reread}, and run `gpu-gate setup` again;\n\
              if your scripts call the hooks already, set wired_by_site = true under [slurm] in /etc/gpu-gate/config.toml",
             steps.join("\n")
         ))

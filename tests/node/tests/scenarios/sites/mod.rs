@@ -1,5 +1,6 @@
 //! Slurm sites in the shapes that exist. To add one, add a few lines to `served.rs` or `refused.rs`.
 
+mod future;
 mod host;
 mod phases;
 mod refused;

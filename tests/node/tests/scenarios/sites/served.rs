@@ -1,5 +1,6 @@
 //! Sites that `gpu-gate setup --yes` gates, with their jobs running as before.
 
+use super::future::{FUTURE_NODE, OUR_HOOKS};
 use super::{LAB, PYXIS, SLURM_24_05, Site};
 
 macro_rules! sites {
@@ -181,10 +182,8 @@ sites! {
         ..LAB
     },
     a_future_node_that_slurmd_claims: Site {
-        slurm_conf: "NodeName=spare1 CPUs=2 CoresPerSocket=2 RealMemory=2000 Gres=gpu:8 State=FUTURE",
-        slurmd_unit: "ExecStart=\nExecStart=/usr/sbin/slurmd --systemd -F",
-        prepare: "sed -i \"s/CPUs=2 CoresPerSocket=2/CPUs=$(nproc) CoresPerSocket=$(nproc)/\" /etc/slurm/slurm.conf",
-        needs: "(($(nproc) > 1)) && ls /usr/lib/*/slurm*/gpu_nvidia.so",
-        ..LAB
+        files: &[("/opt/site/hooks", OUR_HOOKS)],
+        start_slurmd: "cat /opt/site/hooks >>/etc/slurm/slurm.conf; systemctl restart slurmctld; systemctl start slurmd",
+        ..FUTURE_NODE
     },
 }
