@@ -1,5 +1,6 @@
 //! slurm.conf and cgroup.conf, with the files that they include and the place of each setting.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -58,6 +59,11 @@ impl Conf {
             }
         }
         Ok(())
+    }
+
+    /// Those that hold a setting.
+    pub fn files(&self) -> BTreeSet<&Path> {
+        self.lines.iter().map(|line| &*line.file).collect()
     }
 
     pub fn lines_with(&self, key: &str) -> impl Iterator<Item = &Line> {

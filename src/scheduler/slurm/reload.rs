@@ -1,10 +1,11 @@
 //! Having slurmd reread its configuration, however it was started. Running jobs go on.
 
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
 use rustix::process::Signal;
 
-use super::hooks::{ALL, key_of};
 use super::site::Site;
 use super::slurmd::Slurmd;
 use crate::error::{Cannot, Error, Result};
@@ -13,33 +14,38 @@ use crate::host::{self, process::Handle, systemd};
 const FOR_THE_CONTROLLER: Duration = Duration::from_secs(30);
 const FOR_SLURMD: Duration = Duration::from_secs(90);
 
-/// How the admin has a future node's slurmd read its files. While the node is claimed, a new slurmd
-/// reports no GPUs before it has learnt its name, so the controller rejects it and ends its jobs.
-pub fn steps_for_a_future_node(node_name: &str) -> String {
-    format!(
-        "when no job runs here, stop slurmd, run `scontrol update NodeName={node_name} State=FUTURE` and \
-         `scontrol reconfigure`, start slurmd"
-    )
+/// While a future node is claimed, a new slurmd reports no GPUs before it has learnt its name. The
+/// controller then rejects the node and ends its jobs.
+const FOR_FUTURE_NODES: &str = "drain every node whose slurmd has -F, and once their jobs have ended, stop those \
+     slurmds, run `scontrol update NodeName=NAME State=FUTURE` for each, run `scontrol reconfigure`, and start them";
+
+/// How the admin has the cluster reread its files.
+pub fn by_hand(site: &Site) -> &'static str {
+    if site.is_future_node() { FOR_FUTURE_NODES } else { "run `scontrol reconfigure`" }
 }
 
-/// Looks only. [`reload`] leaves a future node alone, so it must have read our hooks already.
+/// Looks only. A future node cannot be made to reread its files, so it must have read them already.
 pub fn check(site: &Site) -> Result<()> {
-    if !site.is_future_node() {
+    if !site.is_future_node() || site.is_configless() {
         return Ok(());
     }
-    let (status, conf) = (site.status()?, site.conf()?);
-    let mut hook_lines = ALL.iter().flat_map(|hook| conf.lines_with(key_of(hook)));
-    let Some(line) = hook_lines.find(|line| site.is_newer_than_slurmd(&line.file, &status)) else { return Ok(()) };
+    let (booted, conf) = (site.status()?.booted, site.conf()?);
+    // A copy may keep the time of its content, but not that of its inode.
+    let is_unread = |file: &&Path| file.metadata().is_ok_and(|file| file.ctime() > booted);
+    let Some(file) = conf.files().into_iter().chain([&*site.conf_path]).find(is_unread) else { return Ok(()) };
     Err(Error::failed(format!(
         "{} has changed since slurmd read it, and a future node (slurmd -F) loses its jobs if it rereads its files",
-        line.file.display()
+        file.display()
     ))
-    .fix(format!("{}, and run `gpu-gate setup` again", steps_for_a_future_node(&status.node_name))))
+    .fix(format!("{FOR_FUTURE_NODES};\nthen run this command again")))
 }
 
 /// Returns once no job can start under the configuration from before.
 pub fn reload(site: &Site) -> Result<()> {
-    let Some(slurmd) = site.slurmd.as_ref().filter(|_| !site.is_future_node()) else { return Ok(()) };
+    let Some(slurmd) = &site.slurmd else { return Ok(()) };
+    if site.is_future_node() {
+        return check(site);
+    }
     let before = site.status()?;
     let is_alone = site.is_alone(&site.conf()?);
     // The boot time is in whole seconds, so a new one shows only in a later second.

@@ -177,10 +177,10 @@ impl Site {
         !self.is_configless() && !self.is_future_node() && cluster_size(conf) == 1 && controllers.all(is_this_host)
     }
 
-    /// Whether a file, beside slurm.conf or with a full path, was written after slurmd read it. A time
-    /// in the future is the mistake of some clock, and says nothing.
-    pub fn is_newer_than_slurmd(&self, file: impl AsRef<Path>, status: &Status) -> bool {
-        let edited = fs::metadata(self.conf_path.with_file_name(file.as_ref())).and_then(|file| file.modified());
+    /// Whether a file beside slurm.conf was written after slurmd read it. A time in the future is the
+    /// mistake of some clock, and says nothing.
+    pub fn is_newer_than_slurmd(&self, name: &str, status: &Status) -> bool {
+        let edited = fs::metadata(self.conf_path.with_file_name(name)).and_then(|file| file.modified());
         let Some(edited) = edited.ok().and_then(|time| jiff::Timestamp::try_from(time).ok()) else { return false };
         !self.is_configless() && edited.as_second() > status.booted && edited <= jiff::Timestamp::now()
     }

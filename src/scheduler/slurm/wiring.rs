@@ -63,7 +63,7 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
             .fix("restart slurmd"));
     }
     let mut wiring = if config.slurm.wired_by_site {
-        vouched_for(&own, task_prolog, hider.as_deref())?
+        vouched_for(site, &own, task_prolog, hider.as_deref())?
     } else {
         hook_changes(site, &current, &own, task_prolog, hider.as_deref())?
     };
@@ -107,13 +107,13 @@ fn needed_hooks(need: TaskProlog) -> Vec<&'static Hook> {
 }
 
 /// Under `wired_by_site`, where nothing is edited.
-fn vouched_for(own: &HookLines, need: TaskProlog, hider: Option<&str>) -> Result<Wiring> {
+fn vouched_for(site: &Site, own: &HookLines, need: TaskProlog, hider: Option<&str>) -> Result<Wiring> {
     let needed = crate::text::list(needed_hooks(need).into_iter().map(key_of));
     let unverified =
         format!("wired_by_site is set, so nothing shows that Slurm runs the hooks of ours that it needs ({needed})");
     let mut warnings = vec![Error::failed(unverified).fix("run `gpu-gate check --job`")];
     if let Some(line) = own.that_runs(&TASK_PROLOG).filter(|_| need == TaskProlog::NotNeeded) {
-        let spare = spare_task_prolog(line, hider, false);
+        let spare = spare_task_prolog(site, line, hider, false);
         if hider.is_some() {
             return Err(spare);
         }
@@ -143,7 +143,7 @@ fn hook_changes(
         let admins_line = own.that_runs(&TASK_PROLOG);
         let is_only_ours = |line: &Line| line.get(key_of(&TASK_PROLOG)) == Some(&TASK_PROLOG.path());
         let can_take_out = is_alone && admins_line.is_none_or(is_only_ours);
-        let spare = spare_task_prolog(line, hider, can_take_out);
+        let spare = spare_task_prolog(site, line, hider, can_take_out);
         if can_take_out {
             to_disable = admins_line;
         } else if hider.is_some() {
@@ -163,14 +163,14 @@ fn hook_changes(
     Ok(wiring)
 }
 
-fn spare_task_prolog(line: &Line, hider: Option<&str>, can_take_out: bool) -> Error {
+fn spare_task_prolog(site: &Site, line: &Line, hider: Option<&str>, can_take_out: bool) -> Error {
     let harm = match hider {
         Some(hider) => format!(", and which fails every job in a container of {hider}"),
         None => ", so it can go".to_owned(),
     };
     let fix = match can_take_out {
-        true => "run `gpu-gate setup`, which takes it out",
-        false => "once no node needs it, take our TaskProlog out on every host, and run `scontrol reconfigure`",
+        true => "run `gpu-gate setup`, which takes it out".to_owned(),
+        false => format!("once no node needs it, take our TaskProlog out on every host, and {}", reload::by_hand(site)),
     };
     Error::failed(format!("{} runs our TaskProlog, which this node does not need{harm}", line.place())).fix(fix)
 }
@@ -198,17 +198,21 @@ fn task_prolog_would_fail(site: &Site, conf: &Conf, hider: &str, need: TaskProlo
 }
 
 fn ask_admin(site: &Site, lines: &HookLines, absent: &[&Hook]) -> Error {
-    let source = if site.is_configless() { "comes from the controller" } else { "is shared with other hosts" };
-    let steps: Vec<String> = absent.iter().map(|hook| lines.step_to_add(hook)).collect();
-    let reread = match site.is_future_node() {
-        true => reload::steps_for_a_future_node(lines.scripts.node_name),
-        false => "run `scontrol reconfigure`".to_owned(),
+    let source = if site.is_configless() {
+        "comes from the controller"
+    } else if site.is_future_node() {
+        "is that of a future node (slurmd -F)"
+    } else {
+        "is shared with other hosts"
     };
+    let steps: Vec<String> = absent.iter().map(|hook| lines.step_to_add(hook)).collect();
+    let reread = reload::by_hand(site);
     Error::failed(format!("Slurm does not run our hooks yet, and its configuration {source}, so setup will not edit it"))
         .fix(format!(
             "install the gpu-gate package on every compute node first, since a missing Prolog drains a node;\n\
              then add to slurm.conf everywhere, above any Prolog of yours:\n{}\n\
-             then {reread}, and run `gpu-gate setup` again;\n\
+             then {reread};\n\
+             then run `gpu-gate setup` again;\n\
              if your scripts call the hooks already, set wired_by_site = true under [slurm] in /etc/gpu-gate/config.toml",
             steps.join("\n")
         ))
@@ -255,5 +259,6 @@ pub fn leftovers(site: &Site) -> Option<Error> {
         conf.lines_with(key).find(|line| line.get(key).is_some_and(|value| scripts.runs(value, hook)))
     })?;
     let message = format!("{} still runs a gpu-gate hook, and Slurm drains a node whose hook is missing", line.place());
-    Some(Error::failed(message).fix("take our hooks out of slurm.conf on every host, and run `scontrol reconfigure`"))
+    let fix = format!("take our hooks out of slurm.conf on every host, and {}", reload::by_hand(site));
+    Some(Error::failed(message).fix(fix))
 }

@@ -24,17 +24,20 @@ mod long {
     fn setup_leaves_the_rereading_to_the_admin_with_steps_that_work() {
         let node = installed_only();
         let Some(_hosted) = FUTURE_NODE.host_on(&node) else { return };
-        let hand_back = "scontrol update NodeName=spare1 State=FUTURE";
+        let hand_back = "scontrol update NodeName=NAME State=FUTURE";
         assert_setup_stops(&node, &["does not run our hooks yet", hand_back]);
 
         // slurmd gives its boot time in whole seconds.
         node.wait_until(
             "(($(date +%s) > $(SLURM_TIME_FORMAT=%s scontrol show slurmd | sed -n 's/^Boot time *= //p')))",
         );
-        node.run(&format!("echo '{OUR_HOOKS}' >>{SLURM_CONF}"));
+        node.run(&format!("echo '{OUR_HOOKS}' >>{SLURM_CONF}; touch -d yesterday {SLURM_CONF}"));
         assert_setup_stops(&node, &["slurm.conf has changed since slurmd read it", hand_back]);
 
-        node.run(&format!("systemctl stop slurmd; {hand_back}; scontrol reconfigure; systemctl start slurmd"));
+        node.run(
+            "scontrol update NodeName=spare1 State=DRAIN Reason=gate; systemctl stop slurmd
+             scontrol update NodeName=spare1 State=FUTURE; scontrol reconfigure; systemctl start slurmd",
+        );
         node.wait_until("sinfo -h -o %t | grep -qx idle");
         node.run("gpu-gate setup --yes");
         assert_eq!(opened(&node.user("alice").run("gpu-probe")), NONE);
