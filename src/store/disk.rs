@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::Path;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags, linkat, open, statx};
@@ -71,7 +71,9 @@ fn draft(directory: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result
         io::Result::Ok(names.make_in(directory, link)?.into_temp_path())
     };
     name_last().or_else(|_| {
-        let file = names.tempfile_in(directory)?;
+        // `tempfile_in` would put the passing name in its error, which tells the admin nothing.
+        let create = |name: &Path| File::options().write(true).create_new(true).mode(0o600).open(name);
+        let file = names.make_in(directory, create)?;
         fill(file.as_file()).map(|()| file.into_temp_path())
     })
 }
