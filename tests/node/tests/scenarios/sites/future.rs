@@ -10,15 +10,11 @@ pub const FUTURE_NODE: Site = Site {
     ..LAB
 };
 
-pub const OUR_HOOKS: &str = "Prolog=/usr/libexec/gpu-gate/slurm-prolog
-Epilog=/usr/libexec/gpu-gate/slurm-epilog
-TaskProlog=/usr/libexec/gpu-gate/slurm-task-prolog";
-
 mod long {
     use gpu_gate_node::{NONE, opened};
 
     use super::*;
-    use crate::support::{SLURM_CONF, assert_setup_stops, installed_only};
+    use crate::support::{SLURM_CONF, assert_setup_stops, installed_only, lines_to_add};
 
     #[test]
     fn setup_leaves_the_rereading_to_the_admin_with_steps_that_work() {
@@ -31,7 +27,8 @@ mod long {
         node.wait_until(
             "(($(date +%s) > $(SLURM_TIME_FORMAT=%s scontrol show slurmd | sed -n 's/^Boot time *= //p')))",
         );
-        node.run(&format!("echo '{OUR_HOOKS}' >>{SLURM_CONF}; touch -d yesterday {SLURM_CONF}"));
+        let lines = lines_to_add(&node.try_run("gpu-gate setup --dry-run").refusal());
+        node.run(&format!("echo '{lines}' >>{SLURM_CONF}; touch -d yesterday {SLURM_CONF}"));
         assert_setup_stops(&node, &["slurm.conf has changed since slurmd read it", hand_back]);
 
         node.run(
@@ -46,10 +43,12 @@ mod long {
 
     /// The reason for the test above. It fails on a Slurm that has mended this.
     #[test]
-    fn slurm_alone_rejects_the_node_when_it_is_reconfigured() {
+    fn slurm_alone_rejects_the_node_when_it_is_reconfigured_or_restarted() {
         let node = installed_only();
-        let Some(_hosted) = FUTURE_NODE.host_on(&node) else { return };
-        node.run("scontrol reconfigure");
-        node.wait_until("sinfo -h -o %t | grep -qx inval");
+        for rereading in ["scontrol reconfigure", "systemctl restart --no-block slurmd"] {
+            let Some(_hosted) = FUTURE_NODE.host_on(&node) else { return };
+            node.run(rereading);
+            node.wait_until("sinfo -h -o %t | grep -qx inval");
+        }
     }
 }

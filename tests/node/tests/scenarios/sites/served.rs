@@ -1,6 +1,6 @@
 //! Sites that `gpu-gate setup --yes` gates, with their jobs running as before.
 
-use super::future::{FUTURE_NODE, OUR_HOOKS};
+use super::future::FUTURE_NODE;
 use super::{LAB, PYXIS, SLURM_24_05, Site};
 
 macro_rules! sites {
@@ -182,8 +182,11 @@ sites! {
         ..LAB
     },
     a_future_node_that_slurmd_claims: Site {
-        files: &[("/opt/site/hooks", OUR_HOOKS)],
-        start_slurmd: "cat /opt/site/hooks >>/etc/slurm/slurm.conf; systemctl restart slurmctld; systemctl start slurmd",
+        // The hooks are there from the start, since adding them later would end bob's job.
+        slurm_conf: "NodeName=spare1 CPUs=2 CoresPerSocket=2 RealMemory=2000 Gres=gpu:8 State=FUTURE
+                     Prolog=/usr/libexec/gpu-gate/slurm-prolog
+                     Epilog=/usr/libexec/gpu-gate/slurm-epilog
+                     TaskProlog=/usr/libexec/gpu-gate/slurm-task-prolog",
         ..FUTURE_NODE
     },
 }
