@@ -110,7 +110,7 @@ test-unit:
 
 # Attaches the filter to a scratch cgroup of this machine, which takes root.
 test-kernel:
-	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture native::model native::paths native::stages
+	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture kernel_tests::model kernel_tests::paths kernel_tests::stages
 
 # Where sudo would ask for a password, this runs without root and says what it skipped.
 test-gpu:
@@ -155,7 +155,7 @@ test-pbs: node-tools
 	PBS_ROOT='$(abspath $(PBS_ROOT))' NODE_NAME=$${NODE_NAME:-pbs} $(ON_NODE) $(CARGO) test -p gpu-gate-node --test pbs -- --ignored
 
 bench: node-tools
-	$(AS_ROOT) $(CARGO) test --locked --release -p gpu-gate --lib -- --ignored --nocapture native::bench::a_jobs
+	$(AS_ROOT) $(CARGO) test --locked --release -p gpu-gate --lib -- --ignored --nocapture kernel_tests::bench::a_jobs
 	$(ON_NODE) $(SCENARIOS) --ignored --nocapture --test-threads=1 bench::
 
 clean:

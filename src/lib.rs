@@ -1,28 +1,35 @@
 //! gpu-gate makes the kernel refuse GPUs to everything but batch jobs and grants.
 //!
-//! Data flows one way. An event changes a record in `store`; `policy` turns the records, the
-//! config and the GPUs that `gpu` found into rules; `filter` writes the difference to the kernel.
-//! `gate` is that path, and everything else calls it.
+//! The modules are layers, and each imports only those before it in `tests/layers.rs`.
+//! `docs/development/architecture.md` says what each one does.
 //!
 //! The product's interfaces are the command, the config and D-Bus. This library exports only what
 //! the binary needs.
 
+mod bus;
+mod check;
 mod cli;
 mod daemon;
 mod error;
 mod filter;
 mod gate;
 mod gpu;
+mod hooks;
 mod host;
-#[cfg(test)]
-mod native;
-#[cfg(test)]
-mod parser_tests;
 mod policy;
 mod report;
 mod scheduler;
 mod setup;
 mod store;
 mod text;
+mod wiring;
+
+// These tests are compiled into the library, so that it need not export what they use.
+#[cfg(test)]
+#[path = "../tests/kernel/mod.rs"]
+mod kernel_tests;
+#[cfg(test)]
+#[path = "../tests/stored/mod.rs"]
+mod stored_format_tests;
 
 pub use cli::main;

@@ -7,7 +7,7 @@ use jiff::ZonedDateTime;
 use super::args::{Extend, Format, Grant, Revoke};
 use super::table::{Table, width, wrap};
 use super::{say, say_json};
-use crate::daemon::client::{self, Options};
+use crate::bus::client::{self, Options};
 use crate::error::{Error, Kind, Result};
 use crate::gate::{self, grants, holders};
 use crate::host::{self, users};

@@ -9,9 +9,10 @@ use jiff::tz::TimeZone;
 use super::args::Format;
 use super::table::{Table, width};
 use super::{say, say_json};
-use crate::daemon::client;
+use crate::bus::client;
 use crate::error::Result;
 use crate::gate::{self, config_file::CONFIG};
+use crate::host::disk;
 use crate::policy::time::{parse_duration, show_duration};
 use crate::report::{GpuView, GrantView, JobView, metrics};
 use crate::store;
@@ -115,7 +116,7 @@ pub fn metrics(output: Option<&Path>, format: Format) -> Result<()> {
     }
     let text: String = families.iter().map(ToString::to_string).collect();
     if let Some(path) = output {
-        return store::replace(&Path::new(".").join(path), text.as_bytes(), 0o644);
+        return disk::replace(&Path::new(".").join(path), text.as_bytes(), 0o644);
     }
     say(text.trim_end());
     Ok(())

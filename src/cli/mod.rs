@@ -18,14 +18,14 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use self::args::{Cli, Command, JobCommand};
+use crate::check::probe::Probe;
 use crate::error::{Cannot, Error, Result};
+use crate::hooks::{self, generic};
 use crate::host::output::{complain, say, try_say};
 use crate::host::{self, command::Program, journal};
 use crate::policy::rules::Rules;
-use crate::report::probe::Probe;
-use crate::scheduler::{self, generic};
 use crate::setup::{assets::BINARY, placeholders};
-use crate::{daemon, gate, gpu, store};
+use crate::{bus, daemon, gate, gpu, scheduler, setup, store};
 
 /// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
 pub fn main() -> ExitCode {
@@ -38,7 +38,9 @@ pub fn main() -> ExitCode {
     }
     let outcome = match hook {
         // Schedulers drop a hook's output, so the journal is where its admin will look.
-        Some(hook) => (hook.run)(arguments.split_off(1)).inspect_err(|error| tracing::error!("{}: {error}", hook.name)),
+        Some(hook) => {
+            hooks::run(hook, arguments.split_off(1)).inspect_err(|error| tracing::error!("{}: {error}", hook.name))
+        }
         None => run(Cli::parse_from(arguments).command),
     };
     match outcome {
@@ -70,11 +72,11 @@ fn run(command: Command) -> Result<()> {
         Command::Daemon => daemon::run(),
         Command::Start => start(),
         Command::Sync { here } => sync(here),
-        Command::Reload => daemon::client::reload().map(|warnings| warnings.iter().for_each(complain)),
+        Command::Reload => bus::client::reload().map(|warnings| warnings.iter().for_each(complain)),
         Command::Nvml => gpu::nvml::answer().map(say),
         Command::Probe => serde_json::to_string(&Probe::run()?).cannot(|| "print the probe's answer").map(say),
         Command::InstallFiles { root } => packaging::install_files(&root),
-        Command::CheckUnwired => scheduler::check_unwired(&gate::config_file::best_known()),
+        Command::CheckUnwired => setup::check_unwired(&gate::config_file::best_known()),
         Command::CancelPlaceholders => host::require_root().map(|()| placeholders::cancel_once_possible()),
     }
 }

@@ -7,8 +7,9 @@ use clap_complete::Shell;
 
 use super::args::Cli;
 use crate::error::{Cannot, Result};
-use crate::setup::{Change, assets};
-use crate::store;
+use crate::host::disk;
+use crate::setup::assets;
+use crate::wiring::Change;
 
 const PAGES: [(&str, &str); 2] = [
     ("man5/gpu-gate.toml.5", include_str!("../../docs/man/gpu-gate.toml.5")),
@@ -40,6 +41,6 @@ pub fn install_files(root: &Path) -> Result<()> {
     }
     changes.iter().try_for_each(Change::make)?;
     let pages = share.join("man/man1");
-    store::make_directory(&pages)?;
+    disk::make_directory(&pages)?;
     clap_mangen::generate_to(Cli::command(), &pages).cannot(|| format!("write the manual to {}", pages.display()))
 }

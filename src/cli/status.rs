@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::args::{self, Format};
 use super::table::{BAD, BOLD, DIM, DOUBTFUL, GOOD, PLAIN, Table, paint, width, wrap};
 use super::{say, say_json, try_say};
-use crate::daemon::client;
+use crate::bus::client;
 use crate::error::{Cannot, Result};
 use crate::gate;
 use crate::host::{process::Process, users};

@@ -11,7 +11,7 @@ use zruntime::unblock;
 use super::callers::Callers;
 use super::denials::Log;
 use super::queue::{Asker, Reviewer};
-use super::wire::{BusError, Dictionary, Options, dictionaries};
+use crate::bus::wire::{BusError, Dictionary, Options, dictionaries};
 use crate::error::{Cannot, Error, Result};
 use crate::gate::{self, grants, holders};
 use crate::host::{self, journal::OrWarn, users};

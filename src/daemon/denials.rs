@@ -9,8 +9,8 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::error::{Cannot, Result};
 use crate::filter::{Denial, Denials, Filter};
 use crate::host::journal::OrWarn;
+use crate::host::users::NOBODY;
 use crate::policy::cgroup::unit_of;
-use crate::report::check::NOBODY;
 use crate::report::denials::{STORED, Tally};
 use crate::text::printable;
 

@@ -9,7 +9,7 @@ use zruntime::unblock;
 use super::callers::Callers;
 use super::queue::Reviewer;
 use super::strays::{self, Sweeper};
-use super::wire::BusError;
+use crate::bus::wire::BusError;
 use crate::error::{Error, Kind, Result};
 use crate::gate::{self, config_file, standing};
 use crate::host::process::Process;

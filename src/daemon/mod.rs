@@ -6,25 +6,20 @@
 
 mod api;
 mod callers;
-pub mod client;
 mod denials;
 mod internal;
 mod queue;
 mod strays;
 mod upkeep;
-mod wire;
 
 use std::sync::Arc;
 use std::thread;
 
 use sd_notify::NotifyState;
 
+use crate::bus::{NAME, OBJECT};
 use crate::error::{Cannot, Error, Result};
 use crate::host::{self, systemd};
-
-const NAME: &str = "org.gpugate.Gate1";
-const INTERNAL: &str = "org.gpugate.Gate1.Internal";
-const OBJECT: &str = "/org/gpugate/Gate1";
 
 /// Returns only on failure. When the bus goes away, systemd starts the daemon again.
 pub fn run() -> Result<()> {

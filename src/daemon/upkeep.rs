@@ -17,6 +17,7 @@ use super::api::Gate;
 use super::queue::Reviewer;
 use crate::error::{Cannot, Result};
 use crate::gate::{self, grants};
+use crate::host::disk;
 use crate::host::journal::OrWarn;
 use crate::host::process::Handle;
 use crate::policy::inventory::Unit;
@@ -77,7 +78,7 @@ impl Watcher {
         let changes = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)
             .cannot(|| "watch the records")?;
         for directory in [store::STATE, store::jobs::DIRECTORY] {
-            store::make_directory(Path::new(directory))?;
+            disk::make_directory(Path::new(directory))?;
             let replaced_or_removed = inotify::WatchFlags::MOVED_TO | inotify::WatchFlags::DELETE;
             inotify::add_watch(&changes, directory, replaced_or_removed).cannot(|| format!("watch {directory}"))?;
         }
@@ -147,7 +148,7 @@ impl Watcher {
             grants::tell_holder(grant, world, &news);
         }
         let emit = async {
-            let emitter = SignalEmitter::new(&self.bus, super::OBJECT)?;
+            let emitter = SignalEmitter::new(&self.bus, crate::bus::OBJECT)?;
             if before.grants != world.grants || was != is {
                 Gate::grants_changed(&emitter).await?;
             }

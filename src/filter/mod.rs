@@ -25,7 +25,8 @@ use aya::programs::CgroupDevice;
 pub use self::denials::{Denial, Denials};
 pub use self::maps::Maps;
 use crate::error::{Cannot, Error, Result};
-use crate::{host, store};
+use crate::host;
+use crate::host::disk;
 
 const VERSION: &str = env!("FILTER_VERSION");
 static OBJECT: &[u8] = aya::include_bytes_aligned!(concat!(env!("OUT_DIR"), "/filter.o"));
@@ -63,7 +64,7 @@ impl Filter {
         if self.is_loaded() {
             return Ok(());
         }
-        store::make_directory(&self.pins)?;
+        disk::make_directory(&self.pins)?;
         // The directory gets its name last, so that a kill or a second loader leaves no half.
         let staging = tempfile::Builder::new().prefix("loading-").tempdir_in(&self.pins);
         let staging = staging.cannot(|| format!("write to {}", self.pins.display()))?;
@@ -134,7 +135,7 @@ impl Filter {
                 detached => detached.cannot(|| "detach the filter")?,
             }
         }
-        store::remove(&self.link())
+        disk::remove(&self.link())
     }
 
     /// Leaves nothing in the kernel.

@@ -22,7 +22,7 @@ use crate::policy::config::{Config, Mode};
 use crate::policy::inventory::Inventory;
 use crate::policy::records::{Grants, Job, Standing};
 use crate::policy::rules::Rules;
-use crate::policy::world::World;
+use crate::policy::world::{Switch, World};
 use crate::store::{self, Lock};
 
 /// Longer than any honest wait, even behind a hundred hooks on a busy host.
@@ -60,6 +60,13 @@ fn around(standing: Standing, find_gpus: impl FnOnce(&Config) -> Inventory) -> W
     let config = standing::config_of(&standing);
     World {
         now: host::now(),
+        switch: if !store::ENABLED.is_set() {
+            Switch::NotSetUp
+        } else if store::PAUSED.is_set() {
+            Switch::Paused
+        } else {
+            Switch::On
+        },
         inventory: find_gpus(&config),
         config,
         standing,

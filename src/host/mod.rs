@@ -4,6 +4,7 @@
 
 pub mod cgroups;
 pub mod command;
+pub mod disk;
 pub mod journal;
 pub mod output;
 pub mod process;

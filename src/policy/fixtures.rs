@@ -12,7 +12,7 @@ use super::records::{Account, Job, JobKey, Standing, Tree};
 use super::select::GpuList;
 use super::subuids::Subuids;
 use super::time::Now;
-use super::world::World;
+use super::world::{Switch, World};
 
 pub const ALICE: u32 = 1000;
 pub const BOB: u32 = 1001;
@@ -62,6 +62,7 @@ pub fn world(config: &str) -> World {
     };
     World {
         now: Now { since_boot: HOUR, boot_id: "first".to_owned(), utc: "2031-03-04T12:00:00Z".parse().unwrap() },
+        switch: Switch::On,
         config: Config::parse(config, &["slurm"]).unwrap(),
         standing: Standing {
             users: [ALICE, BOB].map(account).map(|user| (user.name.clone(), user)).into(),

@@ -19,3 +19,5 @@ pub mod world;
 
 #[cfg(test)]
 pub mod fixtures;
+#[cfg(test)]
+mod parser_tests;

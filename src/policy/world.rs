@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
-use super::config::{Access, Config};
+use super::config::{Access, Config, Mode};
 use super::inventory::{Inventory, Unit};
 use super::records::{Account, Grant, Job, JobKey, Standing};
 use super::subuids::{self, Subuids};
@@ -13,9 +13,18 @@ use super::time::Now;
 /// people below the new value already.
 const HIGHEST_UID_MIN: u32 = 1000;
 
+/// What `setup`, `pause` and `resume` have made of the gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switch {
+    NotSetUp,
+    Paused,
+    On,
+}
+
 #[derive(Clone, Debug)]
 pub struct World {
     pub now: Now,
+    pub switch: Switch,
     pub config: Config,
     pub standing: Standing,
     pub inventory: Inventory,
@@ -27,6 +36,11 @@ pub struct World {
 }
 
 impl World {
+    /// Whether every open succeeds for now. No hook should then stop a job or change its variables.
+    pub fn is_lifted(&self) -> bool {
+        self.switch != Switch::On || self.config.mode == Mode::Audit
+    }
+
     /// Uids below this may open every GPU outside jobs and cgroup rules.
     pub fn first_regular_uid(&self) -> u32 {
         if !self.config.allow_system_users {

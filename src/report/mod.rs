@@ -5,11 +5,9 @@
 #![forbid(unsafe_code)]
 
 pub mod advice;
-pub mod check;
 pub mod coverage;
 pub mod denials;
 pub mod metrics;
-pub mod probe;
 pub mod status;
 pub mod why;
 

@@ -1,22 +1,22 @@
-//! The schedulers. An adapter wires its hooks, and turns what its scheduler says into job records.
+//! The schedulers. An adapter says how to wire in its hooks, and turns what its scheduler says into
+//! job records. It never calls the gate: the programs in `hooks` do that.
 //!
 //! To add one, write its module, and put it in [`all`], [`names`] and [`hooks`].
 
 #![forbid(unsafe_code)]
 
-pub mod generic;
-mod htcondor;
-mod pbs;
-mod slurm;
+pub mod htcondor;
+pub mod pbs;
+pub mod slurm;
 mod trial;
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
 use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
 use crate::error::{Error, Kind, Result};
+use crate::host::disk;
 use crate::host::journal::OrWarn;
 use crate::host::process::Process;
 use crate::policy::cgroup::{Pattern, unit_of, unit_path};
@@ -24,16 +24,21 @@ use crate::policy::config::Config;
 use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
-use crate::setup::Change;
+use crate::wiring::Change;
 
 /// Holds a link to the binary for each hook. The path is the same on every node of a cluster.
 pub const HOOK_DIRECTORY: &str = "/usr/libexec/gpu-gate";
 
-/// What the binary does when it is run under this name.
+/// A name under which a scheduler runs our binary. `hooks` has the program for each.
+#[derive(PartialEq, Eq)]
 pub struct Hook {
     pub name: &'static str,
-    pub run: fn(Vec<OsString>) -> Result<()>,
 }
+
+/// Works out a job's record from what the other jobs hold.
+pub type DescribeJob<'a> = &'a dyn Fn(&World) -> Result<Job>;
+/// Starts a job under the gate's lock. An adapter is given this, and never calls the gate itself.
+pub type StartJob<'a> = &'a dyn Fn(DescribeJob) -> Result<Job>;
 
 impl Hook {
     pub fn path(&self) -> String {
@@ -95,7 +100,7 @@ pub trait Scheduler {
     fn check_running_jobs(&self, inventory: &Inventory) -> Result<()>;
 
     /// The jobs that run here now, for those that began before the hooks were in place.
-    fn running_jobs(&self, world: &World) -> Result<Vec<Job>>;
+    fn running_jobs(&self, world: &World, start: StartJob) -> Result<Vec<Job>>;
 
     /// Those of its jobs that it confirms to be over, though no end hook said so. A scheduler with
     /// a [`Controller`] answers that in its review.
@@ -206,7 +211,7 @@ pub fn hook_at(path: &Path) -> Option<&'static Hook> {
 
 /// Drops what adapters have stored that outlasts a reboot.
 pub fn forget() -> Result<()> {
-    crate::store::remove(slurm::KNOWN_FILES.path())
+    disk::remove(slurm::KNOWN_FILES.path())
 }
 
 /// Asks each scheduler where its jobs are. A tree that cannot be left to its scheduler, as the
@@ -241,17 +246,6 @@ pub fn update_trees(trees: &mut BTreeMap<String, Tree>, config: &Config, invento
         trees.insert(name.to_owned(), tree);
     }
     outcome
-}
-
-/// Fails if a scheduler runs our hooks through lines that `setup --undo` will not take out.
-pub fn check_unwired(config: &Config) -> Result<()> {
-    let ledger = crate::setup::ledger::Ledger::load()?;
-    let is_ours_to_undo = |name| ledger.entries.iter().any(|entry| entry.part == name);
-    in_use(config)
-        .iter()
-        .filter(|scheduler| !is_ours_to_undo(scheduler.name()))
-        .find_map(|scheduler| scheduler.leftovers())
-        .map_or(Ok(()), Err)
 }
 
 #[cfg(test)]

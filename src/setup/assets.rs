@@ -3,9 +3,9 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::change::Change;
 use crate::error::{Cannot, Result};
 use crate::scheduler;
+use crate::wiring::Change;
 
 /// Units, hooks and rules all name this path, so every way of installing uses it.
 pub const BINARY: &str = "/usr/bin/gpu-gate";

@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::change::{Change, Undo};
 use crate::error::{Error, Result};
 use crate::policy::config::Config;
 use crate::scheduler::{self, Scheduler};
 use crate::store::Stored;
+use crate::wiring::{Change, Undo};
 
 pub const LEDGER: Stored<Ledger> = Stored::at("/var/lib/gpu-gate/setup.json");
 
@@ -36,7 +36,7 @@ impl Ledger {
         // Only the package and `make install` bring the module. They then also own the files that a
         // binary alone had installed.
         if super::pam::module_is_installed() {
-            ledger.entries.retain(|entry| entry.part != super::plan::FILES);
+            ledger.entries.retain(|entry| entry.part != super::FILES);
         }
         Ok(ledger)
     }

@@ -6,8 +6,6 @@
 #![forbid(unsafe_code)]
 
 pub mod assets;
-mod block;
-mod change;
 mod impact;
 pub mod ledger;
 pub mod pam;
@@ -16,7 +14,10 @@ mod plan;
 mod preflight;
 mod removal;
 
-pub use self::block::{Block, without_ours};
-pub use self::change::{Action, Change, Undo};
-pub use self::plan::{Plan, UNITS};
-pub use self::removal::Removal;
+pub use self::plan::Plan;
+pub use self::removal::{Removal, check_unwired};
+
+pub const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
+
+/// The part of the ledger that lists the files which a binary with no package has installed.
+const FILES: &str = "files";

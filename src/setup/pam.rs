@@ -4,11 +4,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::block::Block;
-use super::change::{Action, Change, Undo, diff};
 use crate::error::Result;
 use crate::host::command;
-use crate::store;
+use crate::host::disk;
+use crate::wiring::{Action, Block, Change, Undo, diff, without_ours};
 
 pub const MODULE: &str = "pam_gpu_gate.so";
 const PROFILE: &str = "/usr/share/pam-configs/gpu-gate";
@@ -102,7 +101,7 @@ impl Stacks {
         let mut edits = Vec::new();
         for name in self.services() {
             let path = self.own.join(name);
-            let mut stack = super::without_ours(&read(&path));
+            let mut stack = without_ours(&read(&path));
             let mut lines = Vec::new();
             if let Some(vendors) = self.vendors_file(name).filter(|_| stack.is_empty()) {
                 // The vendor's file is its package's. Ours hides it, and so must include it.
@@ -133,7 +132,7 @@ impl Stacks {
             is_done: self.unwired_services().is_empty(),
             writes: vec![PROFILE.into(), path],
             run: Box::new(move || -> Result<()> {
-                store::replace(Path::new(PROFILE), include_bytes!("../../config/pam-profile"), 0o644)?;
+                disk::replace(Path::new(PROFILE), include_bytes!("../../config/pam-profile"), 0o644)?;
                 update("--enable").run()?;
                 self.service_edits().iter().try_for_each(Change::make)
             }),
@@ -159,7 +158,7 @@ mod tests {
         let top = tempfile::tempdir().unwrap();
         let stacks = Stacks { own: top.path().join("etc"), vendors: vec![top.path().join("vendor")] };
         for (name, text) in STACK {
-            store::replace(&top.path().join(place).join(name), text.as_bytes(), 0o644).unwrap();
+            disk::replace(&top.path().join(place).join(name), text.as_bytes(), 0o644).unwrap();
         }
         assert_eq!(stacks.unwired_services(), SERVICES);
 

@@ -5,11 +5,9 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::block::{Block, take_apart};
-use super::change::{Action, Change, Text, Undo};
 use super::ledger::{self, Entry, LEDGER, Ledger};
 use super::removal::{forget, switch_off};
-use super::{assets, impact, pam, preflight};
+use super::{FILES, UNITS, assets, impact, pam, preflight};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::gate::config_file::{self, CONFIG, Loaded};
@@ -18,10 +16,9 @@ use crate::policy::config::Mode;
 use crate::policy::world::World;
 use crate::report::{advice, coverage};
 use crate::scheduler::{self, Scheduler};
+use crate::wiring::{Action, Block, Change, Text, Undo, take_apart};
 use crate::{gate, store};
 
-pub const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
-pub(super) const FILES: &str = "files";
 const AUDIT: &str = "config";
 const ENABLING: &str = "units";
 
@@ -256,7 +253,10 @@ impl Plan {
         // From here every new job gets its record from a hook. The older ones get theirs now.
         for scheduler in schedulers {
             scheduler.reload()?;
-            scheduler.running_jobs(&self.world)?.iter().try_for_each(store::jobs::save_if_absent)?;
+            scheduler
+                .running_jobs(&self.world, &|describe| gate::jobs::start_with(describe))?
+                .iter()
+                .try_for_each(store::jobs::save_if_absent)?;
             // Only now can it show that a scheduler does not read what was written.
             scheduler.wiring(&self.world.config, &self.world.inventory)?;
         }

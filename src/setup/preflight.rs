@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use super::change::Change;
-use super::plan::UNITS;
+use super::UNITS;
 use crate::error::{Cannot, Error, Result};
 use crate::filter::{Filter, support};
+use crate::host::disk;
 use crate::host::systemd;
 use crate::store;
+use crate::wiring::Change;
 
 /// The first to know `CAP_BPF`. An older one drops the name without a word, and the daemon with it.
 const OLDEST_SYSTEMD: u32 = 246;
@@ -47,12 +48,12 @@ fn check_systemd(version: &str) -> Result<()> {
 
 pub fn check_changes<'a>(changes: impl Iterator<Item = &'a Change>) -> Result<()> {
     for directory in [store::STATE, store::RUNTIME] {
-        store::check_replaceable(&Path::new(directory).join("*"))?;
+        disk::check_replaceable(&Path::new(directory).join("*"))?;
     }
     for change in changes {
         match change {
-            Change::Action(action) => action.writes.iter().try_for_each(|path| store::check_replaceable(path))?,
-            _ => change.path().map_or(Ok(()), store::check_replaceable)?,
+            Change::Action(action) => action.writes.iter().try_for_each(|path| disk::check_replaceable(path))?,
+            _ => change.path().map_or(Ok(()), disk::check_replaceable)?,
         }
     }
     Ok(())

@@ -2,15 +2,17 @@
 
 use std::fs;
 
-use super::change::Undo;
 use super::ledger::{self, Entry, LEDGER, Ledger};
-use super::plan::{FILES, UNITS};
+use super::{FILES, UNITS};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
+use crate::host::disk;
 use crate::host::journal::OrWarn;
 use crate::host::systemd::systemctl;
+use crate::policy::config::Config;
 use crate::policy::world::World;
 use crate::report::advice;
+use crate::wiring::Undo;
 use crate::{gate, scheduler, store};
 
 /// Stops the daemon and takes the filter out of the kernel.
@@ -26,11 +28,23 @@ pub(super) fn switch_off() -> Result<()> {
 /// Drops what only a working gate can keep true. Grants and past denials stay.
 pub(super) fn forget() -> Result<()> {
     let _ = fs::remove_dir_all(store::RUNTIME);
-    store::remove(store::STANDING.path())?;
-    store::remove(LEDGER.path())?;
+    disk::remove(store::STANDING.path())?;
+    disk::remove(LEDGER.path())?;
     store::spill::remove_all()?;
     scheduler::forget()?;
     let _ = fs::remove_dir(store::STATE);
+    Ok(())
+}
+
+/// Fails if a scheduler runs our hooks through lines that `setup --undo` will not take out.
+pub fn check_unwired(config: &Config) -> Result<()> {
+    let ledger = Ledger::load()?;
+    for scheduler in scheduler::in_use(config) {
+        let is_ours_to_undo = ledger.entries.iter().any(|entry| entry.part == scheduler.name());
+        if !is_ours_to_undo && let Some(leftover) = scheduler.leftovers() {
+            return Err(leftover);
+        }
+    }
     Ok(())
 }
 
@@ -83,7 +97,7 @@ impl Removal {
         warnings.extend(ledger::undo(&others, config)?);
         if !files.is_empty() {
             LEDGER.save(&Ledger { entries: files.clone() })?;
-            scheduler::check_unwired(config)?;
+            check_unwired(config)?;
             ledger::undo(&files, config)?;
         }
         systemctl(&["daemon-reload"]).or_warn();

@@ -4,11 +4,8 @@
 
 #![forbid(unsafe_code)]
 
-mod disk;
-mod file;
+pub mod file;
 pub mod jobs;
-#[cfg(test)]
-mod samples;
 pub mod spill;
 
 use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
@@ -16,10 +13,10 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
-pub use self::disk::{check_replaceable, make_directory, remove, replace};
 pub use self::file::Stored;
 use crate::error::{Cannot, Error, Result};
 use crate::host;
+use crate::host::disk::{make_directory, remove, replace};
 use crate::policy::records::{Grants, Standing};
 
 /// What outlasts a reboot.

@@ -7,9 +7,9 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use super::{RUNTIME, STATE, disk};
+use super::{RUNTIME, STATE};
 use crate::error::{Cannot, Result};
-use crate::host;
+use crate::host::{self, disk};
 
 const PREFIX: &str = "spill.";
 const MODE: u32 = 0o644;
@@ -33,11 +33,11 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
-    let written = disk::replace(path, bytes, MODE);
+    let written = disk::replace_own(path, bytes, MODE);
     match (written, spill_path(path)) {
         (written, None) => written,
         (Ok(()), Some(spill)) => disk::remove(&spill),
-        (Err(error), Some(spill)) => disk::replace(&spill, bytes, MODE).map_err(|_| error),
+        (Err(error), Some(spill)) => disk::replace_own(&spill, bytes, MODE).map_err(|_| error),
     }
 }
 

@@ -7,7 +7,7 @@ const SAMPLE: &str = "mode = \"audit\"\n[[access]]\ngroups = [\"gpu users\"]\ngp
                       [grants]\ngrace = \"1m\"\n[slurm]\nenforced_by = \"scheduler\"\n";
 
 fn parse(text: &str) -> Result<Config> {
-    Config::parse(text, &crate::scheduler::names())
+    Config::parse(text, &["slurm", "htcondor", "pbs"])
 }
 
 #[test]

@@ -13,7 +13,7 @@ use crate::policy::inventory::{Inventory, Unit};
 use crate::policy::records::{Job, JobKey, ProcessId};
 use crate::policy::visible::{Naming, Numbering, is_uuid_list};
 use crate::policy::world::World;
-use crate::{gate, store};
+use crate::store;
 
 /// Bounds the walk up from a caller, whose ancestors may come and go meanwhile.
 const MAX_ANCESTORS: usize = 256;
@@ -100,7 +100,7 @@ pub fn of(caller: &Process, world: &World) -> Result<Option<Job>> {
         return Ok(Some(job));
     }
     let slots = slots::ask(&Site::find()?)?;
-    if gate::is_lifted(&world.config) {
+    if world.is_lifted() {
         return member.job(&slots, &world.inventory, htcondors_numbering);
     }
     // The job is confined either way, so its environment may say how it names its GPUs.

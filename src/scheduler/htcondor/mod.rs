@@ -5,14 +5,12 @@ mod jobs;
 mod site;
 mod slots;
 mod wiring;
-mod wrapper;
 
 use std::time::Duration;
 
 use self::site::Site;
-pub use self::wrapper::HOOK;
 use super::trial::Trial;
-use super::{Hook, Scheduler, Wiring};
+use super::{Hook, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::process::Process;
 use crate::host::{systemd, users};
@@ -22,6 +20,9 @@ use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
 pub const NAME: &str = "htcondor";
+pub static HOOK: Hook = Hook { name: "condor-wrapper" };
+/// A link to the wrapper that the site had, if it had one.
+pub const SITE_WRAPPER: &str = "/etc/gpu-gate/htcondor/site-wrapper";
 const TITLE: &str = "HTCondor";
 const UNIT: &str = "condor.service";
 
@@ -37,7 +38,7 @@ impl Scheduler for HtCondor {
     }
 
     fn hooks(&self) -> &'static [Hook] {
-        std::slice::from_ref(&wrapper::HOOK)
+        std::slice::from_ref(&HOOK)
     }
 
     fn is_in_use(&self) -> bool {
@@ -92,7 +93,7 @@ impl Scheduler for HtCondor {
         jobs::running(inventory).map(drop)
     }
 
-    fn running_jobs(&self, world: &World) -> Result<Vec<Job>> {
+    fn running_jobs(&self, world: &World, _start: StartJob) -> Result<Vec<Job>> {
         jobs::running(&world.inventory)
     }
 

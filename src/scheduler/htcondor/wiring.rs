@@ -7,11 +7,11 @@ use std::path::Path;
 
 use super::NAME;
 use super::site::{Site, is_true};
-use super::wrapper::{HOOK, SITE_WRAPPER};
+use super::{HOOK, SITE_WRAPPER};
 use crate::error::{Error, Result};
 use crate::host::{cgroups, command::Program};
 use crate::policy::config::Config;
-use crate::setup::{Block, Change};
+use crate::wiring::{Block, Change};
 
 const FILE: &str = "99-gpu-gate.conf";
 const WRAPPER: &str = "USER_JOB_WRAPPER";

@@ -2,7 +2,6 @@
 
 use super::{NAME, TITLE};
 use crate::error::{Error, Kind, Result};
-use crate::gate;
 use crate::host::{self, systemd};
 use crate::policy::allocation::pick;
 use crate::policy::cgroup::Pattern;
@@ -36,7 +35,7 @@ pub fn record(id: &str, user: Account, held: Vec<Unit>, count: usize, world: &Wo
 pub fn allocate(id: &str, user: Account, count: usize, world: &World) -> Result<Job> {
     let mut job = record(id, user, Vec::new(), count, world)?;
     let units = world.inventory.resolve_all(&job.gpus);
-    job.numbering = Numbering::supplied(&units, world.config.naming(), gate::is_lifted(&world.config));
+    job.numbering = Numbering::supplied(&units, world.config.naming(), world.is_lifted());
     if job.gpus.len() < count {
         return Err(Error::new(Kind::GpuBusy, format!("{job} needs {count} GPUs, and {} are free", job.gpus.len()))
             .fix("see `gpu-gate status`, and the node's resources_available.ngpus"));

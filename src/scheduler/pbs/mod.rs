@@ -1,18 +1,16 @@
 //! OpenPBS. It hands out only a count and makes no cgroup in the v2 tree, so our root hook picks
 //! each job's GPUs and moves its processes into a scope of its own.
 
-mod hook;
-mod jobs;
+pub mod jobs;
 mod running;
 mod site;
 mod wiring;
 
 use std::time::Duration;
 
-pub use self::hook::HOOK;
 use self::site::Site;
 use super::trial::Trial;
-use super::{Hook, Scheduler, Wiring};
+use super::{Hook, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::config::Config;
@@ -21,6 +19,7 @@ use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
 pub const NAME: &str = "pbs";
+pub static HOOK: Hook = Hook { name: "pbs-hook" };
 const TITLE: &str = "PBS";
 const UNIT: &str = "pbs.service";
 /// MoM runs the begin hook before it saves the job's file.
@@ -38,7 +37,7 @@ impl Scheduler for Pbs {
     }
 
     fn hooks(&self) -> &'static [Hook] {
-        std::slice::from_ref(&hook::HOOK)
+        std::slice::from_ref(&HOOK)
     }
 
     fn is_in_use(&self) -> bool {
@@ -72,8 +71,8 @@ impl Scheduler for Pbs {
         running::unrecorded(&Site::find()?).map(drop)
     }
 
-    fn running_jobs(&self, _world: &World) -> Result<Vec<Job>> {
-        running::adopt(&Site::find()?)
+    fn running_jobs(&self, _world: &World, start: StartJob) -> Result<Vec<Job>> {
+        running::adopt(&Site::find()?, start)
     }
 
     fn finished(&self, mut jobs: Vec<Job>) -> Result<Vec<Job>> {

@@ -12,7 +12,8 @@ use crate::policy::allocation::countable;
 use crate::policy::inventory::Unit;
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::visible::{Numbering, parse_numbers};
-use crate::{gate, store};
+use crate::scheduler::StartJob;
+use crate::store;
 
 #[derive(Debug, PartialEq, Eq)]
 struct Printed<'a> {
@@ -84,12 +85,12 @@ fn numbering(pids: &[u32], count: usize) -> Option<Numbering> {
 }
 
 /// Records those jobs and moves their processes into their scopes.
-pub fn adopt(site: &Site) -> Result<Vec<Job>> {
+pub fn adopt(site: &Site, start: StartJob) -> Result<Vec<Job>> {
     let mut found = Vec::new();
     for Unrecorded { id, user, count, sessions } in unrecorded(site)? {
         let open: Vec<_> = members(&sessions, user.uid).into_iter().flat_map(process::open_devices).collect();
         // Recording what each holds comes first, so that it is not picked for another.
-        gate::jobs::start_with(|world| {
+        start(&|world| {
             let is_open = |&unit: &Unit| world.inventory.devices(unit).iter().all(|device| open.contains(device));
             jobs::record(&id, user.clone(), countable(world).filter(is_open).take(count).collect(), 0, world)
         })
@@ -98,7 +99,7 @@ pub fn adopt(site: &Site) -> Result<Vec<Job>> {
     let mut adopted = Vec::new();
     for (job, count, sessions) in found {
         let numbering = numbering(&members(&sessions, job.user.uid), count);
-        let job = gate::jobs::start_with(|world| {
+        let job = start(&|world| {
             let held = world.inventory.resolve_all(&job.gpus);
             Ok(Job { numbering, ..jobs::record(&job.key.id, job.user.clone(), held, count, world)? })
         })?;

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use super::hook::HOOK;
+use super::HOOK;
 use super::site::{Site, host_of};
 use crate::error::{Error, Result};
 use crate::host;
-use crate::setup::{Action, Change, Undo};
+use crate::wiring::{Action, Change, Undo};
 
 const SCRIPT: &str = include_str!("../../../config/pbs/gpu_gate.py");
 const SCRIPT_PATH: &str = "/usr/share/gpu-gate/gpu_gate.py";

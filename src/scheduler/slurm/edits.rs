@@ -9,7 +9,7 @@ use super::scripts::Scripts;
 use super::version::Version;
 use crate::error::{Error, Result};
 use crate::scheduler::Hook;
-use crate::setup::{Block, Change};
+use crate::wiring::{Block, Change};
 
 const CHAIN_DIRECTORY: &str = "/etc/gpu-gate/slurm";
 

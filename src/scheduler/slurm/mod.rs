@@ -1,24 +1,23 @@
 //! Slurm. The root Prolog writes a job's record, and the Epilog removes it. Where Slurm's own device
 //! filter is off, the TaskProlog corrects the variables that name the job's GPUs.
 
-mod allocation;
+pub mod allocation;
 mod conf;
 mod containers;
 mod edits;
 mod gres;
-mod hooks;
+pub mod hooks;
 mod hostlist;
-mod node;
+pub mod node;
 mod placeholder;
-mod queue;
+pub mod queue;
 mod reload;
 mod request;
 mod requirements;
 mod running;
 mod scripts;
-mod site;
+pub mod site;
 mod slurmd;
-mod task_prolog;
 mod version;
 mod wiring;
 
@@ -34,7 +33,7 @@ use self::queue::Queue;
 use self::request::{Refusal, Request};
 use self::site::Site;
 use self::slurmd::Slurmd;
-use super::{Controller, Hook, Pace, Review, Scheduler, Wiring};
+use super::{Controller, Hook, Pace, Review, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::cgroup::Pattern;
@@ -146,7 +145,7 @@ impl Scheduler for Slurm {
         }
     }
 
-    fn running_jobs(&self, world: &World) -> Result<Vec<Job>> {
+    fn running_jobs(&self, world: &World, _start: StartJob) -> Result<Vec<Job>> {
         if Slurmd::find().is_none() {
             return Ok(Vec::new());
         }

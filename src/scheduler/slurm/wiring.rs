@@ -15,7 +15,7 @@ use crate::policy::config::Config;
 use crate::policy::inventory::Inventory;
 use crate::policy::visible::Naming;
 use crate::scheduler::{Hook, Wiring};
-use crate::setup::without_ours;
+use crate::wiring::without_ours;
 
 /// Why this node needs the TaskProlog, if it does.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use super::probe_child::{Seen, UID, list_by_nvml};
 use super::scratch::Scratch;
-use super::witness::{Seen, UID, list_by_nvml};
 use crate::gpu::{self, nvml};
 use crate::host::{self, command, process::Process};
 use crate::policy::config::Config;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::block::{Block, without_ours};
 use crate::error::{Cannot, Result};
 use crate::host::command::Program;
-use crate::store;
+use crate::host::disk;
 
 pub enum Change {
     /// Our lines in a file that is someone else's.
@@ -88,7 +88,7 @@ impl Text {
             remove_with_our_directories(&path)
         } else {
             let bytes = if old.is_utf8 { new.into_bytes() } else { new.chars().map(|c| c as u8).collect() };
-            store::replace(&path, &bytes, fs::metadata(&path).map_or(0o644, |file| file.permissions().mode()))
+            disk::replace(&path, &bytes, fs::metadata(&path).map_or(0o644, |file| file.permissions().mode()))
         }
     }
 }
@@ -103,7 +103,7 @@ pub fn diff(path: &Path, old: &str, new: &str) -> String {
 }
 
 fn remove_with_our_directories(path: &Path) -> Result<()> {
-    store::remove(path)?;
+    disk::remove(path)?;
     let is_ours = |directory: &&Path| directory.iter().any(|name| name == "gpu-gate");
     // This stops at the first that is not empty.
     let _ = path.ancestors().skip(1).take_while(is_ours).try_for_each(fs::remove_dir);
@@ -143,10 +143,10 @@ impl Change {
     pub fn make(&self) -> Result<()> {
         match self {
             Self::Edit { path, block } => Text::rewrite(path, |old| block.put_into(old)),
-            Self::File { path, content, mode } => store::replace(path, content, *mode),
+            Self::File { path, content, mode } => disk::replace(path, content, *mode),
             Self::Link { path, target } => {
-                path.parent().map_or(Ok(()), store::make_directory)?;
-                store::remove(path)?;
+                path.parent().map_or(Ok(()), disk::make_directory)?;
+                disk::remove(path)?;
                 symlink(target, path).cannot(|| format!("link {}", path.display()))
             }
             Self::Action(action) => (action.run)(),
@@ -217,7 +217,7 @@ mod tests {
         let change =
             Change::Edit { path: link.clone(), block: Block { lines: vec!["A=1".into()], ..Block::default() } };
         for bytes in [&b"# caf\xe9\r\n"[..], b""] {
-            store::replace(&file, bytes, 0o640).unwrap();
+            disk::replace(&file, bytes, 0o640).unwrap();
             assert!(change.pending().unwrap().unwrap().contains("\n+A=1\n"));
             change.make().unwrap();
             assert!(change.pending().unwrap().is_none());

@@ -4,26 +4,23 @@
 //! Libraries number only the GPUs that they can open. Without `ConstrainDevices` Slurm's numbers are
 //! node-wide, and point at nothing once the other GPUs are hidden.
 
-use std::ffi::OsString;
-
 use rustix::fs::{Access, access};
 
-use super::NAME;
-use super::hooks::variable;
-use super::node::Node;
+use super::slurm::variable;
 use crate::error::Result;
 use crate::host::output::say;
 use crate::policy::inventory::{GpuId, Inventory, Unit};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::select::GpuList;
 use crate::policy::visible::{self, Naming, Numbering};
+use crate::scheduler::slurm::{NAME, node::Node};
 use crate::{gate, gpu, store};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 /// These take no UUIDs.
 const BY_NUMBER: [&str; 2] = ["ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
 
-pub fn run(_: Vec<OsString>) -> Result<()> {
+pub fn run() -> Result<()> {
     if [CUDA].into_iter().chain(BY_NUMBER).all(|name| variable(name).is_none()) || !store::ENABLED.is_set() {
         return Ok(());
     }

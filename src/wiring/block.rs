@@ -23,7 +23,7 @@ fn split_bom(text: &str) -> (&str, &str) {
 }
 
 /// The file as it is without us, and the block that it has now.
-pub(super) fn take_apart(text: &str) -> (String, Block) {
+pub fn take_apart(text: &str) -> (String, Block) {
     let (bom, text) = split_bom(text);
     let lines: Vec<&str> = text.split_inclusive('\n').collect();
     let (mut kept, mut block, mut at) = (Vec::new(), Block::default(), 0);

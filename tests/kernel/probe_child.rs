@@ -30,7 +30,7 @@ pub struct Seen {
 impl Seen {
     pub fn by_child_in(scratch: &Scratch) -> Self {
         let mut command = Command::new("/proc/self/exe");
-        command.args(["--ignored", "--exact", "--nocapture", "native::witness::child"]);
+        command.args(["--ignored", "--exact", "--nocapture", "kernel_tests::probe_child::child"]);
         command.env(IS_CHILD, "1").env_remove("CUDA_VISIBLE_DEVICES").current_dir("/").uid(UID).gid(UID);
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         scratch.adopt(child.id());

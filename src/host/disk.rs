@@ -24,28 +24,46 @@ pub fn make_directory(path: &Path) -> Result<()> {
     .cannot(|| format!("make {}", path.display()))
 }
 
-/// After a crash or a power cut the file is either as it was or as given.
-pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    write(path, bytes, mode, |draft| Ok(draft.persist(path)?))
+/// Who owns a file that replaces another.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Owner {
+    AsBefore,
+    ThisProcess,
 }
 
-/// As [`replace`], but leaves a file that is there, even one that another process writes meanwhile.
+/// Replaces a file and keeps its owner. After a crash or a power cut it is either old or new.
+pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    write(path, bytes, mode, Owner::AsBefore, |draft| Ok(draft.persist(path)?))
+}
+
+/// As [`replace`], for a file of our own. It needs no `chown`, which the daemon's sandbox forbids.
+pub fn replace_own(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
+    write(path, bytes, mode, Owner::ThisProcess, |draft| Ok(draft.persist(path)?))
+}
+
+/// As [`replace_own`], but leaves a file that is there, even one that another process writes meanwhile.
 pub fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    write(path, bytes, mode, |draft| match draft.persist_noclobber(path) {
+    write(path, bytes, mode, Owner::ThisProcess, |draft| match draft.persist_noclobber(path) {
         Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
         _ => Ok(()),
     })
 }
 
-fn write(path: &Path, bytes: &[u8], mode: u32, put_in_place: impl FnOnce(TempPath) -> io::Result<()>) -> Result<()> {
+fn write(
+    path: &Path,
+    bytes: &[u8],
+    mode: u32,
+    owner: Owner,
+    put_in_place: impl FnOnce(TempPath) -> io::Result<()>,
+) -> Result<()> {
     let directory = path.parent().unwrap_or(Path::new("/"));
     make_directory(directory)?;
     let fill = |mut file: &File| {
         file.write_all(bytes)?;
         file.set_permissions(Permissions::from_mode(mode))?;
-        let is_record = path.starts_with(super::STATE) || path.starts_with(super::RUNTIME);
-        // Our own records are root's, and the daemon's sandbox forbids the call.
-        if !is_record && let Ok(old) = fs::metadata(path) {
+        if owner == Owner::AsBefore
+            && let Ok(old) = fs::metadata(path)
+        {
             fchown(file, Some(old.uid()), Some(old.gid()))?;
         }
         file.sync_all()

@@ -41,7 +41,8 @@ pub fn start(key: JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<Job> {
         if holds_tree || tree_around(world, &cgroup).is_some_and(|name| name != key.scheduler) {
             return Err(refuse("belongs to another scheduler".to_owned()));
         }
-        let title = super::named(&key.scheduler, &world.config).map_or(key.scheduler.as_str(), |known| known.title());
+        let title = crate::scheduler::named(&key.scheduler, &world.config)
+            .map_or(key.scheduler.as_str(), |known| known.title());
         let units = gpus.resolve(&world.inventory)?;
         let naming = world.config.visible_devices.unwrap_or(Naming::Uuids);
         Ok(Job {

@@ -9,17 +9,13 @@ use std::{env, fs, thread};
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::host::output::complain;
 use crate::policy::visible::{is_uuid_list, parse_numbers};
-use crate::scheduler::Hook;
-use crate::{daemon, gate, store};
+use crate::scheduler::htcondor::SITE_WRAPPER;
+use crate::{bus, gate, store};
 
-pub static HOOK: Hook = Hook { name: "condor-wrapper", run };
-
-/// A link to the wrapper that the site had, if it had one.
-pub const SITE_WRAPPER: &str = "/etc/gpu-gate/htcondor/site-wrapper";
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-fn run(job: Vec<OsString>) -> Result<()> {
+pub fn run(job: Vec<OsString>) -> Result<()> {
     let mut words = fs::read_link(SITE_WRAPPER).map(OsString::from).into_iter().chain(job);
     let program = words.next().ok_or_else(|| Error::invalid("no job was given").fix("only HTCondor runs this hook"))?;
     let mut command = Command::new(&program);
@@ -63,7 +59,7 @@ fn corrections(visible: &str, variable: &dyn Fn(&str) -> Option<String>) -> Vec<
 fn claim() -> Option<String> {
     let (mut said, mut pause) = (None, Duration::from_millis(250));
     while store::keeps_jobs() {
-        match daemon::client::claim() {
+        match bus::client::claim() {
             Ok(visible) => return Some(visible),
             Err(error) if error.kind == Kind::NotAuthorized || is_lifted() => return None,
             Err(error) if said.as_ref() == Some(&error) => {}

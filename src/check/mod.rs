@@ -1,24 +1,25 @@
 //! `gpu-gate check`: everything that can be wrong with an installation, each with its fix.
 
+pub mod probe;
+
 use std::path::Path;
 
 use serde::Serialize;
 
-use super::coverage;
-use super::probe::Probe;
-use super::status::State;
+use self::probe::Probe;
 use crate::error::{Cannot, Error, Result};
 use crate::filter::support;
 use crate::gate::config_file::{self, CONFIG, Loaded};
+use crate::host::users::NOBODY;
 use crate::host::{command::Program, systemd};
 use crate::policy::world::World;
+use crate::report::{coverage, status::State};
 use crate::scheduler::{self, Scheduler};
-use crate::setup::{Change, UNITS, Undo, assets::BINARY, ledger::Ledger, pam};
+use crate::setup::{UNITS, assets::BINARY, ledger::Ledger, pam};
 use crate::text::list;
-use crate::{daemon, gate, store};
+use crate::wiring::{Change, Undo};
+use crate::{bus, gate, store};
 
-/// The unprivileged uid that tries to open a GPU.
-pub const NOBODY: u32 = 65_534;
 const SET_UP_AGAIN: &str = "run `gpu-gate setup`";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -161,7 +162,7 @@ fn daemon_and_units() -> Result<String> {
             Error::failed(format!("{unit} will not start at boot")).fix(format!("run `systemctl enable {unit}`"))
         );
     }
-    daemon::client::ping().map(|()| "answers, and starts at boot".to_owned())
+    bus::client::ping().map(|()| "answers, and starts at boot".to_owned())
 }
 
 fn records() -> Result<String> {

@@ -4,15 +4,12 @@ use std::ffi::OsString;
 
 use clap::Parser;
 
-use super::{NAME, jobs};
 use crate::error::{Error, Kind, Result};
 use crate::host::{self, journal::OrWarn, output::say, process::Process, users};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::{Rules, Source};
-use crate::scheduler::Hook;
+use crate::scheduler::pbs::{NAME, jobs};
 use crate::{gate, store};
-
-pub static HOOK: Hook = Hook { name: "pbs-hook", run };
 
 /// Tells the Python hook to leave the job, and its `CUDA_VISIBLE_DEVICES`, as they are.
 const UNGATED: &str = "ungated";
@@ -50,7 +47,7 @@ struct Task {
     pid: u32,
 }
 
-fn run(arguments: Vec<OsString>) -> Result<()> {
+pub fn run(arguments: Vec<OsString>) -> Result<()> {
     let event = Event::parse_from(arguments);
     host::require_root()?;
     let is_gated = store::keeps_jobs();

@@ -4,7 +4,7 @@
 mod bench;
 mod model;
 mod paths;
+mod probe_child;
 mod real_gpu;
 mod scratch;
 mod stages;
-mod witness;

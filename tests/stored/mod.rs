@@ -25,7 +25,7 @@ fn is_kept(stored: &Value, read: &Value) -> bool {
 #[track_caller]
 fn assert_opens_whole<T: Serialize + DeserializeOwned>(name: &str) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored").join(name);
-    let read = serde_json::to_value(super::file::load::<T>(&path).unwrap().unwrap()).unwrap();
+    let read = serde_json::to_value(crate::store::file::load::<T>(&path).unwrap().unwrap()).unwrap();
     assert!(is_kept(&serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap(), &read), "{read}");
 }
 

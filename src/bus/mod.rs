@@ -1,0 +1,10 @@
+//! The D-Bus interface as both of its ends know it: names, types, and the client.
+
+#![forbid(unsafe_code)]
+
+pub mod client;
+pub mod wire;
+
+pub const NAME: &str = "org.gpugate.Gate1";
+pub const INTERNAL: &str = "org.gpugate.Gate1.Internal";
+pub const OBJECT: &str = "/org/gpugate/Gate1";
