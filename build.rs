@@ -21,7 +21,9 @@ fn main() {
         .args(["-fdebug-compilation-dir=.", "-c", SOURCES[0], "-o"])
         .arg(format!("{}/filter.o", var("OUT_DIR")))
         .status()
-        .unwrap_or_else(|error| panic!("cannot run {clang}: {error}; install clang, or name one in $CLANG"));
+        .unwrap_or_else(|error| {
+            panic!("cannot run {clang}: {error}; install clang, or name one in $CLANG")
+        });
     assert!(status.success(), "{clang} could not compile the filter");
 
     let mut hasher = DefaultHasher::new();

@@ -26,7 +26,11 @@ pub struct Error {
 
 impl Error {
     pub fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), fix: None }
+        Self {
+            kind,
+            message: message.into(),
+            fix: None,
+        }
     }
 
     pub fn failed(message: impl Into<String>) -> Self {
@@ -38,18 +42,24 @@ impl Error {
     }
 
     pub fn fix(self, fix: impl Into<String>) -> Self {
-        Self { fix: Some(fix.into()), ..self }
+        Self {
+            fix: Some(fix.into()),
+            ..self
+        }
     }
 
     /// Adds a line to the fix.
-    pub fn also(self, line: impl Into<String>) -> Self {
+    pub fn add_hint(self, line: impl Into<String>) -> Self {
         let lines: Vec<String> = self.fix.iter().cloned().chain([line.into()]).collect();
         self.fix(lines.join("\n"))
     }
 
     /// Puts the operation or the place in front of the message.
-    pub fn within(self, operation: impl Display) -> Self {
-        Self { message: format!("{operation}: {}", self.message), ..self }
+    pub fn context(self, operation: impl Display) -> Self {
+        Self {
+            message: format!("{operation}: {}", self.message),
+            ..self
+        }
     }
 }
 
@@ -58,7 +68,10 @@ impl std::error::Error for Error {}
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)?;
-        self.fix.iter().flat_map(|fix| fix.lines()).try_for_each(|line| write!(f, "\n  {line}"))
+        self.fix
+            .iter()
+            .flat_map(|fix| fix.lines())
+            .try_for_each(|line| write!(f, "\n  {line}"))
     }
 }
 
@@ -71,7 +84,8 @@ impl<T, E: std::error::Error> Cannot<T> for std::result::Result<T, E> {
     fn cannot<S: Display>(self, operation: impl FnOnce() -> S) -> Result<T> {
         self.map_err(|error| {
             let mut message = format!("cannot {}", operation());
-            let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
+            let causes =
+                std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
             for cause in causes.map(ToString::to_string) {
                 if !message.contains(&cause) {
                     message = format!("{message}: {cause}");

@@ -21,7 +21,10 @@ pub fn shorten(text: &str, width: usize) -> String {
     if text.chars().count() <= width {
         return text.to_owned();
     }
-    text.chars().take(width.saturating_sub(1)).chain(['…']).collect()
+    text.chars()
+        .take(width.saturating_sub(1))
+        .chain(['…'])
+        .collect()
 }
 
 /// Input as an error message repeats it.
@@ -34,7 +37,12 @@ pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
     let typed = shorten(typed, 64).to_lowercase();
     candidates
         .into_iter()
-        .map(|candidate| (strsim::damerau_levenshtein(&typed, &candidate.to_lowercase()), candidate))
+        .map(|candidate| {
+            (
+                strsim::damerau_levenshtein(&typed, &candidate.to_lowercase()),
+                candidate,
+            )
+        })
         .filter(|(distance, candidate)| *distance <= (candidate.len() / 3).max(1))
         .min()
         .map(|(_, candidate)| candidate)
@@ -43,7 +51,11 @@ pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
 /// `a, b, c`, or `none`.
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
-    if items.is_empty() { "none".to_owned() } else { items.join(", ") }
+    if items.is_empty() {
+        "none".to_owned()
+    } else {
+        items.join(", ")
+    }
 }
 
 /// `1 GPU`, or `2 GPUs`.
@@ -66,12 +78,18 @@ mod tests {
 
     #[test]
     fn escape_sequences_and_line_breaks_stay_text() {
-        assert_eq!(printable("a\x1b[2J\nb\u{202e}é\\"), "a\\u{1b}[2J\\nb\\u{202e}é\\");
+        assert_eq!(
+            printable("a\x1b[2J\nb\u{202e}é\\"),
+            "a\\u{1b}[2J\\nb\\u{202e}é\\"
+        );
     }
 
     #[test]
     fn gpus_are_counted_in_words() {
-        assert_eq!([0..0, 2..3, 0..2].map(gpus), ["no GPU", "GPU 2", "GPUs 0, 1"]);
+        assert_eq!(
+            [0..0, 2..3, 0..2].map(gpus),
+            ["no GPU", "GPU 2", "GPUs 0, 1"]
+        );
     }
 
     #[test]

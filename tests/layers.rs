@@ -19,7 +19,15 @@ const LAYERS: [&[&str]; 13] = [
 ];
 
 /// What `policy` must not name, since it does no I/O and reads no clock.
-const IMPURE: [&str; 7] = ["std::fs", "std::io", "std::env", "std::process", "::now()", "tracing::", "rustix::"];
+const IMPURE: [&str; 7] = [
+    "std::fs",
+    "std::io",
+    "std::env",
+    "std::process",
+    "::now()",
+    "tracing::",
+    "rustix::",
+];
 
 fn layer_of(module: &str) -> usize {
     let layer = LAYERS.iter().position(|row| row.contains(&module));
@@ -27,7 +35,9 @@ fn layer_of(module: &str) -> usize {
 }
 
 fn first_word(text: &str) -> &str {
-    let mut words = text.trim_start().split(|c: char| !c.is_alphanumeric() && c != '_');
+    let mut words = text
+        .trim_start()
+        .split(|c: char| !c.is_alphanumeric() && c != '_');
     words.next().unwrap()
 }
 
@@ -88,7 +98,10 @@ fn sources() -> Vec<(String, String)> {
 #[test]
 fn every_form_of_an_upward_import_is_found() {
     let source = "use crate::{policy::{a, b}, gate,\n setup::c,\n}; crate::cli::d(); super::super::gpu::e();";
-    assert_eq!(upward_imports("filter/maps.rs", source), ["gate", "setup", "cli", "gpu"]);
+    assert_eq!(
+        upward_imports("filter/maps.rs", source),
+        ["gate", "setup", "cli", "gpu"]
+    );
 }
 
 #[test]
@@ -102,7 +115,11 @@ fn no_module_imports_one_beside_or_below_its_row() {
 fn policy_does_no_io() {
     for (path, source) in sources() {
         if path.starts_with("policy/") {
-            assert_eq!(IMPURE.iter().find(|name| source.contains(**name)), None, "in src/{path}");
+            assert_eq!(
+                IMPURE.iter().find(|name| source.contains(**name)),
+                None,
+                "in src/{path}"
+            );
         }
     }
 }

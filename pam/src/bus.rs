@@ -22,12 +22,29 @@ const MAX_BYTES: u64 = 1 << 16;
 /// Returns the daemon's notice, or fails once `limit` has passed.
 pub fn login(bus: &Path, user: &str, terminal: bool, limit: Duration) -> io::Result<String> {
     let socket = Socket::connect(bus, Instant::now() + limit)?;
-    let call =
-        |name, path, interface, member| Message::method_call(path, member).destination(name).interface(interface);
-    let hello = call("org.freedesktop.DBus", "/org/freedesktop/DBus", "org.freedesktop.DBus", "Hello").build(&());
-    let login =
-        call("org.gpugate.Gate1", "/org/gpugate/Gate1", "org.gpugate.Gate1.Internal", "Login").build(&(user, terminal));
-    let (hello, login) = (hello.map_err(io::Error::other)?, login.map_err(io::Error::other)?);
+    let call = |name, path, interface, member| {
+        Message::method_call(path, member)
+            .destination(name)
+            .interface(interface)
+    };
+    let hello = call(
+        "org.freedesktop.DBus",
+        "/org/freedesktop/DBus",
+        "org.freedesktop.DBus",
+        "Hello",
+    )
+    .build(&());
+    let login = call(
+        "org.gpugate.Gate1",
+        "/org/gpugate/Gate1",
+        "org.gpugate.Gate1.Internal",
+        "Login",
+    )
+    .build(&(user, terminal));
+    let (hello, login) = (
+        hello.map_err(io::Error::other)?,
+        login.map_err(io::Error::other)?,
+    );
     socket.send(&[HANDSHAKE, hello.data().bytes(), login.data().bytes()].concat())?;
 
     let mut incoming = BufReader::new(socket.take(MAX_BYTES));
@@ -41,9 +58,12 @@ pub fn login(bus: &Path, user: &str, terminal: bool, limit: Duration) -> io::Res
     loop {
         let message = read_message(&mut incoming)?;
         // The bus lets through no reply but that of the one who was called.
-        let answers_us = message.header().reply_serial() == Some(login.primary_header().serial_num());
+        let answers_us =
+            message.header().reply_serial() == Some(login.primary_header().serial_num());
         match message.message_type() {
-            Type::MethodReturn if answers_us => return message.body().deserialize().map_err(io::Error::other),
+            Type::MethodReturn if answers_us => {
+                return message.body().deserialize().map_err(io::Error::other);
+            }
             Type::Error if answers_us => return Err(ErrorKind::ConnectionRefused.into()),
             _ => {}
         }
@@ -67,7 +87,12 @@ struct Socket {
 impl Socket {
     fn connect(path: &Path, deadline: Instant) -> io::Result<Self> {
         let socket = Self {
-            fd: net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?,
+            fd: net::socket_with(
+                AddressFamily::UNIX,
+                SocketType::STREAM,
+                SocketFlags::CLOEXEC,
+                None,
+            )?,
             deadline,
         };
         let address = SocketAddrUnix::new(path)?;
@@ -79,12 +104,18 @@ impl Socket {
     fn send(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             // SIGPIPE would kill the program that we are a guest in.
-            bytes = &bytes[self.in_time(Timeout::Send, || net::send(&self.fd, bytes, SendFlags::NOSIGNAL))?..];
+            bytes = &bytes[self.in_time(Timeout::Send, || {
+                net::send(&self.fd, bytes, SendFlags::NOSIGNAL)
+            })?..];
         }
         Ok(())
     }
 
-    fn in_time<T>(&self, kind: Timeout, mut operation: impl FnMut() -> rustix::io::Result<T>) -> io::Result<T> {
+    fn in_time<T>(
+        &self,
+        kind: Timeout,
+        mut operation: impl FnMut() -> rustix::io::Result<T>,
+    ) -> io::Result<T> {
         loop {
             let left = self.deadline.saturating_duration_since(Instant::now());
             if left.is_zero() {
@@ -129,15 +160,28 @@ mod tests {
             for _ in ["Hello", "Login"] {
                 let call = read_message(&mut client).unwrap();
                 let text = format!("{:?}", call.body().deserialize::<(String, bool)>().ok());
-                client.write_all(Message::method_return(&call.header()).build(&text).unwrap().data().bytes()).unwrap();
+                client
+                    .write_all(
+                        Message::method_return(&call.header())
+                            .build(&text)
+                            .unwrap()
+                            .data()
+                            .bytes(),
+                    )
+                    .unwrap();
             }
         });
-        assert_eq!(login(&path, "alice", true, Duration::from_secs(60)).unwrap(), "Some((\"alice\", true))");
+        assert_eq!(
+            login(&path, "alice", true, Duration::from_secs(60)).unwrap(),
+            "Some((\"alice\", true))"
+        );
     }
 
     #[test]
     fn no_cut_or_changed_byte_makes_the_reader_panic() {
-        let call = Message::method_call("/a", "B").build(&("alice", true)).unwrap();
+        let call = Message::method_call("/a", "B")
+            .build(&("alice", true))
+            .unwrap();
         let bytes = call.data().bytes();
         for at in 0..bytes.len() {
             assert!(read_message(&mut &bytes[..at]).is_err(), "cut at {at}");
@@ -151,6 +195,11 @@ mod tests {
     #[test]
     fn a_bus_that_never_answers_is_given_up() {
         let (_directory, path, _listener) = bus();
-        assert_eq!(login(&path, "alice", true, Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::TimedOut);
+        assert_eq!(
+            login(&path, "alice", true, Duration::from_millis(20))
+                .unwrap_err()
+                .kind(),
+            ErrorKind::TimedOut
+        );
     }
 }

@@ -39,9 +39,18 @@ fn open_session(pam: &PamHandle, flags: PamFlag) -> Option<()> {
     let user = pam.get_item::<User>().ok()??;
     let tty = pam.get_item::<Tty>().ok().flatten();
     let terminal = flags & PAM_SILENT == 0 && tty.is_some_and(|tty| is_terminal(tty.to_bytes()));
-    let notice = bus::login(Path::new(SYSTEM_BUS), user.to_str().ok()?, terminal, DEADLINE).ok()?;
+    let notice = bus::login(
+        Path::new(SYSTEM_BUS),
+        user.to_str().ok()?,
+        terminal,
+        DEADLINE,
+    )
+    .ok()?;
     if terminal && !notice.is_empty() {
-        pam.get_item::<Conv>().ok()??.send(PAM_TEXT_INFO, &notice).ok()?;
+        pam.get_item::<Conv>()
+            .ok()??
+            .send(PAM_TEXT_INFO, &notice)
+            .ok()?;
     }
     Some(())
 }
@@ -49,5 +58,8 @@ fn open_session(pam: &PamHandle, flags: PamFlag) -> Option<()> {
 /// sshd opens the session before it knows of a terminal, and calls that `ssh`. It then shows our
 /// message with the message of the day, and so not to commands, scp or sftp.
 fn is_terminal(tty: &[u8]) -> bool {
-    tty == b"ssh" || ["/dev/", "tty", "pts/"].iter().any(|start| tty.starts_with(start.as_bytes()))
+    tty == b"ssh"
+        || ["/dev/", "tty", "pts/"]
+            .iter()
+            .any(|start| tty.starts_with(start.as_bytes()))
 }

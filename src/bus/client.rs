@@ -29,25 +29,44 @@ fn call<R: DeserializeOwned + Type>(
 ) -> Result<R> {
     let reply = zbus::block_on(async {
         let call = async {
-            systemd::bus().build().await?.call_method(Some(NAME), OBJECT, Some(interface), method, body).await
+            systemd::bus()
+                .build()
+                .await?
+                .call_method(Some(NAME), OBJECT, Some(interface), method, body)
+                .await
         };
         let runtime = zruntime::SharedRuntime::current().cannot(|| "start the runtime")?;
         let late = || {
-            Error::failed(format!("the daemon did not answer in {} s", limit.as_secs()))
-                .fix("see `systemctl status gpu-gate`")
+            Error::failed(format!(
+                "the daemon did not answer in {} s",
+                limit.as_secs()
+            ))
+            .fix("see `systemctl status gpu-gate`")
         };
-        runtime.timeout(limit, call).await.map_err(|_| late())?.map_err(explain)
+        runtime
+            .timeout(limit, call)
+            .await
+            .map_err(|_| late())?
+            .map_err(explain)
     })?;
-    reply.body().deserialize().cannot(|| "read the daemon's answer")
+    reply
+        .body()
+        .deserialize()
+        .cannot(|| "read the daemon's answer")
 }
 
 fn explain(error: zbus::Error) -> Error {
     if let zbus::Error::MethodError(name, Some(text), _) = &error
         && let Some(kind) = kind_named(name)
     {
-        let (message, fix) =
-            text.split_once("\n  ").map_or((text.as_str(), None), |(message, fix)| (message, Some(fix)));
-        return Error { kind, message: message.to_owned(), fix: fix.map(|fix| fix.replace("\n  ", "\n")) };
+        let (message, fix) = text
+            .split_once("\n  ")
+            .map_or((text.as_str(), None), |(message, fix)| (message, Some(fix)));
+        return Error {
+            kind,
+            message: message.to_owned(),
+            fix: fix.map(|fix| fix.replace("\n  ", "\n")),
+        };
     }
     // zbus gives the bus's own errors a variant of their own.
     if let zbus::Error::FDO(standard) = &error {
@@ -57,14 +76,15 @@ fn explain(error: zbus::Error) -> Error {
                     .fix("run it again with sudo");
             }
             fdo::Error::ServiceUnknown(_) | fdo::Error::NameHasNoOwner(_) => {
-                let stopped =
-                    Error::failed("the daemon is not running").fix("start it with `sudo systemctl start gpu-gate`");
+                let stopped = Error::failed("the daemon is not running")
+                    .fix("start it with `sudo systemctl start gpu-gate`");
                 return crate::gate::require_enabled().err().unwrap_or(stopped);
             }
             _ => {}
         }
     }
-    Error::failed(format!("cannot reach the daemon: {error}")).fix("see `systemctl status gpu-gate dbus`")
+    Error::failed(format!("cannot reach the daemon: {error}"))
+        .fix("see `systemctl status gpu-gate dbus`")
 }
 
 pub fn ping() -> Result<()> {
@@ -72,7 +92,12 @@ pub fn ping() -> Result<()> {
 }
 
 pub fn grant(user: &str, gpus: &[String], length: Duration, options: &Options) -> Result<u64> {
-    call(NAME, "Grant", &(user, gpus, length.as_secs(), options), SLOW)
+    call(
+        NAME,
+        "Grant",
+        &(user, gpus, length.as_secs(), options),
+        SLOW,
+    )
 }
 
 pub fn extend(id: u64, by: Duration) -> Result<()> {
@@ -89,7 +114,8 @@ pub fn reclaim(grace: Duration) -> Result<u64> {
 }
 
 fn report<T: DeserializeOwned>(method: &str, body: &(impl Serialize + DynamicType)) -> Result<T> {
-    serde_json::from_str(&call::<String>(NAME, method, body, QUICK)?).cannot(|| "read the daemon's answer")
+    serde_json::from_str(&call::<String>(NAME, method, body, QUICK)?)
+        .cannot(|| "read the daemon's answer")
 }
 
 /// From the daemon, which may open every GPU and see every process; or else as much as we can see.
@@ -104,7 +130,8 @@ pub fn update_jobs() {
 
 /// From the daemon, or else as it last stored them.
 pub fn denials(period: Duration) -> Result<Vec<Summary>> {
-    report("DenialsJson", &period.as_secs()).or_else(|_| Ok(STORED.load()?.within(period, &crate::gate::look())))
+    report("DenialsJson", &period.as_secs())
+        .or_else(|_| Ok(STORED.load()?.summaries(period, &crate::gate::look())))
 }
 
 pub fn reload() -> Result<Vec<String>> {

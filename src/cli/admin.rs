@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::args::{Format, Setup};
 use super::table::{BAD, BOLD, DOUBTFUL, GOOD, PLAIN, paint, wrap};
-use super::{complain, say, say_json};
+use super::{print_error, print_json, print_line};
 use crate::check::{self, Outcome};
 use crate::error::{Cannot, Error, Result};
 use crate::host::{self, users};
@@ -22,14 +22,20 @@ pub fn setup(args: &Setup) -> Result<()> {
     }
     let plan = Plan::make(args.audit)?;
     if plan.is_empty() {
-        say("The gate is set up already; there is nothing to change.");
+        print_line("The gate is set up already; there is nothing to change.");
     } else {
         show_steps(&plan.shown()?);
-        let losers = plan.losers();
-        if !losers.is_empty() {
-            say(paint(BOLD, "\nOnce the gate enforces, these keep what they have open, but can open no GPU:"));
-            for (summary, rule) in losers.iter().filter_map(|paragraph| paragraph.split_once('\n')) {
-                say(format!("  {}\n{rule}", wrap(summary, 2)));
+        let affected_processes = plan.affected_processes();
+        if !affected_processes.is_empty() {
+            print_line(paint(
+                BOLD,
+                "\nOnce the gate enforces, these keep what they have open, but can open no GPU:",
+            ));
+            for (summary, rule) in affected_processes
+                .iter()
+                .filter_map(|paragraph| paragraph.split_once('\n'))
+            {
+                print_line(format!("  {}\n{rule}", wrap(summary, 2)));
             }
         }
     }
@@ -38,9 +44,13 @@ pub fn setup(args: &Setup) -> Result<()> {
         return Ok(());
     }
     plan.apply()?;
-    say(match plan.mode() {
-        Mode::Enforce => "\nThe gate is set up. Test it with `gpu-gate check`; undo it with\n`gpu-gate setup --undo`.",
-        Mode::Audit => "\nThe gate is set up in audit mode. `gpu-gate denials` shows who would be refused.",
+    print_line(match plan.mode() {
+        Mode::Enforce => {
+            "\nThe gate is set up. Test it with `gpu-gate check`; undo it with\n`gpu-gate setup --undo`."
+        }
+        Mode::Audit => {
+            "\nThe gate is set up in audit mode. `gpu-gate denials` shows who would be refused."
+        }
     });
     if plan.mode() == Mode::Enforce {
         show_notes(advice::unconfined_jobs(&gate::look()));
@@ -50,14 +60,14 @@ pub fn setup(args: &Setup) -> Result<()> {
 
 fn undo(args: &Setup) -> Result<()> {
     let Some(removal) = Removal::make()? else {
-        say("The gate is not set up; there is nothing to undo.");
+        print_line("The gate is not set up; there is nothing to undo.");
         return Ok(());
     };
     show_steps(&removal.shown()?);
     show_notes(removal.notes());
     if confirmed(args)? {
-        removal.apply()?.into_iter().for_each(complain);
-        say("\nThe setup is undone, and every GPU is open to everyone.");
+        removal.apply()?.into_iter().for_each(print_error);
+        print_line("\nThe setup is undone, and every GPU is open to everyone.");
     }
     Ok(())
 }
@@ -66,7 +76,10 @@ fn undo(args: &Setup) -> Result<()> {
 fn show_notes(notes: impl IntoIterator<Item = String>) {
     for note in notes {
         let (sentence, rule) = note.split_at(note.find('\n').unwrap_or(note.len()));
-        say(paint(DOUBTFUL, format!("Note: {}{rule}", wrap(sentence, 6))));
+        print_line(paint(
+            DOUBTFUL,
+            format!("Note: {}{rule}", wrap(sentence, 6)),
+        ));
     }
 }
 
@@ -78,14 +91,14 @@ fn show_steps(steps: &str) {
             [b'-', ..] => BAD,
             _ => PLAIN,
         };
-        say(paint(style, line));
+        print_line(paint(style, line));
     }
 }
 
 /// Whether to go ahead. Declining is a failure, so that a script does not carry on.
 fn confirmed(args: &Setup) -> Result<bool> {
     if args.dry_run {
-        say("\nThis was a dry run; nothing was changed.");
+        print_line("\nThis was a dry run; nothing was changed.");
         return Ok(false);
     }
     if args.yes {
@@ -93,7 +106,8 @@ fn confirmed(args: &Setup) -> Result<bool> {
     }
     if !std::io::stdin().is_terminal() {
         return Err(
-            Error::failed("nothing was changed, because there is no terminal to ask on").fix("add --yes to go ahead")
+            Error::failed("nothing was changed, because there is no terminal to ask on")
+                .fix("add --yes to go ahead"),
         );
     }
     let mut answer = String::new();
@@ -111,7 +125,9 @@ pub fn pause(reason: &str) -> Result<()> {
     gate::pause()?;
     let (by, reason) = (users::operator(), printable(reason));
     tracing::warn!(event = "pause", by = %by, gpus = "all", reason, "the gate is paused by {by}");
-    say("The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\nthe next boot.");
+    print_line(
+        "The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\nthe next boot.",
+    );
     show_notes(advice::disturbed_jobs(&gate::look()));
     Ok(())
 }
@@ -121,12 +137,12 @@ pub fn resume() -> Result<()> {
     let was_paused = store::PAUSED.is_set();
     gate::resume()?;
     if !was_paused {
-        say("The gate was not paused.");
+        print_line("The gate was not paused.");
         return Ok(());
     }
     let by = users::operator();
     tracing::info!(event = "resume", by = %by, gpus = "all", "the gate is resumed by {by}");
-    say("The gate is back. `gpu-gate reclaim` lists who opened a GPU meanwhile.");
+    print_line("The gate is back. `gpu-gate reclaim` lists who opened a GPU meanwhile.");
     show_notes(advice::unconfined_jobs(&gate::look()));
     Ok(())
 }
@@ -137,7 +153,7 @@ pub fn check(config: Option<&Path>, job: bool, format: Format) -> Result<()> {
         None => host::require_root().map(|()| check::host(job))?,
     };
     if format.json {
-        say_json(&findings)?;
+        print_json(&findings)?;
     }
     for finding in findings.iter().filter(|_| !format.json) {
         let mark = match finding.outcome {
@@ -145,11 +161,22 @@ pub fn check(config: Option<&Path>, job: bool, format: Format) -> Result<()> {
             Outcome::Warning => paint(DOUBTFUL, "warn"),
             Outcome::Failed => paint(BAD, "FAIL"),
         };
-        say(format!("{mark}  {}: {}", finding.check, finding.message));
-        finding.fix.iter().flat_map(|fix| fix.lines()).for_each(|line| say(format!("      {line}")));
+        print_line(format!("{mark}  {}: {}", finding.check, finding.message));
+        finding
+            .fix
+            .iter()
+            .flat_map(|fix| fix.lines())
+            .for_each(|line| print_line(format!("      {line}")));
     }
-    match findings.iter().filter(|finding| finding.outcome == Outcome::Failed).count() {
+    match findings
+        .iter()
+        .filter(|finding| finding.outcome == Outcome::Failed)
+        .count()
+    {
         0 => Ok(()),
-        failed => Err(Error::failed(format!("{failed} of {} checks failed", findings.len()))),
+        failed => Err(Error::failed(format!(
+            "{failed} of {} checks failed",
+            findings.len()
+        ))),
     }
 }

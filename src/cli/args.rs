@@ -49,7 +49,12 @@ Examples:
     #[command(after_help = "Example:\n  gpu-gate pause --reason 'driver test'")]
     Pause {
         /// Why, for the journal
-        #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+        #[arg(
+            long,
+            value_name = "TEXT",
+            default_value = "",
+            hide_default_value = true
+        )]
         reason: String,
     },
 
@@ -84,7 +89,9 @@ Examples:
     Extend(Extend),
 
     /// End a grant now
-    #[command(after_help = "Examples:\n  gpu-gate revoke 7\n  gpu-gate revoke --user alice --reclaim")]
+    #[command(
+        after_help = "Examples:\n  gpu-gate revoke 7\n  gpu-gate revoke --user alice --reclaim"
+    )]
     Revoke(Revoke),
 
     /// List the grants
@@ -97,14 +104,21 @@ Examples:
     #[command(after_help = "Example:\n  gpu-gate denials --since 1d")]
     Denials {
         /// How far back to look
-        #[arg(long, value_name = "DURATION", default_value = "30d", allow_hyphen_values = true)]
+        #[arg(
+            long,
+            value_name = "DURATION",
+            default_value = "30d",
+            allow_hyphen_values = true
+        )]
         since: String,
         #[command(flatten)]
         format: Format,
     },
 
     /// Print metrics for Prometheus
-    #[command(after_help = "Example:\n  gpu-gate metrics --output /var/lib/prometheus/node-exporter/gpu-gate.prom")]
+    #[command(
+        after_help = "Example:\n  gpu-gate metrics --output /var/lib/prometheus/node-exporter/gpu-gate.prom"
+    )]
     Metrics {
         /// Replace this file in one step, as node_exporter's textfile collector needs
         #[arg(long, value_name = "FILE", conflicts_with = "json")]
@@ -124,7 +138,9 @@ Examples:
     },
 
     /// Test the installation, and say how to mend what is wrong
-    #[command(after_help = "Examples:\n  sudo gpu-gate check --job\n  gpu-gate check --config new.toml")]
+    #[command(
+        after_help = "Examples:\n  sudo gpu-gate check --job\n  gpu-gate check --config new.toml"
+    )]
     Check {
         /// Validate only this file; needs no rights
         #[arg(long, value_name = "FILE", conflicts_with = "job")]
@@ -213,13 +229,23 @@ pub struct Grant {
     #[arg(long, value_name = "N", group = "which", value_parser = clap::value_parser!(u32).range(1..))]
     pub count: Option<u32>,
     /// For this long: 45s, 90m, 1h30m, 2d or 2-00:00:00
-    #[arg(long = "for", value_name = "DURATION", group = "term", allow_hyphen_values = true)]
+    #[arg(
+        long = "for",
+        value_name = "DURATION",
+        group = "term",
+        allow_hyphen_values = true
+    )]
     pub length: Option<String>,
     /// Until then: 17:00, "2031-03-04 17:00" or 2031-03-04T16:00:00Z
     #[arg(long, value_name = "TIME", group = "term")]
     pub until: Option<String>,
     /// Why; every user of this host can read it
-    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true
+    )]
     pub reason: String,
     /// Share GPUs that a job or another grant holds
     #[arg(long, conflicts_with = "count")]
@@ -237,7 +263,12 @@ pub struct Extend {
     /// As `gpu-gate grants` shows it
     pub id: u64,
     /// By this long
-    #[arg(long, value_name = "DURATION", group = "term", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "DURATION",
+        group = "term",
+        allow_hyphen_values = true
+    )]
     pub by: Option<String>,
     /// Until then
     #[arg(long, value_name = "TIME", group = "term")]
@@ -259,7 +290,12 @@ pub struct Revoke {
     #[arg(long)]
     pub reclaim: bool,
     /// Why, for the journal
-    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true
+    )]
     pub reason: String,
 }
 

@@ -8,7 +8,7 @@ use jiff::tz::TimeZone;
 
 use super::args::Format;
 use super::table::{Table, width};
-use super::{say, say_json};
+use super::{print_json, print_line};
 use crate::bus::client;
 use crate::error::Result;
 use crate::gate::{self, config_file::CONFIG};
@@ -27,11 +27,15 @@ fn show<T: serde::Serialize, const N: usize>(
     row: impl Fn(&T) -> [String; N],
 ) -> Result<()> {
     if format.json {
-        return say_json(&items);
+        return print_json(&items);
     }
     let mut table = Table::new(headings);
     items.iter().for_each(|item| table.row(row(item)));
-    say(if items.is_empty() { none.to_owned() } else { table.render(width()) });
+    print_line(if items.is_empty() {
+        none.to_owned()
+    } else {
+        table.render(width())
+    });
     Ok(())
 }
 
@@ -40,7 +44,9 @@ fn duration(seconds: u64) -> String {
 }
 
 fn local(time: jiff::Timestamp) -> String {
-    time.to_zoned_datetime(TimeZone::system()).strftime("%b %d %H:%M").to_string()
+    time.to_zoned_datetime(TimeZone::system())
+        .strftime("%b %d %H:%M")
+        .to_string()
 }
 
 pub fn grants(format: Format) -> Result<()> {
@@ -52,12 +58,20 @@ pub fn grants(format: Format) -> Result<()> {
         ["ID", "USER", "GPUS", "UNTIL", "LEFT", "BY", "REASON"],
         |grant| {
             let label = |gpu: &GpuView| {
-                if grant.suspended.contains(gpu) { format!("{} (suspended)", gpu.label()) } else { gpu.label() }
+                if grant.suspended.contains(gpu) {
+                    format!("{} (suspended)", gpu.label())
+                } else {
+                    gpu.label()
+                }
             };
             let gpus = list(grant.gpus.iter().map(label));
             [
                 grant.id.to_string(),
-                if grant.orphaned { format!("{} (orphaned)", grant.user) } else { grant.user.clone() },
+                if grant.orphaned {
+                    format!("{} (orphaned)", grant.user)
+                } else {
+                    grant.user.clone()
+                },
                 gpus,
                 local(grant.until),
                 duration(grant.seconds_left),
@@ -80,7 +94,8 @@ pub fn jobs(format: Format) -> Result<()> {
                 job.scheduler.clone(),
                 job.id.clone(),
                 job.user.clone(),
-                list(job.gpus.iter().map(GpuView::label)) + if job.unconfined { " (unconfined)" } else { "" },
+                list(job.gpus.iter().map(GpuView::label))
+                    + if job.unconfined { " (unconfined)" } else { "" },
                 duration(job.seconds_running),
             ]
         },
@@ -91,20 +106,30 @@ pub fn denials(since: &str, format: Format) -> Result<()> {
     let period = parse_duration(since)?;
     let denials = client::denials(period)?;
     let none = format!("No open was refused in the last {}.", show_duration(period));
-    show(&denials, format, &none, ["USER", "UNIT", "PROGRAM", "REFUSED", "AUDITED", "LAST"], |row| {
-        [
-            row.user.clone(),
-            row.unit.clone(),
-            row.program.clone(),
-            row.refused.to_string(),
-            row.audited.to_string(),
-            local(row.last),
-        ]
-    })?;
+    show(
+        &denials,
+        format,
+        &none,
+        ["USER", "UNIT", "PROGRAM", "REFUSED", "AUDITED", "LAST"],
+        |row| {
+            [
+                row.user.clone(),
+                row.unit.clone(),
+                row.program.clone(),
+                row.refused.to_string(),
+                row.audited.to_string(),
+                local(row.last),
+            ]
+        },
+    )?;
     let rules: BTreeSet<&String> = denials.iter().filter_map(|row| row.rule.as_ref()).collect();
     if !format.json && !rules.is_empty() {
-        say(format!("\nTo let a service in, add its rule to {CONFIG} and run\n`systemctl reload gpu-gate`:"));
-        rules.into_iter().for_each(|rule| say(format!("\n{rule}")));
+        print_line(format!(
+            "\nTo let a service in, add its rule to {CONFIG} and run\n`systemctl reload gpu-gate`:"
+        ));
+        rules
+            .into_iter()
+            .for_each(|rule| print_line(format!("\n{rule}")));
     }
     Ok(())
 }
@@ -112,12 +137,12 @@ pub fn denials(since: &str, format: Format) -> Result<()> {
 pub fn metrics(output: Option<&Path>, format: Format) -> Result<()> {
     let families = metrics::families(&client::status());
     if format.json {
-        return say_json(&families);
+        return print_json(&families);
     }
     let text: String = families.iter().map(ToString::to_string).collect();
     if let Some(path) = output {
         return disk::replace(&Path::new(".").join(path), text.as_bytes(), 0o644);
     }
-    say(text.trim_end());
+    print_line(text.trim_end());
     Ok(())
 }

@@ -21,7 +21,7 @@ use self::args::{Cli, Command, JobCommand};
 use crate::check::probe::Probe;
 use crate::error::{Cannot, Error, Result};
 use crate::hooks::{self, generic};
-use crate::host::output::{complain, say, try_say};
+use crate::host::output::{print_error, print_line, try_print_line};
 use crate::host::{self, command::Program, journal};
 use crate::policy::rules::Rules;
 use crate::setup::{assets::BINARY, placeholders};
@@ -38,15 +38,14 @@ pub fn main() -> ExitCode {
     }
     let outcome = match hook {
         // Schedulers drop a hook's output, so the journal is where its admin will look.
-        Some(hook) => {
-            hooks::run(hook, arguments.split_off(1)).inspect_err(|error| tracing::error!("{}: {error}", hook.name))
-        }
+        Some(hook) => hooks::run(hook, arguments.split_off(1))
+            .inspect_err(|error| tracing::error!("{}: {error}", hook.name)),
         None => run(Cli::parse_from(arguments).command),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            complain(error);
+            print_error(error);
             ExitCode::FAILURE
         }
     }
@@ -57,7 +56,11 @@ fn run(command: Command) -> Result<()> {
         Command::Setup(args) => admin::setup(&args),
         Command::Pause { reason } => admin::pause(&reason),
         Command::Resume => admin::resume(),
-        Command::Check { config, job, format } => admin::check(config.as_deref(), job, format),
+        Command::Check {
+            config,
+            job,
+            format,
+        } => admin::check(config.as_deref(), job, format),
         Command::Status(args) => status::status(&args),
         Command::Why { pid, format } => status::why(pid, format),
         Command::Grant(args) => lending::grant(&args),
@@ -72,12 +75,18 @@ fn run(command: Command) -> Result<()> {
         Command::Daemon => daemon::run(),
         Command::Start => start(),
         Command::Sync { here } => sync(here),
-        Command::Reload => bus::client::reload().map(|warnings| warnings.iter().for_each(complain)),
-        Command::Nvml => gpu::nvml::answer().map(say),
-        Command::Probe => serde_json::to_string(&Probe::run()?).cannot(|| "print the probe's answer").map(say),
+        Command::Reload => {
+            bus::client::reload().map(|warnings| warnings.iter().for_each(print_error))
+        }
+        Command::Nvml => gpu::nvml::answer().map(print_line),
+        Command::Probe => serde_json::to_string(&Probe::run()?)
+            .cannot(|| "print the probe's answer")
+            .map(print_line),
         Command::InstallFiles { root } => packaging::install_files(&root),
         Command::CheckUnwired => setup::check_unwired(&gate::config_file::best_known()),
-        Command::CancelPlaceholders => host::require_root().map(|()| placeholders::cancel_once_possible()),
+        Command::CancelPlaceholders => {
+            host::require_root().map(|()| placeholders::cancel_once_possible())
+        }
     }
 }
 
@@ -86,7 +95,7 @@ fn start() -> Result<()> {
     gate::require_enabled()?;
     crate::filter::support::check()?;
     if let Some(warning) = gate::standing::start()? {
-        complain(warning);
+        print_error(warning);
     }
     Ok(())
 }
@@ -96,32 +105,46 @@ fn sync(here: bool) -> Result<()> {
         return Ok(());
     }
     if !here && crate::filter::support::is_forbidden_by_seccomp() {
-        return Program::new(BINARY).args(["sync", "--here"]).through_systemd().run().map(drop);
+        return Program::new(BINARY)
+            .args(["sync", "--here"])
+            .through_systemd()
+            .run()
+            .map(drop);
     }
-    gate::reconcile().map(|world| Rules::of(&world).check_size().unwrap_or_else(complain))
+    gate::reconcile().map(|world| Rules::of(&world).check_size().unwrap_or_else(print_error))
 }
 
 fn job(command: JobCommand) -> Result<()> {
     host::require_root()?;
     match command {
-        JobCommand::Start { scheduler, id, user, cgroup, gpus } => {
+        JobCommand::Start {
+            scheduler,
+            id,
+            user,
+            cgroup,
+            gpus,
+        } => {
             gate::require_enabled()?;
             let job = generic::start(generic::key(&scheduler, &id)?, &user, &cgroup, &gpus)?;
             let world = gate::surroundings();
-            say(format!(
+            print_line(format!(
                 "CUDA_VISIBLE_DEVICES={}",
-                job.visible_devices(&world.inventory, gate::is_lifted(&world.config))
+                job.visible_devices(&world.inventory, gate::is_open_to_all(&world.config))
             ));
         }
         JobCommand::End { scheduler, id } => {
             if !gate::jobs::end(&generic::key(&scheduler, &id)?) {
-                complain(format!("{scheduler} job {id} has no rule, so there is nothing to end"));
+                print_error(format!(
+                    "{scheduler} job {id} has no rule, so there is nothing to end"
+                ));
             }
         }
     }
     Ok(())
 }
 
-fn say_json(value: &impl serde::Serialize) -> Result<()> {
-    serde_json::to_string_pretty(value).map(say).map_err(|error| Error::failed(format!("cannot print JSON: {error}")))
+fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    serde_json::to_string_pretty(value)
+        .map(print_line)
+        .map_err(|error| Error::failed(format!("cannot print JSON: {error}")))
 }

@@ -12,8 +12,14 @@ use crate::setup::assets;
 use crate::wiring::Change;
 
 const PAGES: [(&str, &str); 2] = [
-    ("man5/gpu-gate.toml.5", include_str!("../../docs/man/gpu-gate.toml.5")),
-    ("man8/pam_gpu_gate.8", include_str!("../../docs/man/pam_gpu_gate.8")),
+    (
+        "man5/gpu-gate.toml.5",
+        include_str!("../../docs/man/gpu-gate.toml.5"),
+    ),
+    (
+        "man8/pam_gpu_gate.8",
+        include_str!("../../docs/man/pam_gpu_gate.8"),
+    ),
 ];
 
 const COMPLETIONS: [(Shell, &str); 3] = [
@@ -25,10 +31,15 @@ const COMPLETIONS: [(Shell, &str); 3] = [
 pub fn install_files(root: &Path) -> Result<()> {
     let root = std::path::absolute(root).cannot(|| format!("find {}", root.display()))?;
     let (share, mut changes) = (root.join("usr/share"), assets::under(&root)?);
-    changes.extend(PAGES.map(|(name, text)| Change::file(share.join("man").join(name), text, 0o644)));
+    changes
+        .extend(PAGES.map(|(name, text)| Change::file(share.join("man").join(name), text, 0o644)));
     // The generators would offer the hidden commands too.
     let all = Cli::command();
-    let visible = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned().collect::<Vec<_>>();
+    let visible = all
+        .get_subcommands()
+        .filter(|command| !command.is_hide_set())
+        .cloned()
+        .collect::<Vec<_>>();
     for (shell, name) in COMPLETIONS {
         let mut script = Vec::new();
         clap_complete::generate(
@@ -42,5 +53,6 @@ pub fn install_files(root: &Path) -> Result<()> {
     changes.iter().try_for_each(Change::make)?;
     let pages = share.join("man/man1");
     disk::make_directory(&pages)?;
-    clap_mangen::generate_to(Cli::command(), &pages).cannot(|| format!("write the manual to {}", pages.display()))
+    clap_mangen::generate_to(Cli::command(), &pages)
+        .cannot(|| format!("write the manual to {}", pages.display()))
 }

@@ -33,7 +33,9 @@ pub fn wrap(text: &str, indent: usize) -> String {
     for word in text.split(' ') {
         match lines.last_mut() {
             Some(line) if line.is_empty() => line.push_str(word),
-            Some(line) if indent + line.width() + 1 + word.width() <= width() => line.extend([" ", word]),
+            Some(line) if indent + line.width() + 1 + word.width() <= width() => {
+                line.extend([" ", word])
+            }
             _ => lines.push(word.to_owned()),
         }
     }
@@ -53,7 +55,11 @@ fn fit(text: &str, width: usize) -> String {
             .chain(['…'])
             .collect();
     }
-    format!("{shown}{:padding$}", "", padding = width.saturating_sub(shown.width()))
+    format!(
+        "{shown}{:padding$}",
+        "",
+        padding = width.saturating_sub(shown.width())
+    )
 }
 
 pub struct Table<const N: usize> {
@@ -62,7 +68,9 @@ pub struct Table<const N: usize> {
 
 impl<const N: usize> Table<N> {
     pub fn new(headings: [&str; N]) -> Self {
-        Self { rows: vec![headings.map(|heading| (BOLD, heading.to_owned()))] }
+        Self {
+            rows: vec![headings.map(|heading| (BOLD, heading.to_owned()))],
+        }
     }
 
     pub fn row(&mut self, cells: [String; N]) {
@@ -70,25 +78,47 @@ impl<const N: usize> Table<N> {
     }
 
     pub fn styled_row(&mut self, cells: [(Style, String); N]) {
-        self.rows.push(cells.map(|(style, text)| (style, printable(&text))));
+        self.rows
+            .push(cells.map(|(style, text)| (style, printable(&text))));
     }
 
     /// Cuts the widest columns until it fits.
     pub fn render(&self, width: usize) -> String {
         let mut widths: [usize; N] = std::array::from_fn(|column| {
-            self.rows.iter().map(|row| row[column].1.width().min(width)).max().unwrap_or(0)
+            self.rows
+                .iter()
+                .map(|row| row[column].1.width().min(width))
+                .max()
+                .unwrap_or(0)
         });
         while widths.iter().sum::<usize>() + GAP * (N - 1) > width {
-            let Some(widest) = widths.iter_mut().max().filter(|widest| **widest > 1) else { break };
+            let Some(widest) = widths.iter_mut().max().filter(|widest| **widest > 1) else {
+                break;
+            };
             *widest -= 1;
         }
         let line = |row: &[(Style, String); N]| {
-            let used = row.iter().rposition(|(_, text)| !text.is_empty()).map_or(0, |last| last + 1);
+            let used = row
+                .iter()
+                .rposition(|(_, text)| !text.is_empty())
+                .map_or(0, |last| last + 1);
             let cell = |(column, (style, text)): (usize, &(Style, String))| {
                 let text = fit(text, widths[column]);
-                paint(*style, if column + 1 == used { text.trim_end() } else { &text })
+                paint(
+                    *style,
+                    if column + 1 == used {
+                        text.trim_end()
+                    } else {
+                        &text
+                    },
+                )
             };
-            row.iter().take(used).enumerate().map(cell).collect::<Vec<_>>().join(&" ".repeat(GAP))
+            row.iter()
+                .take(used)
+                .enumerate()
+                .map(cell)
+                .collect::<Vec<_>>()
+                .join(&" ".repeat(GAP))
         };
         self.rows.iter().map(line).collect::<Vec<_>>().join("\n")
     }
@@ -103,6 +133,9 @@ mod tests {
         let mut table = Table::new(["ID", "REASON"]);
         table.row(["1".to_owned(), "\x1b[2J漢字漢字漢字漢字".to_owned()]);
         let rendered = table.render(20);
-        assert_eq!(anstream::adapter::strip_str(&rendered).to_string(), "ID  REASON\n1   \\u{1b}[2J漢字漢…");
+        assert_eq!(
+            anstream::adapter::strip_str(&rendered).to_string(),
+            "ID  REASON\n1   \\u{1b}[2J漢字漢…"
+        );
     }
 }

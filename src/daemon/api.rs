@@ -8,7 +8,7 @@ use zbus::object_server::SignalEmitter;
 use zbus::{Connection, interface};
 use zruntime::unblock;
 
-use super::callers::Callers;
+use super::authorizer::Authorizer;
 use super::denials::Log;
 use super::queue::{Asker, Reviewer};
 use crate::bus::wire::{BusError, Dictionary, Options, dictionaries};
@@ -21,13 +21,13 @@ use crate::policy::world::World;
 use crate::report::status::Status;
 use crate::report::{GrantView, JobView};
 
-pub struct Gate {
-    pub callers: Arc<Callers>,
+pub struct GateInterface {
+    pub authorizer: Arc<Authorizer>,
     pub denials: Arc<Log>,
     pub queue: Arc<Reviewer>,
 }
 
-impl Gate {
+impl GateInterface {
     /// Anyone may ask for these.
     async fn report<T: Send + 'static>(
         &self,
@@ -35,8 +35,8 @@ impl Gate {
         header: &Header<'_>,
         make: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T, BusError> {
-        let _call = self.callers.anyone(bus, header).await?;
-        let _turn = self.callers.reporting.lock().await;
+        let _call = self.authorizer.anyone(bus, header).await?;
+        let _turn = self.authorizer.reporting.lock().await;
         Ok(unblock(make).await?)
     }
 
@@ -47,10 +47,17 @@ impl Gate {
         header: &Header<'_>,
         make: impl FnOnce(Option<String>) -> Result<T> + Send + 'static,
     ) -> Result<T, BusError> {
-        let call = self.callers.anyone(bus, header).await?;
-        let (asker, asked) = (if call.uid == 0 { Asker::RootsReport } else { Asker::UsersReport }, host::since_boot());
+        let call = self.authorizer.anyone(bus, header).await?;
+        let (asker, asked) = (
+            if call.uid == 0 {
+                Asker::RootsReport
+            } else {
+                Asker::UsersReport
+            },
+            host::since_boot(),
+        );
         let queue = self.queue.clone();
-        let _turn = self.callers.reporting.lock().await;
+        let _turn = self.authorizer.reporting.lock().await;
         Ok(unblock(move || make(queue.catch_up(asker, asked))).await?)
     }
 }
@@ -59,7 +66,10 @@ impl Gate {
 fn current() -> World {
     let before = gate::look();
     crate::gpu::nvml::learn_names(&before.inventory);
-    gate::reconcile_if_free().or_warn().flatten().unwrap_or(before)
+    gate::reconcile_if_free()
+        .or_warn()
+        .flatten()
+        .unwrap_or(before)
 }
 
 fn json(value: &impl serde::Serialize) -> Result<String> {
@@ -69,7 +79,9 @@ fn json(value: &impl serde::Serialize) -> Result<String> {
 fn grant(user: &str, gpus: &[String], seconds: u64, options: &Options, by: u32) -> Result<u64> {
     let count = options.count("count")?;
     let wanted = match count {
-        Some(_) if !gpus.is_empty() => return Err(Error::invalid("give either a list of GPUs or a count")),
+        Some(_) if !gpus.is_empty() => {
+            return Err(Error::invalid("give either a list of GPUs or a count"));
+        }
         Some(count) => Wanted::AnyFree(count),
         None => Wanted::These(GpuList::parse(&gpus.join(","))?),
     };
@@ -84,15 +96,16 @@ fn grant(user: &str, gpus: &[String], seconds: u64, options: &Options, by: u32) 
     let made = match (options.flag("reserve")?, count) {
         (false, _) => grants::make(&request),
         (true, Some(count)) => grants::reserve(request, count),
-        (true, None) => {
-            Err(Error::invalid("the scheduler picks the GPUs that it reserves").fix("give a count instead of a list"))
-        }
+        (true, None) => Err(
+            Error::invalid("the scheduler picks the GPUs that it reserves")
+                .fix("give a count instead of a list"),
+        ),
     };
     made.map(|grant| grant.id)
 }
 
 #[interface(name = "org.gpugate.Gate1")]
-impl Gate {
+impl GateInterface {
     #[zbus(out_args("id"))]
     async fn grant(
         &self,
@@ -103,8 +116,11 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<u64, BusError> {
-        let call = self.callers.admin(bus, &header).await?;
-        let (options, by) = (Options::new(options, &["reason", "force", "count", "reserve"])?, call.person());
+        let call = self.authorizer.admin(bus, &header).await?;
+        let (options, by) = (
+            Options::new(options, &["reason", "force", "count", "reserve"])?,
+            call.person(),
+        );
         let queue = self.queue.clone();
         let grant = move || {
             // If the queue does not answer, the grant goes ahead: a job wins over it anyway.
@@ -125,10 +141,14 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        let call = self.callers.admin(bus, &header).await?;
-        let (options, by) = (Options::new(options, &["reason", "reclaim"])?, call.person());
+        let call = self.authorizer.admin(bus, &header).await?;
+        let (options, by) = (
+            Options::new(options, &["reason", "reclaim"])?,
+            call.person(),
+        );
         let (reason, reclaim) = (options.text("reason")?, options.flag("reclaim")?);
-        let revoked = unblock(move || grants::revoke(id, &users::by_uid(by), &reason, reclaim)).await;
+        let revoked =
+            unblock(move || grants::revoke(id, &users::by_uid(by), &reason, reclaim)).await;
         // Its placeholder is cancelled by now, unless the queue did not answer.
         self.queue.request();
         Ok(revoked?)
@@ -141,9 +161,12 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        let call = self.callers.admin(bus, &header).await?;
+        let call = self.authorizer.admin(bus, &header).await?;
         let by = call.person();
-        Ok(unblock(move || grants::extend(id, Duration::from_secs(seconds), &users::by_uid(by)).map(drop)).await?)
+        Ok(unblock(move || {
+            grants::extend(id, Duration::from_secs(seconds), &users::by_uid(by)).map(drop)
+        })
+        .await?)
     }
 
     #[zbus(out_args("signalled"))]
@@ -153,7 +176,7 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<u64, BusError> {
-        let call = self.callers.admin(bus, &header).await?;
+        let call = self.authorizer.admin(bus, &header).await?;
         Options::new(options, &[])?;
         let by = call.person();
         Ok(unblock(move || holders::reclaim_all(&users::by_uid(by))).await? as u64)
@@ -165,7 +188,10 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<Dictionary>, BusError> {
-        self.report(bus, &header, || dictionaries(&GrantView::all(&gate::look()))).await
+        self.report(bus, &header, || {
+            dictionaries(&GrantView::all(&gate::look()))
+        })
+        .await
     }
 
     #[zbus(out_args("jobs"))]
@@ -174,7 +200,8 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<Dictionary>, BusError> {
-        self.report_on_jobs(bus, &header, |_| dictionaries(&JobView::all(&gate::look()))).await
+        self.report_on_jobs(bus, &header, |_| dictionaries(&JobView::all(&gate::look())))
+            .await
     }
 
     #[zbus(out_args("gpus"))]
@@ -183,7 +210,10 @@ impl Gate {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<Dictionary>, BusError> {
-        self.report_on_jobs(bus, &header, |_| dictionaries(&Status::gather(&current(), true).gpus)).await
+        self.report_on_jobs(bus, &header, |_| {
+            dictionaries(&Status::gather(&current(), true).gpus)
+        })
+        .await
     }
 
     #[zbus(out_args("json"))]
@@ -208,8 +238,14 @@ impl Gate {
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
         let denials = self.denials.clone();
-        self.report(bus, &header, move || json(&denials.current().within(Duration::from_secs(seconds), &gate::look())))
-            .await
+        self.report(bus, &header, move || {
+            json(
+                &denials
+                    .current()
+                    .summaries(Duration::from_secs(seconds), &gate::look()),
+            )
+        })
+        .await
     }
 
     #[zbus(signal)]

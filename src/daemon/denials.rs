@@ -30,9 +30,20 @@ struct Inner {
 impl Log {
     pub fn start() -> Result<Arc<Self>> {
         let ring = Filter::of_host()?.denials()?;
-        let waiting = ring.as_fd().try_clone_to_owned().cannot(|| "watch for denials")?;
-        let tally = STORED.load_or_set_aside().or_warn().flatten().unwrap_or_default();
-        let log = Arc::new(Self(Mutex::new(Inner { ring, tally, lines: (0, 0) })));
+        let waiting = ring
+            .as_fd()
+            .try_clone_to_owned()
+            .cannot(|| "watch for denials")?;
+        let tally = STORED
+            .load_or_set_aside()
+            .or_warn()
+            .flatten()
+            .unwrap_or_default();
+        let log = Arc::new(Self(Mutex::new(Inner {
+            ring,
+            tally,
+            lines: (0, 0),
+        })));
         let shared = log.clone();
         super::spawn("denials", move || {
             loop {
@@ -52,13 +63,24 @@ impl Log {
     /// What leaves the ring is stored at once. What is still in it outlasts the daemon.
     fn drained(&self) -> MutexGuard<'_, Inner> {
         let mut inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_our_check = |denial: &Denial| [0, NOBODY].contains(&denial.uid) && denial.program == "gpu-gate";
-        let denials: Vec<Denial> = inner.ring.by_ref().take(4096).filter(|denial| !is_our_check(denial)).collect();
+        let is_our_check =
+            |denial: &Denial| [0, NOBODY].contains(&denial.uid) && denial.program == "gpu-gate";
+        let denials: Vec<Denial> = inner
+            .ring
+            .by_ref()
+            .take(4096)
+            .filter(|denial| !is_our_check(denial))
+            .collect();
         if !denials.is_empty() {
             let world = crate::gate::surroundings();
             for denial in &denials {
-                let gpu = world.inventory.owner_of(denial.device).map(|unit| unit.gpu.0);
-                if inner.tally.add(denial, gpu, world.now.utc) && inner.may_log(world.now.since_boot) {
+                let gpu = world
+                    .inventory
+                    .owner_of(denial.device)
+                    .map(|unit| unit.gpu.0);
+                if inner.tally.add(denial, gpu, world.now.utc)
+                    && inner.may_log(world.now.since_boot)
+                {
                     log(denial, gpu);
                 }
             }
@@ -71,15 +93,34 @@ impl Log {
 impl Inner {
     fn may_log(&mut self, since_boot: Duration) -> bool {
         let minute = since_boot.as_secs() / 60;
-        self.lines = (minute, if self.lines.0 == minute { self.lines.1 + 1 } else { 1 });
+        self.lines = (
+            minute,
+            if self.lines.0 == minute {
+                self.lines.1 + 1
+            } else {
+                1
+            },
+        );
         self.lines.1 <= LINES_PER_MINUTE
     }
 }
 
 fn log(denial: &Denial, gpu: Option<usize>) {
-    let Denial { uid, pid, device, audit, .. } = *denial;
-    let (program, unit) = (printable(&denial.program), printable(unit_of(&denial.cgroup)));
-    let what = gpu.map_or_else(|| format!("device {}:{}", device.major, device.minor), |index| format!("GPU {index}"));
+    let Denial {
+        uid,
+        pid,
+        device,
+        audit,
+        ..
+    } = *denial;
+    let (program, unit) = (
+        printable(&denial.program),
+        printable(unit_of(&denial.cgroup)),
+    );
+    let what = gpu.map_or_else(
+        || format!("device {}:{}", device.major, device.minor),
+        |index| format!("GPU {index}"),
+    );
     let verb = if audit { "would refuse" } else { "refused" };
     tracing::info!(
         event = "denial",

@@ -6,9 +6,9 @@ use zbus::message::Header;
 use zbus::{Connection, interface};
 use zruntime::unblock;
 
-use super::callers::Callers;
+use super::authorizer::Authorizer;
 use super::queue::Reviewer;
-use super::strays::{self, Sweeper};
+use super::unplaced_logins::{self, Sweeper};
 use crate::bus::wire::BusError;
 use crate::error::{Error, Kind, Result};
 use crate::gate::{self, config_file, standing};
@@ -18,7 +18,7 @@ use crate::report::advice::login_notice;
 use crate::{scheduler, store};
 
 pub struct Internal {
-    pub callers: Arc<Callers>,
+    pub authorizer: Arc<Authorizer>,
     pub sweeper: Sweeper,
     pub queue: Arc<Reviewer>,
 }
@@ -34,15 +34,17 @@ impl Internal {
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
         let caller = async {
-            let call = self.callers.root(bus, &header).await?;
+            let call = self.authorizer.root(bus, &header).await?;
             Process::read(call.pid)
         };
         // One who has hung up cannot be identified.
         let mut process = caller.await.inspect_err(|_| self.sweeper.request(bus))?;
-        if strays::is_stray(&process) {
+        if unplaced_logins::is_unplaced(&process) {
             let name = user.clone();
             let account = unblock(move || users::require(&name)).await?;
-            strays::place(bus, &account, std::slice::from_ref(&process)).await.or_warn();
+            unplaced_logins::place(bus, &account, std::slice::from_ref(&process))
+                .await
+                .or_warn();
             self.sweeper.request(bus);
             process = Process::read(process.id.pid)?;
         }
@@ -56,7 +58,7 @@ impl Internal {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
-        let call = self.callers.anyone(bus, &header).await?;
+        let call = self.authorizer.anyone(bus, &header).await?;
         let process = Process::read(call.pid)?;
         Ok(unblock(move || claim(&process)).await?)
     }
@@ -67,14 +69,20 @@ impl Internal {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<String>, BusError> {
-        let _call = self.callers.root(bus, &header).await?;
+        let _call = self.authorizer.root(bus, &header).await?;
         let queue = self.queue.clone();
         let reload = move || {
-            let world = standing::reload().map_err(|error| error.within("the running rules stay"))?;
+            let world =
+                standing::reload().map_err(|error| error.context("the running rules stay"))?;
             tracing::info!(event = "reload", "the config is reloaded");
             super::upkeep::drop_finished_jobs();
             queue.request();
-            Ok::<_, Error>(config_file::unknown_names(&world).iter().map(Error::to_string).collect())
+            Ok::<_, Error>(
+                config_file::unknown_names(&world)
+                    .iter()
+                    .map(Error::to_string)
+                    .collect(),
+            )
         };
         Ok(unblock(reload).await?)
     }
@@ -85,7 +93,10 @@ fn greet(user: &str, terminal: bool, process: &Process) -> Result<String> {
     if !terminal || store::PAUSED.is_set() {
         return Ok(String::new());
     }
-    let caller = crate::policy::verdict::Caller { uid: users::require(user)?.uid, ..process.caller() };
+    let caller = crate::policy::verdict::Opener {
+        uid: users::require(user)?.uid,
+        ..process.opener()
+    };
     Ok(login_notice(&caller, &gate::look()))
 }
 
@@ -97,8 +108,11 @@ fn claim(caller: &Process) -> Result<String> {
             if store::jobs::load(&job.key).as_ref() != Some(&job) {
                 gate::jobs::start(&job)?;
             }
-            return Ok(job.visible_devices(&world.inventory, gate::is_lifted(&world.config)));
+            return Ok(job.visible_devices(&world.inventory, gate::is_open_to_all(&world.config)));
         }
     }
-    Err(Error::new(Kind::NotAuthorized, "the caller is in no job's slot"))
+    Err(Error::new(
+        Kind::NotAuthorized,
+        "the caller is in no job's slot",
+    ))
 }

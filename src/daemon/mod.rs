@@ -5,11 +5,11 @@
 #![forbid(unsafe_code)]
 
 mod api;
-mod callers;
+mod authorizer;
 mod denials;
 mod internal;
 mod queue;
-mod strays;
+mod unplaced_logins;
 mod upkeep;
 
 use std::sync::Arc;
@@ -25,12 +25,29 @@ use crate::host::{self, systemd};
 pub fn run() -> Result<()> {
     host::require_root()?;
     crate::gate::require_enabled()?;
-    let (callers, denials) = (Arc::new(callers::Callers::default()), denials::Log::start()?);
+    let (authorizer, denials) = (
+        Arc::new(authorizer::Authorizer::default()),
+        denials::Log::start()?,
+    );
     let queue = queue::Reviewer::start();
     zbus::block_on(async {
         let bus = systemd::bus()
-            .serve_at(OBJECT, api::Gate { callers: callers.clone(), denials, queue: queue.clone() })
-            .serve_at(OBJECT, internal::Internal { callers, sweeper: strays::Sweeper::start(), queue: queue.clone() })
+            .serve_at(
+                OBJECT,
+                api::GateInterface {
+                    authorizer: authorizer.clone(),
+                    denials,
+                    queue: queue.clone(),
+                },
+            )
+            .serve_at(
+                OBJECT,
+                internal::Internal {
+                    authorizer,
+                    sweeper: unplaced_logins::Sweeper::start(),
+                    queue: queue.clone(),
+                },
+            )
             .name(NAME)
             .build()
             .await
@@ -38,7 +55,8 @@ pub fn run() -> Result<()> {
         let watcher = upkeep::Watcher::new(bus.clone(), queue)?;
         spawn("watcher", move || watcher.run());
         spawn("refresh", upkeep::refresh_forever);
-        sd_notify::notify(&[NotifyState::Ready]).cannot(|| "tell systemd that the daemon is ready")?;
+        sd_notify::notify(&[NotifyState::Ready])
+            .cannot(|| "tell systemd that the daemon is ready")?;
         bus.closed().await;
         Err(Error::failed("the system bus has gone away"))
     })

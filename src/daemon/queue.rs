@@ -45,7 +45,11 @@ impl Reviewer {
         super::spawn("queue", move || {
             loop {
                 let pause = shared.review();
-                drop(shared.changed.wait_timeout_while(shared.state(), pause, |state| !state.is_requested));
+                drop(
+                    shared
+                        .changed
+                        .wait_timeout_while(shared.state(), pause, |state| !state.is_requested),
+                );
             }
         });
         reviewer
@@ -73,8 +77,13 @@ impl Reviewer {
         state.reviewed_at = began;
         self.changed.notify_all();
         let Some(pace) = pace else { return IDLE };
-        let is_awaited = outcome != Ok(true) || (config.share_job_gpus && pace.hooks_miss_allocations);
-        if is_awaited { pace.pause / HURRY } else { pace.pause }
+        let is_awaited =
+            outcome != Ok(true) || (config.share_job_gpus && pace.hooks_miss_allocations);
+        if is_awaited {
+            pace.pause / HURRY
+        } else {
+            pace.pause
+        }
     }
 
     /// Has the queue asked soon.
@@ -86,7 +95,11 @@ impl Reviewer {
     /// Returns once the records show every allocation from before `asked`, a time since boot. Or else
     /// it returns a note that says why they may not.
     pub fn catch_up(&self, asker: Asker, asked: Duration) -> Option<String> {
-        let allowed_age = if asker == Asker::UsersReport { USERS_PAUSE } else { Duration::ZERO };
+        let allowed_age = if asker == Asker::UsersReport {
+            USERS_PAUSE
+        } else {
+            Duration::ZERO
+        };
         let needed = asked.saturating_sub(allowed_age);
         let pace = gate::queue::pace(&gate::config_in_force())?;
         if !pace.hooks_miss_allocations || (asker != Asker::Grant && pace.pause > SMALL_CLUSTER) {
@@ -100,8 +113,10 @@ impl Reviewer {
         // A queue that did not answer last time is not waited for again.
         let is_awaited = |state: &mut State| state.reviewed_at < needed && state.failure.is_none();
         let patience = (asked + PATIENCE).saturating_sub(host::since_boot());
-        let (state, waited) =
-            self.changed.wait_timeout_while(state, patience, is_awaited).unwrap_or_else(PoisonError::into_inner);
+        let (state, waited) = self
+            .changed
+            .wait_timeout_while(state, patience, is_awaited)
+            .unwrap_or_else(PoisonError::into_inner);
         (waited.timed_out() || state.failure.is_some()).then(|| {
             "Slurm does not answer, so a job that has not started a step may hold a GPU that is shown free".to_owned()
         })

@@ -13,14 +13,14 @@ use rustix::fs::inotify;
 use zbus::Connection;
 use zbus::object_server::SignalEmitter;
 
-use super::api::Gate;
+use super::api::GateInterface;
 use super::queue::Reviewer;
 use crate::error::{Cannot, Result};
 use crate::gate::{self, grants};
 use crate::host::disk;
 use crate::host::journal::OrWarn;
 use crate::host::process::Handle;
-use crate::policy::inventory::Unit;
+use crate::policy::inventory::GpuUnit;
 use crate::policy::records::Grant;
 use crate::policy::world::World;
 use crate::{scheduler, store, text};
@@ -34,7 +34,9 @@ pub fn refresh_forever() {
     loop {
         gate::standing::refresh().or_warn();
         drop_finished_jobs();
-        gate::Turn::take().and_then(|turn| turn.correct_ends()).or_warn();
+        gate::Turn::take()
+            .and_then(|turn| turn.rebase_deadlines())
+            .or_warn();
         thread::sleep(REFRESH_EVERY);
     }
 }
@@ -43,9 +45,20 @@ pub fn refresh_forever() {
 pub fn drop_finished_jobs() {
     let jobs = store::jobs::load_all();
     for scheduler in scheduler::all(&gate::config_in_force()) {
-        let own: Vec<_> = jobs.iter().filter(|job| job.key.scheduler == scheduler.name()).cloned().collect();
-        let finished = if own.is_empty() { own } else { scheduler.finished(own).or_warn().unwrap_or_default() };
-        for job in gate::jobs::end_unchanged(finished).or_warn().unwrap_or_default() {
+        let own: Vec<_> = jobs
+            .iter()
+            .filter(|job| job.key.scheduler == scheduler.name())
+            .cloned()
+            .collect();
+        let finished = if own.is_empty() {
+            own
+        } else {
+            scheduler.finished(own).or_warn().unwrap_or_default()
+        };
+        for job in gate::jobs::end_unchanged(finished)
+            .or_warn()
+            .unwrap_or_default()
+        {
             tracing::warn!("{job} ended without its end hook; its rule is removed");
         }
     }
@@ -61,14 +74,22 @@ pub struct Watcher {
 
 /// How long before its end a grant's holder is warned: ten minutes, or half of a short grant.
 fn warning_time(grant: &Grant) -> Duration {
-    let length: Duration = grant.end.utc.duration_since(grant.granted_at).try_into().unwrap_or(Duration::MAX);
+    let length: Duration = grant
+        .end
+        .utc
+        .duration_since(grant.granted_at)
+        .try_into()
+        .unwrap_or(Duration::MAX);
     WARN_BEFORE.min(length / 2)
 }
 
-fn suspensions(world: &World) -> BTreeSet<(u64, Unit)> {
+fn suspensions(world: &World) -> BTreeSet<(u64, GpuUnit)> {
     let of_grant = |grant: &Grant| {
         let units = world.inventory.resolve_all(&grant.gpus).into_iter();
-        units.filter(|&unit| world.suspended_by(grant, unit).is_some()).map(|unit| (grant.id, unit)).collect::<Vec<_>>()
+        units
+            .filter(|&unit| world.suspended_by(grant, unit).is_some())
+            .map(|unit| (grant.id, unit))
+            .collect::<Vec<_>>()
     };
     world.live_grants().flat_map(of_grant).collect()
 }
@@ -80,9 +101,15 @@ impl Watcher {
         for directory in [store::STATE, store::jobs::DIRECTORY] {
             disk::make_directory(Path::new(directory))?;
             let replaced_or_removed = inotify::WatchFlags::MOVED_TO | inotify::WatchFlags::DELETE;
-            inotify::add_watch(&changes, directory, replaced_or_removed).cannot(|| format!("watch {directory}"))?;
+            inotify::add_watch(&changes, directory, replaced_or_removed)
+                .cannot(|| format!("watch {directory}"))?;
         }
-        Ok(Self { bus, changes, queue, warned: BTreeSet::new() })
+        Ok(Self {
+            bus,
+            changes,
+            queue,
+            warned: BTreeSet::new(),
+        })
     }
 
     pub fn run(mut self) {
@@ -90,7 +117,11 @@ impl Watcher {
         loop {
             let (world, is_cleared_up) = self.clear_up();
             self.announce(&before, &world);
-            if world.jobs.iter().any(|job| job.is_partial && !before.jobs.contains(job)) {
+            if world
+                .jobs
+                .iter()
+                .any(|job| job.is_partial && !before.jobs.contains(job))
+            {
                 self.queue.request();
             }
             let next = self.warn(&world);
@@ -98,7 +129,14 @@ impl Watcher {
                 // The attempt wrote the records and put them back, which must not start the next.
                 self.forget_changes();
             }
-            self.wait(&world, if is_cleared_up { next } else { Some(REFRESH_EVERY) });
+            self.wait(
+                &world,
+                if is_cleared_up {
+                    next
+                } else {
+                    Some(REFRESH_EVERY)
+                },
+            );
             before = world;
         }
     }
@@ -110,7 +148,9 @@ impl Watcher {
         if world.grants.iter().all(|grant| world.is_live(grant)) {
             return (world, true);
         }
-        let Some((ended, world)) = grants::expire().or_warn() else { return (world, false) };
+        let Some((ended, world)) = grants::expire().or_warn() else {
+            return (world, false);
+        };
         for ended in ended {
             let (world, queue) = (world.clone(), self.queue.clone());
             thread::spawn(move || {
@@ -127,11 +167,17 @@ impl Watcher {
     fn announce(&self, before: &World, world: &World) {
         let (was, is) = (suspensions(before), suspensions(world));
         // One message for all the GPUs that one job takes from one grant, or that come back to it.
-        let mut changes: BTreeMap<_, (&Grant, Vec<Unit>)> = BTreeMap::new();
+        let mut changes: BTreeMap<_, (&Grant, Vec<GpuUnit>)> = BTreeMap::new();
         for &(id, unit) in was.symmetric_difference(&is) {
-            let Some(grant) = world.live_grants().find(|grant| grant.id == id) else { continue };
+            let Some(grant) = world.live_grants().find(|grant| grant.id == id) else {
+                continue;
+            };
             let taker = world.suspended_by(grant, unit).map(ToString::to_string);
-            changes.entry((id, taker)).or_insert((grant, Vec::new())).1.push(unit);
+            changes
+                .entry((id, taker))
+                .or_insert((grant, Vec::new()))
+                .1
+                .push(unit);
         }
         for ((id, taker), (grant, units)) in changes {
             let gpus = text::gpus(units);
@@ -142,7 +188,10 @@ impl Watcher {
                         "{job} has taken {gpus}. Grant {id} is suspended there until the job ends, so please stop your work on {gpus}."
                     ),
                 ),
-                None => ("unsuspend", format!("you may use {gpus} again, under grant {id}.")),
+                None => (
+                    "unsuspend",
+                    format!("you may use {gpus} again, under grant {id}."),
+                ),
             };
             tracing::info!(event, grant = id, user = %grant.user, uid = grant.user.uid, "told {}: {news}", grant.user);
             grants::tell_holder(grant, world, &news);
@@ -150,10 +199,10 @@ impl Watcher {
         let emit = async {
             let emitter = SignalEmitter::new(&self.bus, crate::bus::OBJECT)?;
             if before.grants != world.grants || was != is {
-                Gate::grants_changed(&emitter).await?;
+                GateInterface::grants_changed(&emitter).await?;
             }
             if before.jobs != world.jobs {
-                Gate::jobs_changed(&emitter).await?;
+                GateInterface::jobs_changed(&emitter).await?;
             }
             zbus::Result::Ok(())
         };
@@ -163,7 +212,8 @@ impl Watcher {
     /// Returns the time to the next warning or end.
     fn warn(&mut self, world: &World) -> Option<Duration> {
         let key = |grant: &Grant| (grant.id, grant.end.since_boot);
-        self.warned.retain(|warned| world.live_grants().any(|grant| key(grant) == *warned));
+        self.warned
+            .retain(|warned| world.live_grants().any(|grant| key(grant) == *warned));
         let next_event = |grant: &Grant| {
             let left = grant.end.left(&world.now);
             if left > warning_time(grant) {
@@ -184,13 +234,25 @@ impl Watcher {
 
     /// Sleeps until a record changes, a job's process ends, or `limit` has passed.
     fn wait(&self, world: &World, limit: Option<Duration>) {
-        let processes: Option<Vec<Handle>> =
-            world.jobs.iter().filter_map(|job| job.ends_with).map(Handle::of).collect();
+        let processes: Option<Vec<Handle>> = world
+            .jobs
+            .iter()
+            .filter_map(|job| job.ends_with)
+            .map(Handle::of)
+            .collect();
         // Otherwise one has ended already.
         if let Some(processes) = processes {
-            let sources = processes.iter().map(AsFd::as_fd).chain([self.changes.as_fd()]);
-            let mut sources: Vec<PollFd> = sources.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-            let _ = poll(&mut sources, limit.and_then(|limit| limit.try_into().ok()).as_ref());
+            let sources = processes
+                .iter()
+                .map(AsFd::as_fd)
+                .chain([self.changes.as_fd()]);
+            let mut sources: Vec<PollFd> = sources
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+                .collect();
+            let _ = poll(
+                &mut sources,
+                limit.and_then(|limit| limit.try_into().ok()).as_ref(),
+            );
         }
         thread::sleep(SETTLE);
         self.forget_changes();

@@ -24,17 +24,24 @@ pub struct Denial {
 impl Denial {
     /// Reads a `struct denial`.
     fn parse(record: &[u8]) -> Option<Self> {
-        let word = |index: usize| Some(u32::from_ne_bytes(*record.get(index * 4..)?.first_chunk()?));
+        let word =
+            |index: usize| Some(u32::from_ne_bytes(*record.get(index * 4..)?.first_chunk()?));
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let program = record.get(20..36)?.split(|&byte| byte == 0).next()?;
         let path = record.get(40..)?.get(..word(9)? as usize)?;
         Some(Self {
             uid: word(0)?,
             pid: word(1)?,
-            device: Device { major: word(2)?, minor: word(3)? },
+            device: Device {
+                major: word(2)?,
+                minor: word(3)?,
+            },
             audit: word(4)? != 0,
             program: text(program),
-            cgroup: text(path).split_terminator('\0').map(|name| format!("/{name}")).collect(),
+            cgroup: text(path)
+                .split_terminator('\0')
+                .map(|name| format!("/{name}"))
+                .collect(),
         })
     }
 }
@@ -49,7 +56,10 @@ impl Filter {
 
     /// Every refused open since this version was loaded, also those that were not reported.
     pub fn denied_count(&self) -> Option<u64> {
-        open::<Array<MapData, u64>>(self, "denied").ok()?.get(&0, 0).ok()
+        open::<Array<MapData, u64>>(self, "denied")
+            .ok()?
+            .get(&0, 0)
+            .ok()
     }
 }
 

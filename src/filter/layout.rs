@@ -63,7 +63,10 @@ const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The `struct path_key` of a pattern's key.
 pub fn path_prefix(key: &[u8]) -> Prefix<PATH_KEY_BYTES> {
-    let whole = &key[..key.iter().rposition(|&byte| byte == 0).map_or(0, |last| last + 1)];
+    let whole = &key[..key
+        .iter()
+        .rposition(|&byte| byte == 0)
+        .map_or(0, |last| last + 1)];
     let names = whole.iter().filter(|&&byte| byte == 0).count() as u16;
     let mut bytes = [0; PATH_KEY_BYTES];
     let (head, path) = bytes.split_at_mut(HEAD_BYTES);
@@ -74,7 +77,12 @@ pub fn path_prefix(key: &[u8]) -> Prefix<PATH_KEY_BYTES> {
 }
 
 fn hash_of(path: &[u8]) -> u16 {
-    let sum = path.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).fold(0, u64::wrapping_add);
+    let sum = path
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&word| u64::from_ne_bytes(word))
+        .fold(0, u64::wrapping_add);
     ((sum ^ sum >> 32).wrapping_mul(GOLDEN_RATIO) >> 48) as u16
 }
 
@@ -96,13 +104,20 @@ mod tests {
 
     #[test]
     fn sibling_jobs_part_within_the_head_of_their_keys() {
-        for scope in (0..8).map(|shift| format!("system.slice/{}_slurmstepd.scope", "n".repeat(shift))) {
+        for scope in
+            (0..8).map(|shift| format!("system.slice/{}_slurmstepd.scope", "n".repeat(shift)))
+        {
             let mut sharing = BTreeMap::new();
             for id in 100_000..110_000 {
-                let (_, key) = path_prefix(&Pattern::parse(&format!("{scope}/job_{id}")).unwrap().key());
+                let (_, key) =
+                    path_prefix(&Pattern::parse(&format!("{scope}/job_{id}")).unwrap().key());
                 *sharing.entry(key[..HEAD_BYTES].to_vec()).or_insert(0) += 1;
             }
-            assert!(sharing.len() > 8000 && sharing.values().all(|&jobs| jobs <= 8), "{scope}: {}", sharing.len());
+            assert!(
+                sharing.len() > 8000 && sharing.values().all(|&jobs| jobs <= 8),
+                "{scope}: {}",
+                sharing.len()
+            );
         }
     }
 }

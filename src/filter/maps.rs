@@ -29,10 +29,19 @@ pub struct Contents {
 
 impl From<&Rules> for Contents {
     fn from(rules: &Rules) -> Self {
-        let nanoseconds = |deadline: std::time::Duration| deadline.as_nanos().try_into().unwrap_or(u64::MAX);
+        let nanoseconds =
+            |deadline: std::time::Duration| deadline.as_nanos().try_into().unwrap_or(u64::MAX);
         Self {
-            cgroups: rules.cgroups.iter().map(|(key, rule)| (path_prefix(key), rule.into())).collect(),
-            devices: rules.devices.iter().map(|(device, right)| ([device.major, device.minor], right.0)).collect(),
+            cgroups: rules
+                .cgroups
+                .iter()
+                .map(|(key, rule)| (path_prefix(key), rule.into()))
+                .collect(),
+            devices: rules
+                .devices
+                .iter()
+                .map(|(device, right)| ([device.major, device.minor], right.0))
+                .collect(),
             uids: rules
                 .uids
                 .iter()
@@ -50,7 +59,7 @@ impl From<&Rules> for Contents {
 type Outcome<T = ()> = std::result::Result<T, MapError>;
 
 /// What hashes and tries have in common.
-trait Table<K: Ord, V: PartialEq> {
+trait BpfMap<K: Ord, V: PartialEq> {
     fn entries(&self) -> impl Iterator<Item = Outcome<(K, V)>>;
     fn put(&mut self, key: &K, value: &V) -> Outcome;
     fn delete(&mut self, key: &K) -> Outcome;
@@ -62,17 +71,31 @@ trait Table<K: Ord, V: PartialEq> {
 
     fn remove_stale(&mut self, present: &BTreeMap<K, V>, wanted: &BTreeMap<K, V>) -> Outcome {
         let stale = present.keys().filter(|key| !wanted.contains_key(key));
-        stale.map(|key| self.delete(key)).filter(|deleted| !is_gone(deleted)).collect()
+        stale
+            .map(|key| self.delete(key))
+            .filter(|deleted| !is_gone(deleted))
+            .collect()
     }
 
     /// Longer prefixes go in first and come out last, so that no shorter one decides in their place.
     /// Stale entries stay, unless there is no `room` for them beside the new ones.
-    fn put_changed(&mut self, present: &BTreeMap<K, V>, wanted: &BTreeMap<K, V>, room: usize) -> Outcome {
-        let changed: Vec<_> = wanted.iter().rev().filter(|(key, value)| present.get(key) != Some(value)).collect();
+    fn put_changed(
+        &mut self,
+        present: &BTreeMap<K, V>,
+        wanted: &BTreeMap<K, V>,
+        room: usize,
+    ) -> Outcome {
+        let changed: Vec<_> = wanted
+            .iter()
+            .rev()
+            .filter(|(key, value)| present.get(key) != Some(value))
+            .collect();
         if present.len() + changed.len() >= room {
             self.remove_stale(present, wanted)?;
         }
-        changed.into_iter().try_for_each(|(key, value)| self.put(key, value))
+        changed
+            .into_iter()
+            .try_for_each(|(key, value)| self.put(key, value))
     }
 }
 
@@ -84,7 +107,7 @@ fn is_gone<T>(outcome: &Outcome<T>) -> bool {
     }
 }
 
-impl<V: Pod + PartialEq> Table<[u32; 2], V> for HashMap<MapData, [u32; 2], V> {
+impl<V: Pod + PartialEq> BpfMap<[u32; 2], V> for HashMap<MapData, [u32; 2], V> {
     fn entries(&self) -> impl Iterator<Item = Outcome<([u32; 2], V)>> {
         self.iter()
     }
@@ -98,9 +121,10 @@ impl<V: Pod + PartialEq> Table<[u32; 2], V> for HashMap<MapData, [u32; 2], V> {
     }
 }
 
-impl<const N: usize, V: Pod + PartialEq> Table<Prefix<N>, V> for LpmTrie<MapData, [u8; N], V> {
+impl<const N: usize, V: Pod + PartialEq> BpfMap<Prefix<N>, V> for LpmTrie<MapData, [u8; N], V> {
     fn entries(&self) -> impl Iterator<Item = Outcome<(Prefix<N>, V)>> {
-        self.iter().map(|entry| entry.map(|(key, value)| ((key.prefix_len(), key.data()), value)))
+        self.iter()
+            .map(|entry| entry.map(|(key, value)| ((key.prefix_len(), key.data()), value)))
     }
 
     fn put(&mut self, key: &Prefix<N>, value: &V) -> Outcome {
@@ -134,7 +158,12 @@ impl Maps {
     pub fn read(&self) -> Result<Contents> {
         let read = || {
             let (cgroups, devices) = (self.cgroups.read()?, self.devices.read()?);
-            Outcome::Ok(Contents { cgroups, devices, uids: self.uids.read()?, subuids: self.subuids.read()? })
+            Outcome::Ok(Contents {
+                cgroups,
+                devices,
+                uids: self.uids.read()?,
+                subuids: self.subuids.read()?,
+            })
         };
         read().cannot(|| "read the filter's maps")
     }
@@ -146,7 +175,12 @@ impl Maps {
 
     /// In this order each caller has its old verdict or its new one after every stage. New cgroup
     /// rules cover their callers before the entries beneath them change, and old ones until after.
-    pub fn write_in_stages(&mut self, present: &Contents, rules: &Rules, mut between: impl FnMut()) -> Result<()> {
+    pub fn write_in_stages(
+        &mut self,
+        present: &Contents,
+        rules: &Rules,
+        mut between: impl FnMut(),
+    ) -> Result<()> {
         rules.check_cgroup_count()?;
         let wanted = Contents::from(rules);
         let (audit, caps_major) = (u32::from(rules.audit), rules.caps_major.unwrap_or(0));
@@ -154,16 +188,39 @@ impl Maps {
             maps.change_settings(rules.cgroups.values(), change)
         };
         let stages: [&dyn Fn(&mut Self) -> Outcome; 11] = [
-            &|maps| settings(maps, &|old| Settings { audit: old.audit | audit, ..old }),
+            &|maps| {
+                settings(maps, &|old| Settings {
+                    audit: old.audit | audit,
+                    ..old
+                })
+            },
             &|maps| maps.devices.remove_stale(&present.devices, &wanted.devices),
-            &|maps| maps.cgroups.put_changed(&present.cgroups, &wanted.cgroups, MAX_CGROUP_RULES),
+            &|maps| {
+                maps.cgroups
+                    .put_changed(&present.cgroups, &wanted.cgroups, MAX_CGROUP_RULES)
+            },
             &|maps| maps.subuids.remove_stale(&present.subuids, &wanted.subuids),
-            &|maps| maps.subuids.put_changed(&present.subuids, &wanted.subuids, usize::MAX),
-            &|maps| maps.uids.put_changed(&present.uids, &wanted.uids, MAX_UID_ENTRIES),
-            &|maps| settings(maps, &|old| Settings { first_regular_uid: rules.first_regular_uid, caps_major, ..old }),
+            &|maps| {
+                maps.subuids
+                    .put_changed(&present.subuids, &wanted.subuids, usize::MAX)
+            },
+            &|maps| {
+                maps.uids
+                    .put_changed(&present.uids, &wanted.uids, MAX_UID_ENTRIES)
+            },
+            &|maps| {
+                settings(maps, &|old| Settings {
+                    first_regular_uid: rules.first_regular_uid,
+                    caps_major,
+                    ..old
+                })
+            },
             &|maps| maps.uids.remove_stale(&present.uids, &wanted.uids),
             &|maps| maps.cgroups.remove_stale(&present.cgroups, &wanted.cgroups),
-            &|maps| maps.devices.put_changed(&present.devices, &wanted.devices, usize::MAX),
+            &|maps| {
+                maps.devices
+                    .put_changed(&present.devices, &wanted.devices, usize::MAX)
+            },
             &|maps| settings(maps, &|old| Settings { audit, ..old }),
         ];
         for stage in stages {
@@ -176,9 +233,20 @@ impl Maps {
     /// Writes only what decides where no rule applies: the mode, who is a system user, and what is gated.
     pub fn write_defaults(&mut self, present: &Contents, rules: &Rules) -> Result<()> {
         let (audit, caps_major) = (u32::from(rules.audit), rules.caps_major.unwrap_or(0));
-        let settings = |old| Settings { audit, caps_major, first_regular_uid: rules.first_regular_uid, ..old };
+        let settings = |old| Settings {
+            audit,
+            caps_major,
+            first_regular_uid: rules.first_regular_uid,
+            ..old
+        };
         self.change_settings([].iter(), settings)
-            .and_then(|()| self.devices.put_changed(&present.devices, &Contents::from(rules).devices, usize::MAX))
+            .and_then(|()| {
+                self.devices.put_changed(
+                    &present.devices,
+                    &Contents::from(rules).devices,
+                    usize::MAX,
+                )
+            })
             .cannot(|| "write the filter's settings")
     }
 
@@ -190,22 +258,39 @@ impl Maps {
         change: impl FnOnce(Settings) -> Settings,
     ) -> Outcome {
         let present = self.settings.get(&0, 0)?;
-        let depth = rules.map(|rule| rule.pattern.depth() as u32).fold(present.depth, u32::max);
-        let wanted = Settings { depth, ..change(present) };
-        if wanted == present { Ok(()) } else { self.settings.set(0, wanted, 0) }
+        let depth = rules
+            .map(|rule| rule.pattern.depth() as u32)
+            .fold(present.depth, u32::max);
+        let wanted = Settings {
+            depth,
+            ..change(present)
+        };
+        if wanted == present {
+            Ok(())
+        } else {
+            self.settings.set(0, wanted, 0)
+        }
     }
 
     /// Writes these rules and touches no other.
-    pub fn put_alone(&mut self, rules: &[CgroupRule]) -> Result<()> {
+    pub fn insert_job_rules(&mut self, rules: &[CgroupRule]) -> Result<()> {
         let mut put = || {
             self.change_settings(rules.iter(), |settings| settings)?;
-            rules.iter().try_for_each(|rule| self.cgroups.put(&path_prefix(&rule.pattern.key()), &rule.into()))
+            rules.iter().try_for_each(|rule| {
+                self.cgroups
+                    .put(&path_prefix(&rule.pattern.key()), &rule.into())
+            })
         };
         put().cannot(|| "write the job's rule")
     }
 
-    pub fn delete_alone(&mut self, patterns: &[Pattern]) -> Result<()> {
-        let deleted = patterns.iter().map(|pattern| self.cgroups.delete(&path_prefix(&pattern.key())));
-        deleted.filter(|deleted| !is_gone(deleted)).collect::<Outcome>().cannot(|| "remove the job's rule")
+    pub fn remove_job_rules(&mut self, patterns: &[Pattern]) -> Result<()> {
+        let deleted = patterns
+            .iter()
+            .map(|pattern| self.cgroups.delete(&path_prefix(&pattern.key())));
+        deleted
+            .filter(|deleted| !is_gone(deleted))
+            .collect::<Outcome>()
+            .cannot(|| "remove the job's rule")
     }
 }

@@ -40,11 +40,17 @@ pub struct Filter {
 impl Filter {
     /// The gate itself, at the root of the tree.
     pub fn of_host() -> Result<Self> {
-        Ok(Self::at(host::cgroups::root()?, Path::new("/sys/fs/bpf/gpu-gate")))
+        Ok(Self::at(
+            host::cgroups::root()?,
+            Path::new("/sys/fs/bpf/gpu-gate"),
+        ))
     }
 
     pub fn at(cgroup: &Path, pins: &Path) -> Self {
-        Self { cgroup: cgroup.to_owned(), pins: pins.to_owned() }
+        Self {
+            cgroup: cgroup.to_owned(),
+            pins: pins.to_owned(),
+        }
     }
 
     fn pin(&self, name: &str) -> PathBuf {
@@ -66,12 +72,19 @@ impl Filter {
         }
         disk::make_directory(&self.pins)?;
         // The directory gets its name last, so that a kill or a second loader leaves no half.
-        let staging = tempfile::Builder::new().prefix("loading-").tempdir_in(&self.pins);
+        let staging = tempfile::Builder::new()
+            .prefix("loading-")
+            .tempdir_in(&self.pins);
         let staging = staging.cannot(|| format!("write to {}", self.pins.display()))?;
-        let mut object = EbpfLoader::new().load(OBJECT).cannot(|| "create the filter's maps")?;
-        load_program(&mut object)?.pin(staging.path().join("program")).cannot(|| "pin the filter")?;
+        let mut object = EbpfLoader::new()
+            .load(OBJECT)
+            .cannot(|| "create the filter's maps")?;
+        load_program(&mut object)?
+            .pin(staging.path().join("program"))
+            .cannot(|| "pin the filter")?;
         for (name, map) in object.maps().filter(|(name, _)| !name.starts_with('.')) {
-            map.pin(staging.path().join(name)).cannot(|| format!("pin the map {name}"))?;
+            map.pin(staging.path().join(name))
+                .cannot(|| format!("pin the map {name}"))?;
         }
         match fs::rename(staging.path(), self.pins.join(VERSION)) {
             Err(_) if self.is_loaded() => Ok(()),
@@ -94,8 +107,10 @@ impl Filter {
     }
 
     pub fn is_other_version_attached(&self) -> bool {
-        let own = sys::open_pin(&self.pin("program")).and_then(|program| sys::program_id(program.as_fd()));
-        self.attached_program().is_some_and(|attached| own.ok() != Some(attached))
+        let own = sys::open_pin(&self.pin("program"))
+            .and_then(|program| sys::program_id(program.as_fd()));
+        self.attached_program()
+            .is_some_and(|attached| own.ok() != Some(attached))
     }
 
     /// Makes this version the one that the kernel runs, with no moment in which none runs.
@@ -108,13 +123,17 @@ impl Filter {
                 None => {
                     // A link that someone detached leaves its pin behind.
                     let _ = fs::remove_file(self.link());
-                    let link = sys::create_link(program.as_fd(), File::open(&self.cgroup)?.as_fd())?;
+                    let link =
+                        sys::create_link(program.as_fd(), File::open(&self.cgroup)?.as_fd())?;
                     sys::pin(link.as_fd(), &self.link())?;
                 }
             }
             for entry in fs::read_dir(&self.pins)?.flatten() {
                 let name = entry.file_name();
-                if name != VERSION && name != "link" && !name.as_encoded_bytes().starts_with(b"loading-") {
+                if name != VERSION
+                    && name != "link"
+                    && !name.as_encoded_bytes().starts_with(b"loading-")
+                {
                     fs::remove_dir_all(entry.path())?;
                 }
             }
@@ -149,13 +168,16 @@ impl Filter {
 }
 
 fn load_program(object: &mut aya::Ebpf) -> Result<&mut CgroupDevice> {
-    let program = object.program_mut("gpu_gate").ok_or_else(|| Error::failed("the filter's object has no program"))?;
+    let program = object
+        .program_mut("gpu_gate")
+        .ok_or_else(|| Error::failed("the filter's object has no program"))?;
     let program: &mut CgroupDevice = program.try_into().cannot(|| "load the filter")?;
     program.load().map_err(|error| {
         // The verifier's log is long, and its reason stands near the end.
         let log = error.to_string();
         let last: Vec<&str> = log.lines().rev().take(4).collect();
-        Error::failed("the kernel refused the filter").fix(last.into_iter().rev().collect::<Vec<_>>().join("\n"))
+        Error::failed("the kernel refused the filter")
+            .fix(last.into_iter().rev().collect::<Vec<_>>().join("\n"))
     })?;
     Ok(program)
 }

@@ -15,18 +15,26 @@ const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 pub fn check() -> Result<()> {
     host::cgroups::root()?;
     if usize::BITS < 64 {
-        return Err(Error::failed("the filter reads 64-bit kernels only").fix("use a 64-bit system"));
+        return Err(
+            Error::failed("the filter reads 64-bit kernels only").fix("use a 64-bit system")
+        );
     }
     if !Path::new("/sys/kernel/btf/vmlinux").exists() {
         return Err(Error::failed("this kernel has no BTF: /sys/kernel/btf/vmlinux is missing")
             .fix("boot Linux 5.10 or later, built with CONFIG_DEBUG_INFO_BTF=y, as distributions' kernels are"));
     }
-    if fs::read_to_string("/sys/kernel/security/lockdown").is_ok_and(|modes| modes.contains("[confidentiality]")) {
-        return Err(Error::failed("the kernel's lockdown=confidentiality forbids the filter")
-            .fix("boot with lockdown=integrity instead"));
+    if fs::read_to_string("/sys/kernel/security/lockdown")
+        .is_ok_and(|modes| modes.contains("[confidentiality]"))
+    {
+        return Err(
+            Error::failed("the kernel's lockdown=confidentiality forbids the filter")
+                .fix("boot with lockdown=integrity instead"),
+        );
     }
     if !rustix::fs::statfs("/sys/fs/bpf").is_ok_and(|found| found.f_type as u32 == BPF_FS_MAGIC) {
-        return Err(Error::failed("the BPF file system is not mounted").fix("mount -t bpf bpf /sys/fs/bpf"));
+        return Err(
+            Error::failed("the BPF file system is not mounted").fix("mount -t bpf bpf /sys/fs/bpf")
+        );
     }
     Ok(())
 }
@@ -35,12 +43,24 @@ pub fn check() -> Result<()> {
 ///
 /// Vendors add features to old kernels, so the version only explains a failure.
 pub fn try_loading() -> Result<()> {
-    let object = aya::EbpfLoader::new().load(super::OBJECT).cannot(|| "create the filter's maps");
-    let Err(error) = object.and_then(|mut object| super::load_program(&mut object).map(drop)) else { return Ok(()) };
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    let object = aya::EbpfLoader::new()
+        .load(super::OBJECT)
+        .cannot(|| "create the filter's maps");
+    let Err(error) = object.and_then(|mut object| super::load_program(&mut object).map(drop))
+    else {
+        return Ok(());
+    };
+    let release = rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned();
+    let mut numbers = release
+        .split(|c: char| !c.is_ascii_digit())
+        .map(|number| number.parse().unwrap_or(0));
     if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_KERNEL {
-        return Err(error.within(format!("Linux {release} is too old for the filter")).fix("boot Linux 5.10 or later"));
+        return Err(error
+            .context(format!("Linux {release} is too old for the filter"))
+            .fix("boot Linux 5.10 or later"));
     }
     Err(error)
 }
@@ -69,7 +89,8 @@ fn query(cgroup: &Path) -> std::io::Result<(u32, bool)> {
 
 /// Whether a seccomp filter, such as an older udevd's, keeps this process from BPF altogether.
 pub fn is_forbidden_by_seccomp() -> bool {
-    let has_filter = fs::read_to_string("/proc/self/status").is_ok_and(|status| status.contains("\nSeccomp:\t2"));
+    let has_filter = fs::read_to_string("/proc/self/status")
+        .is_ok_and(|status| status.contains("\nSeccomp:\t2"));
     // With no path to open, a call that gets through fails for that reason.
     has_filter
         && sys::open_pin(Path::new(""))

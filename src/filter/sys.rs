@@ -18,7 +18,14 @@ use aya_obj::generated::{BPF_F_ALLOW_MULTI, bpf_attach_type, bpf_cmd};
 /// must be valid for what the command does with it.
 unsafe fn bpf<T>(command: bpf_cmd, attr: &mut T) -> io::Result<i32> {
     // SAFETY: `attr` is valid for its size, and the caller vouches for its content.
-    match unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, std::ptr::from_mut(attr), size_of::<T>()) } {
+    match unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command as libc::c_int,
+            std::ptr::from_mut(attr),
+            size_of::<T>(),
+        )
+    } {
         -1 => Err(io::Error::last_os_error()),
         result => Ok(result as i32),
     }
@@ -37,28 +44,51 @@ struct PinAttr {
 
 pub fn open_pin(path: &Path) -> io::Result<OwnedFd> {
     let path = CString::new(path.as_os_str().as_bytes())?;
-    let mut attr = PinAttr { path: path.as_ptr() as u64, fd: 0, flags: 0 };
+    let mut attr = PinAttr {
+        path: path.as_ptr() as u64,
+        fd: 0,
+        flags: 0,
+    };
     // SAFETY: `path` outlives the call, which returns a new descriptor that nothing else owns.
     unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_OBJ_GET, &mut attr)?)) }
 }
 
 pub fn pin(object: BorrowedFd, path: &Path) -> io::Result<()> {
     let path = CString::new(path.as_os_str().as_bytes())?;
-    let mut attr = PinAttr { path: path.as_ptr() as u64, fd: number(object), flags: 0 };
+    let mut attr = PinAttr {
+        path: path.as_ptr() as u64,
+        fd: number(object),
+        flags: 0,
+    };
     // SAFETY: `path` outlives the call.
     unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &mut attr) }.map(drop)
 }
 
 /// A link always lets the filters of the cgroups below run too.
 pub fn create_link(program: BorrowedFd, cgroup: BorrowedFd) -> io::Result<OwnedFd> {
-    let mut attr = [number(program), number(cgroup), bpf_attach_type::BPF_CGROUP_DEVICE as u32];
+    let mut attr = [
+        number(program),
+        number(cgroup),
+        bpf_attach_type::BPF_CGROUP_DEVICE as u32,
+    ];
     // SAFETY: the command takes these three numbers, and returns a new descriptor.
-    unsafe { Ok(OwnedFd::from_raw_fd(bpf(bpf_cmd::BPF_LINK_CREATE, &mut attr)?)) }
+    unsafe {
+        Ok(OwnedFd::from_raw_fd(bpf(
+            bpf_cmd::BPF_LINK_CREATE,
+            &mut attr,
+        )?))
+    }
 }
 
 pub fn update_link(link: BorrowedFd, program: BorrowedFd) -> io::Result<()> {
     // SAFETY: the command takes these two numbers.
-    unsafe { bpf(bpf_cmd::BPF_LINK_UPDATE, &mut [number(link), number(program)]) }.map(drop)
+    unsafe {
+        bpf(
+            bpf_cmd::BPF_LINK_UPDATE,
+            &mut [number(link), number(program)],
+        )
+    }
+    .map(drop)
 }
 
 pub fn detach_link(link: BorrowedFd) -> io::Result<()> {
@@ -87,7 +117,11 @@ fn info<const N: usize>(object: BorrowedFd) -> io::Result<[u32; N]> {
         info: u64,
     }
     let mut words = [0; N];
-    let mut attr = Attr { fd: number(object), length: size_of_val(&words) as u32, info: words.as_mut_ptr() as u64 };
+    let mut attr = Attr {
+        fd: number(object),
+        length: size_of_val(&words) as u32,
+        info: words.as_mut_ptr() as u64,
+    };
     // SAFETY: the kernel writes at most `length` bytes to `words`, and finds no address in them.
     unsafe { bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, &mut attr) }?;
     Ok(words)

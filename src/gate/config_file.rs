@@ -23,21 +23,33 @@ pub struct Loaded {
 
 impl Loaded {
     pub fn from_text(text: String) -> Result<Self> {
-        Ok(Self { config: Config::parse(&text, &scheduler::names())?, text })
+        Ok(Self {
+            config: Config::parse(&text, &scheduler::names())?,
+            text,
+        })
     }
 
     pub fn from_file(path: &Path) -> Result<Self> {
         let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(config::MAX_BYTES as u64 + 1).read_to_end(&mut bytes));
-        if !read.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound && path == Path::new(CONFIG)) {
+        let read = File::open(path).and_then(|file| {
+            file.take(config::MAX_BYTES as u64 + 1)
+                .read_to_end(&mut bytes)
+        });
+        if !read
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::NotFound && path == Path::new(CONFIG))
+        {
             read.cannot(|| format!("read {}", path.display()))?;
         }
         let text = match String::from_utf8(bytes) {
-            Ok(text) if text.len() > config::MAX_BYTES => Err(Error::invalid("the file is larger than 1 MiB")),
+            Ok(text) if text.len() > config::MAX_BYTES => {
+                Err(Error::invalid("the file is larger than 1 MiB"))
+            }
             Ok(text) if !text.contains('\0') => Ok(text),
             _ => Err(Error::invalid("the file is not UTF-8 text").fix("save it as UTF-8")),
         };
-        text.and_then(Self::from_text).map_err(|error| error.within(path.display()))
+        text.and_then(Self::from_text)
+            .map_err(|error| error.context(path.display()))
     }
 
     /// The host's file, which may be absent.
@@ -46,21 +58,21 @@ impl Loaded {
     }
 
     pub fn is_in_force(&self, world: &World) -> bool {
-        Config::parse(&world.standing.config, &scheduler::names()).as_ref() == Ok(&self.config)
+        Config::parse(&world.resolved.config, &scheduler::names()).as_ref() == Ok(&self.config)
     }
 
     /// The world as it would be under this config. This asks NSS and the schedulers.
     pub fn preview(&self) -> Result<World> {
         let mut world = self.apply_to(super::look());
-        world.standing.gpu_lists.clear();
+        world.resolved.gpu_lists.clear();
         answer_questions(&mut world, Absent::IsGone)?;
-        check_rules(&world).map_err(|error| error.within(CONFIG))?;
+        check_rules(&world).map_err(|error| error.context(CONFIG))?;
         Ok(world)
     }
 
     pub(super) fn apply_to(&self, mut world: World) -> World {
-        world.standing.config = self.text.clone();
-        world.standing.uid_min = users::uid_min();
+        world.resolved.config = self.text.clone();
+        world.resolved.uid_min = users::uid_min();
         world.inventory = gpu::discover(&self.config);
         world.config = self.config.clone();
         world.subuids = users::subuids();
@@ -73,22 +85,30 @@ pub fn best_known() -> Config {
     if crate::store::ENABLED.is_set() {
         return super::config_in_force();
     }
-    Loaded::from_host().map(|loaded| loaded.config).unwrap_or_default()
+    Loaded::from_host()
+        .map(|loaded| loaded.config)
+        .unwrap_or_default()
 }
 
 /// Refuses rules that name what this host does not have, or that the filter cannot hold.
 pub(super) fn check_rules(world: &World) -> Result<()> {
     for rule in &world.config.access {
-        let at = |error: Error| error.within(format!("line {}", rule.line));
+        let at = |error: Error| error.context(format!("line {}", rule.line));
         // With no driver yet, nothing can be said about the GPUs.
         if !world.inventory.gpus.is_empty() {
             rule.gpus.resolve(&world.inventory).map_err(at)?;
         }
-        if let Some((pattern, name)) =
-            rule.cgroups.iter().find_map(|pattern| Some((pattern, tree_around(world, pattern)?)))
+        if let Some((pattern, name)) = rule
+            .cgroups
+            .iter()
+            .find_map(|pattern| Some((pattern, tree_around(world, pattern)?)))
         {
-            let message = format!("{pattern} lies among the jobs of {}", world.standing.trees[name].title);
-            return Err(at(Error::invalid(message).fix("a job gets its GPUs from its scheduler; remove the rule")));
+            let message = format!(
+                "{pattern} lies among the jobs of {}",
+                world.resolved.trees[name].title
+            );
+            return Err(at(Error::invalid(message)
+                .fix("a job gets its GPUs from its scheduler; remove the rule")));
         }
     }
     Rules::of(world).check_size()
@@ -98,14 +118,22 @@ pub(super) fn check_rules(world: &World) -> Result<()> {
 pub fn unknown_names(world: &World) -> Vec<Error> {
     let mut unknown = Vec::new();
     for rule in &world.config.access {
-        let users = rule.users.iter().filter(|name| !world.standing.users.contains_key(*name));
-        let groups = rule.groups.iter().filter(|name| !world.standing.groups.contains_key(*name));
+        let users = rule
+            .users
+            .iter()
+            .filter(|name| !world.resolved.users.contains_key(*name));
+        let groups = rule
+            .groups
+            .iter()
+            .filter(|name| !world.resolved.groups.contains_key(*name));
         let no_group = |name: &String| {
             Error::invalid(format!("there is no group {}", quoted(name)))
                 .fix("use a name that `getent group NAME` finds")
         };
-        let errors = users.filter_map(|name| users::require(name).err()).chain(groups.map(no_group));
-        unknown.extend(errors.map(|error| error.within(format!("{CONFIG}: line {}", rule.line))));
+        let errors = users
+            .filter_map(|name| users::require(name).err())
+            .chain(groups.map(no_group));
+        unknown.extend(errors.map(|error| error.context(format!("{CONFIG}: line {}", rule.line))));
     }
     unknown
 }

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::host::process::{self, Handle, Process};
 use crate::host::{self, users};
 use crate::policy::config::Mode;
-use crate::policy::inventory::{MODESET, Unit};
+use crate::policy::inventory::{GpuUnit, MODESET};
 use crate::policy::records::Account;
 use crate::policy::rules::{Rules, Source};
 use crate::policy::world::World;
@@ -19,28 +19,34 @@ use crate::store;
 use crate::text::{list, printable};
 
 #[derive(Clone, Debug)]
-pub struct Holder {
+pub struct GpuProcess {
     pub process: Process,
-    pub units: BTreeSet<Unit>,
+    pub units: BTreeSet<GpuUnit>,
     /// Those of `units` that it could not open now.
-    pub refused: BTreeSet<Unit>,
+    pub refused: BTreeSet<GpuUnit>,
     /// root's processes, and those that a scheduler runs, are never signalled.
     pub protected: bool,
 }
 
-impl Holder {
+impl GpuProcess {
     fn of(pid: u32, world: &World, rules: &Rules) -> Option<Self> {
         let open = process::open_devices(pid)
             .into_iter()
             .filter(|&device| device != MODESET && rules.needed(device).is_some());
-        let held: Vec<_> = open.filter_map(|device| Some((device, world.inventory.owner_of(device)?))).collect();
+        let held: Vec<_> = open
+            .filter_map(|device| Some((device, world.inventory.owner_of(device)?)))
+            .collect();
         if held.is_empty() {
             return None;
         }
         let process = Process::read(pid).ok()?;
-        let caller = process.caller();
-        let refused = held.iter().filter(|(device, _)| !rules.decide(&caller, *device, world.now.since_boot).allowed);
-        let scheduled = rules.cgroup_rule(&caller.cgroup).is_some_and(|rule| !matches!(rule.source, Source::Access(_)));
+        let caller = process.opener();
+        let refused = held
+            .iter()
+            .filter(|(device, _)| !rules.decide(&caller, *device, world.now.since_boot).allowed);
+        let scheduled = rules
+            .cgroup_rule(&caller.cgroup)
+            .is_some_and(|rule| !matches!(rule.source, Source::Access(_)));
         Some(Self {
             protected: process.uid == 0 || scheduled,
             refused: refused.map(|(_, unit)| *unit).collect(),
@@ -55,56 +61,86 @@ impl Holder {
 }
 
 /// Other users' processes are seen only by root.
-pub fn all(world: &World) -> Vec<Holder> {
+pub fn all(world: &World) -> Vec<GpuProcess> {
     let rules = Rules::of(world);
-    process::pids().into_iter().filter_map(|pid| Holder::of(pid, world, &rules)).collect()
+    process::pids()
+        .into_iter()
+        .filter_map(|pid| GpuProcess::of(pid, world, &rules))
+        .collect()
 }
 
-pub fn reclaimable(world: &World) -> Vec<Holder> {
-    all(world).into_iter().filter(Holder::is_reclaimable).collect()
+pub fn reclaimable(world: &World) -> Vec<GpuProcess> {
+    all(world)
+        .into_iter()
+        .filter(GpuProcess::is_reclaimable)
+        .collect()
 }
 
 /// The processes of one user, or of their subordinate uids, that are left on `units`.
-pub fn left_by(user: &Account, units: &[Unit], world: &World) -> Vec<Holder> {
-    if world.standing.orphans.contains(user) {
+pub fn left_by(user: &Account, units: &[GpuUnit], world: &World) -> Vec<GpuProcess> {
+    if world.resolved.orphans.contains(user) {
         // What runs under that uid now is someone else's.
         return Vec::new();
     }
     // A world with no grants left has not read the ranges.
-    let subuids = World { subuids: users::subuids(), ..world.clone() }.subuids_of([user]);
+    let subuids = World {
+        subuids: users::subuids(),
+        ..world.clone()
+    }
+    .subuids_of([user]);
     let is_theirs = |uid| uid == user.uid || subuids.iter().any(|(range, _)| range.contains(&uid));
-    let is_there = |holder: &Holder| holder.refused.iter().any(|held| units.iter().any(|unit| unit.overlaps(*held)));
-    reclaimable(world).into_iter().filter(|holder| is_theirs(holder.process.uid) && is_there(holder)).collect()
+    let is_there = |holder: &GpuProcess| {
+        holder
+            .refused
+            .iter()
+            .any(|held| units.iter().any(|unit| unit.overlaps(*held)))
+    };
+    reclaimable(world)
+        .into_iter()
+        .filter(|holder| is_theirs(holder.process.uid) && is_there(holder))
+        .collect()
 }
 
 /// Nothing is ended for a rule that is not being enforced.
 pub fn check_enforcing(world: &World) -> Result<()> {
     super::require_enabled()?;
     if store::PAUSED.is_set() {
-        Err(Error::failed("no process is ended while the gate is paused").fix("run `gpu-gate resume` first"))
+        Err(
+            Error::failed("no process is ended while the gate is paused")
+                .fix("run `gpu-gate resume` first"),
+        )
     } else if world.config.mode == Mode::Audit {
         Err(Error::failed("no process is ended in audit mode"))
     } else {
-        Rules::of(world).check_size().map_err(|error| error.within("no process is ended while rules are left out"))
+        Rules::of(world)
+            .check_size()
+            .map_err(|error| error.context("no process is ended while rules are left out"))
     }
 }
 
 pub fn reclaim_all(by: &Account) -> Result<usize> {
-    end(&reclaimable(&super::look()), &by.to_string(), "it has no right to the GPU")
+    end(
+        &reclaimable(&super::look()),
+        &by.to_string(),
+        "it has no right to the GPU",
+    )
 }
 
 /// Sends SIGTERM, waits out the grace period, and sends SIGKILL. Returns how many were signalled.
-pub fn end(holders: &[Holder], by: &str, why: &str) -> Result<usize> {
+pub fn end(holders: &[GpuProcess], by: &str, why: &str) -> Result<usize> {
     let world = super::look();
     check_enforcing(&world)?;
-    let handles = holders.iter().filter_map(|holder| Some((holder.process.id.pid, Handle::of(holder.process.id)?)));
+    let handles = holders
+        .iter()
+        .filter_map(|holder| Some((holder.process.id.pid, Handle::of(holder.process.id)?)));
     let mut targets: Vec<(u32, Handle)> = handles.collect();
     signal(&mut targets, &world, (Signal::TERM, "SIGTERM"), by, why);
     let signalled = targets.len();
 
     let wait = |targets: &mut Vec<(u32, Handle)>, limit| {
         let deadline = host::since_boot().saturating_add(limit);
-        targets.retain(|(_, handle)| !handle.ends_within(deadline.saturating_sub(host::since_boot())));
+        targets
+            .retain(|(_, handle)| !handle.ends_within(deadline.saturating_sub(host::since_boot())));
     };
     wait(&mut targets, world.config.grace);
     // A new grant or a pause during the grace period saves them.
@@ -117,10 +153,16 @@ pub fn end(holders: &[Holder], by: &str, why: &str) -> Result<usize> {
 }
 
 /// Signals and keeps those that hold a GPU without a right at this moment.
-fn signal(targets: &mut Vec<(u32, Handle)>, world: &World, (signal, name): (Signal, &str), by: &str, why: &str) {
+fn signal(
+    targets: &mut Vec<(u32, Handle)>,
+    world: &World,
+    (signal, name): (Signal, &str),
+    by: &str,
+    why: &str,
+) {
     let rules = Rules::of(world);
     targets.retain(|(pid, handle)| {
-        let Some(holder) = Holder::of(*pid, world, &rules).filter(Holder::is_reclaimable) else { return false };
+        let Some(holder) = GpuProcess::of(*pid, world, &rules).filter(GpuProcess::is_reclaimable) else { return false };
         let sent = handle.signal(signal).is_ok();
         if sent {
             let (user, program) = (users::by_uid(holder.process.uid), printable(&holder.process.name));

@@ -32,18 +32,20 @@ pub fn start_described(describe: impl FnOnce(&World) -> Result<Job>) -> Result<(
     let job = &describe(&world)?;
     // The turn ends in here, since `end` takes another.
     let started = save(job).and_then(move |()| {
-        turn.and_then(|turn| turn.reconcile_with(|_| world.inventory)).map(drop).or_else(|error| {
-            if error.kind == Kind::LimitExceeded {
-                return Err(error);
-            }
-            tracing::warn!("{error}; writing only the rule of {job}");
-            write_alone(job)
-        })
+        turn.and_then(|turn| turn.reconcile_with(|_| world.inventory))
+            .map(drop)
+            .or_else(|error| {
+                if error.kind == Kind::LimitExceeded {
+                    return Err(error);
+                }
+                tracing::warn!("{error}; writing only the rule of {job}");
+                write_alone(job)
+            })
     });
     match started {
         Err(error) if !job.gpus.is_empty() => {
             end(&job.key);
-            Err(error.within(format!("cannot give {job} its GPUs")))
+            Err(error.context(format!("cannot give {job} its GPUs")))
         }
         other => {
             other.or_warn();
@@ -61,14 +63,16 @@ pub fn start_with(decide: impl FnOnce(&World) -> Result<Job>) -> Result<Job> {
     };
     let job = decide(&super::look())?;
     save(&job)?;
-    turn.reconcile().inspect_err(|_| drop(store::jobs::remove(&job.key)))?;
+    turn.reconcile()
+        .inspect_err(|_| drop(store::jobs::remove(&job.key)))?;
     Ok(job)
 }
 
 fn save(job: &Job) -> Result<()> {
     if store::jobs::count() >= MAX_JOBS && store::jobs::load(&job.key).is_none() {
         let message = format!("there are {MAX_JOBS} jobs on this host already");
-        return Err(Error::new(Kind::LimitExceeded, message).fix("see `gpu-gate jobs`, and end those that are over"));
+        return Err(Error::new(Kind::LimitExceeded, message)
+            .fix("see `gpu-gate jobs`, and end those that are over"));
     }
     store::jobs::save(job)
 }
@@ -79,23 +83,27 @@ fn write_alone(job: &Job) -> Result<()> {
     if filter.is_other_version_attached() {
         return super::reconcile().map(drop);
     }
-    filter.maps()?.put_alone(&CgroupRule::of_job(job, &super::surroundings()))
+    filter
+        .maps()?
+        .insert_job_rules(&CgroupRule::of_job(job, &super::surroundings()))
 }
 
 /// Removes a job's rule, and returns whether it had one. It never fails: a rule that is left
 /// behind matches nothing, and goes with the next change.
 pub fn end(key: &JobKey) -> bool {
-    let Some(job) = store::jobs::load(key) else { return false };
+    let Some(job) = store::jobs::load(key) else {
+        return false;
+    };
     store::jobs::remove(key).or_warn();
-    let delete_alone = || Filter::of_host()?.maps()?.delete_alone(&job.cgroups);
+    let remove_job_rules = || Filter::of_host()?.maps()?.remove_job_rules(&job.cgroups);
     let ended = Turn::take_within(HOOK_PATIENCE).and_then(|turn| {
-        if affects_no_other_rule(&job) && delete_alone().is_ok() {
+        if affects_no_other_rule(&job) && remove_job_rules().is_ok() {
             return Ok(());
         }
         turn.reconcile().map(drop)
     });
     if ended.or_warn().is_none() {
-        delete_alone().or_warn();
+        remove_job_rules().or_warn();
     }
     true
 }
@@ -106,7 +114,9 @@ fn affects_no_other_rule(job: &Job) -> bool {
     let mut configured = config.access.iter().flat_map(|rule| &rule.cgroups);
     !config.share_job_gpus
         && !configured.any(|cgroup| job.cgroups.contains(cgroup))
-        && store::GRANTS.load().is_ok_and(|stored| stored.grants.is_empty())
+        && store::GRANTS
+            .load()
+            .is_ok_and(|stored| stored.grants.is_empty())
 }
 
 /// Ends jobs that were found to be over, unless they have ended or started again since. Returns those ended.
@@ -114,7 +124,8 @@ pub fn end_unchanged(mut over: Vec<Job>) -> Result<Vec<Job>> {
     if !over.is_empty() {
         let turn = Turn::take()?;
         over.retain(|job| store::jobs::load(&job.key).as_ref() == Some(job));
-        over.iter().try_for_each(|job| store::jobs::remove(&job.key))?;
+        over.iter()
+            .try_for_each(|job| store::jobs::remove(&job.key))?;
         turn.reconcile()?;
     }
     Ok(over)
@@ -136,11 +147,18 @@ pub fn replace_unchanged(changes: &[(Job, Job)]) -> Result<()> {
 
 /// Whether this job holds the GPUs of a reserved grant.
 pub fn is_placeholder(key: &JobKey) -> bool {
-    let Some(job) = store::jobs::load(key) else { return false };
-    store::GRANTS.load().is_ok_and(|stored| stored.grants.iter().any(|grant| grant.is_held_by(&job)))
+    let Some(job) = store::jobs::load(key) else {
+        return false;
+    };
+    store::GRANTS
+        .load()
+        .is_ok_and(|stored| stored.grants.iter().any(|grant| grant.is_held_by(&job)))
 }
 
 /// The records of jobs whose process is gone. They count for nothing, but take up room.
 pub fn abandoned() -> Vec<Job> {
-    store::jobs::load_all().into_iter().filter(super::has_lost_its_process).collect()
+    store::jobs::load_all()
+        .into_iter()
+        .filter(super::has_lost_its_process)
+        .collect()
 }

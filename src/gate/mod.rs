@@ -20,7 +20,7 @@ use crate::gpu;
 use crate::host::{self, journal::OrWarn, process};
 use crate::policy::config::{Config, Mode};
 use crate::policy::inventory::Inventory;
-use crate::policy::records::{Grants, Job, Standing};
+use crate::policy::records::{Grants, Job, ResolvedConfig};
 use crate::policy::rules::Rules;
 use crate::policy::world::{Switch, World};
 use crate::store::{self, Lock};
@@ -47,8 +47,15 @@ pub fn look_after_grants() -> World {
 
 /// As [`look`], but fails where the read of a record does, as for want of memory or descriptors.
 fn look_closely(find_gpus: impl FnOnce(&Config) -> Inventory) -> Result<World> {
-    let world = around(standing::or_from_file(store::STANDING.load_if_sound()?), find_gpus);
-    Ok(with_holders(world, store::GRANTS.load_if_sound()?.unwrap_or_default(), store::jobs::read_all()?))
+    let world = around(
+        standing::or_from_file(store::STANDING.load_if_sound()?),
+        find_gpus,
+    );
+    Ok(with_holders(
+        world,
+        store::GRANTS.load_if_sound()?.unwrap_or_default(),
+        store::jobs::read_all()?,
+    ))
 }
 
 /// The world without its grants and jobs, which is quick to read however many there are.
@@ -56,7 +63,7 @@ pub fn surroundings() -> World {
     around(standing::in_force(), gpu::discover)
 }
 
-fn around(standing: Standing, find_gpus: impl FnOnce(&Config) -> Inventory) -> World {
+fn around(standing: ResolvedConfig, find_gpus: impl FnOnce(&Config) -> Inventory) -> World {
     let config = standing::config_of(&standing);
     World {
         now: host::now(),
@@ -69,7 +76,7 @@ fn around(standing: Standing, find_gpus: impl FnOnce(&Config) -> Inventory) -> W
         },
         inventory: find_gpus(&config),
         config,
-        standing,
+        resolved: standing,
         subuids: Vec::new(),
         grants: Vec::new(),
         jobs: Vec::new(),
@@ -90,7 +97,7 @@ pub fn config_in_force() -> Config {
 }
 
 /// Whether every open succeeds for now. No hook should then stop a job or change its variables.
-pub fn is_lifted(config: &Config) -> bool {
+pub fn is_open_to_all(config: &Config) -> bool {
     config.mode == Mode::Audit || store::PAUSED.is_set() || !store::ENABLED.is_set()
 }
 
@@ -113,7 +120,9 @@ impl Turn {
             // Loading is slow, so it is done before the lock. A failure shows in `reconcile`.
             let _ = Filter::of_host().and_then(|filter| filter.load());
         }
-        Ok(Self { _lock: Lock::take(patience)? })
+        Ok(Self {
+            _lock: Lock::take(patience)?,
+        })
     }
 
     /// Makes the kernel agree with the records, and returns the world that they describe.
@@ -133,8 +142,13 @@ impl Turn {
         // its rule, so no rule is seen here without its record, and none is taken for stale.
         let present = maps.read()?;
         // A failed read or write must take no rule away, yet a gate that is open must shut.
-        let world =
-            look_closely(find_gpus).or_else(|error| if filter.is_attached() { Err(error) } else { Ok(look()) })?;
+        let world = look_closely(find_gpus).or_else(|error| {
+            if filter.is_attached() {
+                Err(error)
+            } else {
+                Ok(look())
+            }
+        })?;
         let rules = Rules::of(&world);
         let written = maps.write(&present, &rules);
         if store::PAUSED.is_set() {
@@ -150,7 +164,10 @@ impl Turn {
 
     /// Changes the grants on disk and then in the kernel. If `change` or either write fails, the
     /// old state stands.
-    pub fn change_grants<T>(&self, change: impl FnOnce(&mut Grants, &World) -> Result<T>) -> Result<(T, World)> {
+    pub fn change_grants<T>(
+        &self,
+        change: impl FnOnce(&mut Grants, &World) -> Result<T>,
+    ) -> Result<(T, World)> {
         let old = store::GRANTS.load_or_set_aside()?.unwrap_or_default();
         let mut new = old.clone();
         let outcome = change(&mut new, &look())?;
@@ -159,15 +176,18 @@ impl Turn {
         }
         store::GRANTS.save(&new)?;
         let world = self.reconcile().inspect_err(|_| {
-            store::GRANTS.save(&old).and_then(|()| self.reconcile()).or_warn();
+            store::GRANTS
+                .save(&old)
+                .and_then(|()| self.reconcile())
+                .or_warn();
         })?;
         Ok((outcome, world))
     }
 
     /// Stores the grants' ends afresh if a reboot or a step of the wall clock has outdated them.
-    pub fn correct_ends(&self) -> Result<()> {
+    pub fn rebase_deadlines(&self) -> Result<()> {
         let correct = |grants: &mut Grants, world: &World| {
-            grants.correct_ends(&world.now);
+            grants.rebase_deadlines(&world.now);
             Ok(())
         };
         self.change_grants(correct).map(drop)
@@ -180,12 +200,18 @@ pub fn reconcile() -> Result<World> {
 
 /// Does nothing if the lock is taken: its holder is about to reconcile anyway.
 pub fn reconcile_if_free() -> Result<Option<World>> {
-    Turn::take_within(Duration::ZERO).ok().map(|turn| turn.reconcile()).transpose()
+    Turn::take_within(Duration::ZERO)
+        .ok()
+        .map(|turn| turn.reconcile())
+        .transpose()
 }
 
 pub fn require_enabled() -> Result<()> {
     let fix = "run `sudo gpu-gate setup`";
-    store::ENABLED.is_set().then_some(()).ok_or_else(|| Error::failed("the gate is not set up on this host").fix(fix))
+    store::ENABLED
+        .is_set()
+        .then_some(())
+        .ok_or_else(|| Error::failed("the gate is not set up on this host").fix(fix))
 }
 
 /// Lifts the filter. This is the way out when all else is stuck, so it does not insist on the lock.

@@ -44,9 +44,14 @@ impl Drop for Kept {
 }
 
 /// Runs `work` on the controller of the scheduler here that has one, with that scheduler's name.
-pub(super) fn with_controller<T>(config: &Config, work: impl FnOnce(&str, &dyn Controller) -> T) -> Option<T> {
+pub(super) fn with_controller<T>(
+    config: &Config,
+    work: impl FnOnce(&str, &dyn Controller) -> T,
+) -> Option<T> {
     let schedulers = scheduler::all(config);
-    let scheduler = schedulers.iter().find(|scheduler| scheduler.controller().is_some() && scheduler.is_in_use())?;
+    let scheduler = schedulers
+        .iter()
+        .find(|scheduler| scheduler.controller().is_some() && scheduler.is_in_use())?;
     Some(work(scheduler.name(), scheduler.controller()?))
 }
 
@@ -65,7 +70,11 @@ pub fn review() -> Result<bool> {
         let review = controller.review(&world)?;
         let has_unjudged = reserving.is_none() && !review.placeholders.is_empty();
         let is_settled = !has_unjudged && review.unrecorded.is_empty();
-        let cancelled = if reserving.is_some() { cancel_unwanted(name, controller, &review) } else { Ok(()) };
+        let cancelled = if reserving.is_some() {
+            cancel_unwanted(name, controller, &review)
+        } else {
+            Ok(())
+        };
         drop(reserving);
         apply(review)?;
         cancelled.map(|()| is_settled)
@@ -74,12 +83,18 @@ pub fn review() -> Result<bool> {
 }
 
 fn apply(review: Review) -> Result<()> {
-    for job in super::jobs::end_unchanged(review.finished)?.iter().filter(|job| !job.from_queue) {
+    for job in super::jobs::end_unchanged(review.finished)?
+        .iter()
+        .filter(|job| !job.from_queue)
+    {
         tracing::warn!("{job} ended without its end hook; its rule is removed");
     }
     if !review.unrecorded.is_empty() {
         let turn = Turn::take()?;
-        review.unrecorded.iter().try_for_each(store::jobs::save_if_absent)?;
+        review
+            .unrecorded
+            .iter()
+            .try_for_each(store::jobs::save_if_absent)?;
         turn.reconcile()?;
     }
     super::jobs::replace_unchanged(&review.completed)
@@ -90,8 +105,12 @@ fn cancel_unwanted(scheduler: &str, controller: &dyn Controller, review: &Review
         return Ok(());
     }
     // In this order, since a placeholder is kept before its grant is removed.
-    let mut wanted: BTreeSet<JobKey> =
-        store::GRANTS.load()?.grants.into_iter().filter_map(|grant| grant.placeholder).collect();
+    let mut wanted: BTreeSet<JobKey> = store::GRANTS
+        .load()?
+        .grants
+        .into_iter()
+        .filter_map(|grant| grant.placeholder)
+        .collect();
     wanted.extend(lock(&WINDING_UP).iter().cloned());
     for (id, name) in &review.placeholders {
         let key = JobKey::new(scheduler, id);
@@ -116,7 +135,9 @@ pub(super) fn release_unwanted(world: &World) -> Result<()> {
 pub fn release_all(world: &World) -> Result<()> {
     let released = with_controller(&world.config, |_, controller| {
         let placeholders = controller.review(world)?.placeholders;
-        placeholders.iter().try_for_each(|(id, name)| controller.cancel_placeholder(id, name))
+        placeholders
+            .iter()
+            .try_for_each(|(id, name)| controller.cancel_placeholder(id, name))
     });
     released.unwrap_or(Ok(()))
 }

@@ -16,8 +16,9 @@ pub fn gpus(root: &Path) -> Vec<Gpu> {
             Some(value.trim().to_owned()).filter(|value| !value.is_empty())
         };
         let nodes = drm_nodes(root, pci);
-        let (_, device) =
-            nodes.iter().find(|(name, node)| name.starts_with("renderD") && node.minor <= LAST_RENDER_MINOR)?;
+        let (_, device) = nodes
+            .iter()
+            .find(|(name, node)| name.starts_with("renderD") && node.minor <= LAST_RENDER_MINOR)?;
         Some(Gpu {
             pci,
             uuid: attribute("unique_id").map(|id| format!("GPU-{id}")),
@@ -27,7 +28,8 @@ pub fn gpus(root: &Path) -> Vec<Gpu> {
             slices: Vec::new(),
         })
     };
-    let bound = entries(root.join("sys/bus/pci/drivers/amdgpu")).filter_map(|(name, _)| PciAddress::parse(&name));
+    let bound = entries(root.join("sys/bus/pci/drivers/amdgpu"))
+        .filter_map(|(name, _)| PciAddress::parse(&name));
     let mut gpus: Vec<Gpu> = bound.filter_map(read).collect();
     gpus.sort_by_key(|gpu| gpu.pci);
     gpus

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Cannot, Result};
 use crate::host::{self, command::Program};
-use crate::policy::inventory::{Instance, Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Instance, Inventory};
 use crate::policy::rights::is_nvidia_gpu;
 use crate::store::Stored;
 
@@ -31,9 +31,14 @@ struct Slices {
 impl Slices {
     /// A GPU that did not answer, or that the caller's cgroup hides, keeps the names that it had.
     fn with(mut self, readings: &[Reading]) -> Self {
-        self.slices.retain(|(gpu, ..)| readings.iter().all(|reading| reading.gpu != *gpu));
-        let named =
-            |reading: &Reading| reading.slice.clone().map(|(instance, uuid)| (reading.gpu.clone(), instance, uuid));
+        self.slices
+            .retain(|(gpu, ..)| readings.iter().all(|reading| reading.gpu != *gpu));
+        let named = |reading: &Reading| {
+            reading
+                .slice
+                .clone()
+                .map(|(instance, uuid)| (reading.gpu.clone(), instance, uuid))
+        };
         self.slices.extend(readings.iter().filter_map(named));
         self.slices.sort();
         self
@@ -50,11 +55,15 @@ pub struct Reading {
     pub memory_total: Option<u64>,
 }
 
-pub fn reading_of<'a>(readings: &'a [Reading], unit: Unit, inventory: &Inventory) -> Option<&'a Reading> {
+pub fn reading_of<'a>(
+    readings: &'a [Reading],
+    unit: GpuUnit,
+    inventory: &Inventory,
+) -> Option<&'a Reading> {
     let gpu = inventory.gpu(unit).uuid.as_ref()?;
-    readings
-        .iter()
-        .find(|reading| reading.gpu == *gpu && reading.slice.as_ref().map(|(instance, _)| *instance) == unit.slice)
+    readings.iter().find(|reading| {
+        reading.gpu == *gpu && reading.slice.as_ref().map(|(instance, _)| *instance) == unit.slice
+    })
 }
 
 struct Asked {
@@ -74,14 +83,22 @@ pub fn ask(fresh: Duration) -> Result<Vec<Reading>> {
         return answer.clone();
     }
     let started = host::since_boot();
-    let printed = Program::new("/proc/self/exe").args(["nvml"]).within(LIMIT).finish();
+    let printed = Program::new("/proc/self/exe")
+        .args(["nvml"])
+        .timeout(LIMIT)
+        .finish();
     let answer = match printed {
-        Ok(child) => serde_json::from_str::<std::result::Result<Vec<Reading>, String>>(&child.stdout)
-            .unwrap_or(Err("it crashed".into())),
-        Err(_) if host::since_boot() - started >= LIMIT => Err(format!("no answer in {} s", LIMIT.as_secs())),
+        Ok(child) => {
+            serde_json::from_str::<std::result::Result<Vec<Reading>, String>>(&child.stdout)
+                .unwrap_or(Err("it crashed".into()))
+        }
+        Err(_) if host::since_boot() - started >= LIMIT => {
+            Err(format!("no answer in {} s", LIMIT.as_secs()))
+        }
         Err(error) => Err(error.message),
     };
-    let answer = answer.map_err(|cause| crate::error::Error::failed(format!("NVML is not available: {cause}")));
+    let answer = answer
+        .map_err(|cause| crate::error::Error::failed(format!("NVML is not available: {cause}")));
     if let Ok(readings) = &answer
         && host::is_root()
     {
@@ -92,7 +109,11 @@ pub fn ask(fresh: Duration) -> Result<Vec<Reading>> {
         }
     }
     let finished = host::since_boot();
-    *last = Some(Asked { at: finished, hung: finished - started >= LIMIT, answer: answer.clone() });
+    *last = Some(Asked {
+        at: finished,
+        hung: finished - started >= LIMIT,
+        answer: answer.clone(),
+    });
     answer
 }
 
@@ -101,7 +122,11 @@ pub fn ask(fresh: Duration) -> Result<Vec<Reading>> {
 /// The driver may show a GPU's own UUID only once something has opened it. Its holder cannot be the
 /// first, since their grant is for that UUID, so NVML is.
 pub fn learn_names(inventory: &Inventory) {
-    if inventory.gpus.iter().any(|gpu| !gpu.slices.is_empty() || (gpu.uuid.is_none() && is_nvidia_gpu(gpu.device))) {
+    if inventory
+        .gpus
+        .iter()
+        .any(|gpu| !gpu.slices.is_empty() || (gpu.uuid.is_none() && is_nvidia_gpu(gpu.device)))
+    {
         let _ = ask(Duration::ZERO);
     }
 }
@@ -111,8 +136,15 @@ pub(super) fn name_slices(inventory: &mut Inventory) {
         return;
     }
     for (parent, instance, uuid) in SLICES.load().unwrap_or_default().slices {
-        let gpu = inventory.gpus.iter_mut().find(|gpu| gpu.uuid.as_ref() == Some(&parent));
-        if let Some(slice) = gpu.and_then(|gpu| gpu.slices.iter_mut().find(|slice| slice.instance == instance)) {
+        let gpu = inventory
+            .gpus
+            .iter_mut()
+            .find(|gpu| gpu.uuid.as_ref() == Some(&parent));
+        if let Some(slice) = gpu.and_then(|gpu| {
+            gpu.slices
+                .iter_mut()
+                .find(|slice| slice.instance == instance)
+        }) {
             slice.uuid = Some(uuid);
         }
     }
@@ -148,8 +180,8 @@ fn read_all() -> Result<Vec<Reading>, NvmlError> {
         };
         read(&device, None);
         // The count is of slots, some of which are empty.
-        for slice in
-            (0..device.mig_device_count().unwrap_or(0)).filter_map(|slot| device.mig_device_by_index(slot).ok())
+        for slice in (0..device.mig_device_count().unwrap_or(0))
+            .filter_map(|slot| device.mig_device_by_index(slot).ok())
         {
             if let (Some(instance), Ok(uuid)) = (instance_of(&nvml, &slice), slice.uuid()) {
                 read(&slice, Some((instance, uuid)));
@@ -163,10 +195,13 @@ fn read_all() -> Result<Vec<Reading>, NvmlError> {
 #[allow(unsafe_code)]
 fn instance_of(nvml: &Nvml, slice: &nvml_wrapper::Device) -> Option<Instance> {
     let library = nvml.lib();
-    let (gi_of, ci_of) =
-        (library.nvmlDeviceGetGpuInstanceId.as_ref().ok()?, library.nvmlDeviceGetComputeInstanceId.as_ref().ok()?);
+    let (gi_of, ci_of) = (
+        library.nvmlDeviceGetGpuInstanceId.as_ref().ok()?,
+        library.nvmlDeviceGetComputeInstanceId.as_ref().ok()?,
+    );
     let (mut gi, mut ci) = (0, 0);
     // SAFETY: the handle is valid while `nvml` is open, and each call writes one unsigned int.
-    let found = unsafe { gi_of(slice.handle(), &mut gi) == 0 && ci_of(slice.handle(), &mut ci) == 0 };
+    let found =
+        unsafe { gi_of(slice.handle(), &mut gi) == 0 && ci_of(slice.handle(), &mut ci) == 0 };
     found.then_some(Instance { gi, ci })
 }

@@ -15,29 +15,45 @@ use crate::text::quoted;
 pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {
     let is_word = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
     if !(1..=32).contains(&scheduler.len()) || !scheduler.chars().all(is_word) {
-        return Err(Error::invalid(format!("{} cannot name a scheduler", quoted(scheduler)))
-            .fix("use up to 32 letters, digits, - and _"));
+        return Err(
+            Error::invalid(format!("{} cannot name a scheduler", quoted(scheduler)))
+                .fix("use up to 32 letters, digits, - and _"),
+        );
     }
     if !(1..=64).contains(&id.len()) || id.contains(char::is_control) {
         return Err(
-            Error::invalid(format!("{} cannot be a job's id", quoted(id))).fix("use 1 to 64 printable characters")
+            Error::invalid(format!("{} cannot be a job's id", quoted(id)))
+                .fix("use 1 to 64 printable characters"),
         );
     }
     Ok(JobKey::new(&scheduler.to_ascii_lowercase(), id))
 }
 
 pub fn start(key: JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<Job> {
-    let (user, cgroup, gpus) = (users::require(user)?, job_cgroup(cgroup)?, GpuList::parse(gpus)?);
+    let (user, cgroup, gpus) = (
+        users::require(user)?,
+        job_cgroup(cgroup)?,
+        GpuList::parse(gpus)?,
+    );
     crate::gpu::nvml::learn_names(&gate::surroundings().inventory);
     gate::jobs::start_with(|world| {
-        let refuse =
-            |why: String| Error::invalid(format!("the cgroup {cgroup} {why}")).fix("give each job a cgroup of its own");
+        let refuse = |why: String| {
+            Error::invalid(format!("the cgroup {cgroup} {why}"))
+                .fix("give each job a cgroup of its own")
+        };
         let overlaps = |other: &Pattern| other.contains(&cgroup) || cgroup.contains(other);
-        if let Some(other) = world.jobs.iter().find(|job| job.key != key && job.cgroups.iter().any(overlaps)) {
+        if let Some(other) = world
+            .jobs
+            .iter()
+            .find(|job| job.key != key && job.cgroups.iter().any(overlaps))
+        {
             return Err(refuse(format!("overlaps that of {other}")));
         }
-        let holds_tree =
-            world.standing.trees.values().any(|tree| tree.cgroup.as_ref().is_some_and(|top| cgroup.contains(top)));
+        let holds_tree = world
+            .resolved
+            .trees
+            .values()
+            .any(|tree| tree.cgroup.as_ref().is_some_and(|top| cgroup.contains(top)));
         if holds_tree || tree_around(world, &cgroup).is_some_and(|name| name != key.scheduler) {
             return Err(refuse("belongs to another scheduler".to_owned()));
         }
@@ -48,7 +64,7 @@ pub fn start(key: JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<Job> {
         Ok(Job {
             cgroups: vec![cgroup.clone()],
             gpus: units.iter().map(|&unit| world.inventory.id(unit)).collect(),
-            numbering: Numbering::supplied(&units, naming, gate::is_lifted(&world.config)),
+            numbering: Numbering::supplied(&units, naming, gate::is_open_to_all(&world.config)),
             ..Job::new(key.clone(), title, user, host::since_boot())
         })
     })
@@ -70,7 +86,9 @@ fn job_cgroup(text: &str) -> Result<Pattern> {
         || ["system.slice", "machine.slice", "init.scope"].contains(&cgroup.as_str())
     {
         Err(refuse("holds more than one job"))
-    } else if top == "user.slice" || cgroups::along(cgroup.as_str()).any(|directory| directory.uid() != 0) {
+    } else if top == "user.slice"
+        || cgroups::along(cgroup.as_str()).any(|directory| directory.uid() != 0)
+    {
         Err(refuse("lies in a tree that a user owns"))
     } else {
         Ok(cgroup)

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, fs, thread};
 
 use crate::error::{Cannot, Error, Kind, Result};
-use crate::host::output::complain;
+use crate::host::output::print_error;
 use crate::policy::visible::{is_uuid_list, parse_numbers};
 use crate::scheduler::htcondor::SITE_WRAPPER;
 use crate::{bus, gate, store};
@@ -16,39 +16,60 @@ const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub fn run(job: Vec<OsString>) -> Result<()> {
-    let mut words = fs::read_link(SITE_WRAPPER).map(OsString::from).into_iter().chain(job);
-    let program = words.next().ok_or_else(|| Error::invalid("no job was given").fix("only HTCondor runs this hook"))?;
+    let mut words = fs::read_link(SITE_WRAPPER)
+        .map(OsString::from)
+        .into_iter()
+        .chain(job);
+    let program = words
+        .next()
+        .ok_or_else(|| Error::invalid("no job was given").fix("only HTCondor runs this hook"))?;
     let mut command = Command::new(&program);
     command.args(words);
-    if let Some(visible) = claim().filter(|_| !is_lifted()) {
+    if let Some(visible) = claim().filter(|_| !is_open_to_all()) {
         command.envs(corrections(&visible, &|name| env::var(name).ok()));
     }
-    Err(command.exec()).cannot(|| format!("run {}", program.display())).inspect_err(|error| {
-        // This is how a wrapper tells the starter that the job never ran.
-        if let Some(file) = env::var_os("_CONDOR_WRAPPER_ERROR_FILE") {
-            let _ = fs::write(file, format!("{error}\n"));
-        }
-    })
+    Err(command.exec())
+        .cannot(|| format!("run {}", program.display()))
+        .inspect_err(|error| {
+            // This is how a wrapper tells the starter that the job never ran.
+            if let Some(file) = env::var_os("_CONDOR_WRAPPER_ERROR_FILE") {
+                let _ = fs::write(file, format!("{error}\n"));
+            }
+        })
 }
 
-fn is_lifted() -> bool {
-    gate::is_lifted(&gate::config_in_force())
+fn is_open_to_all() -> bool {
+    gate::is_open_to_all(&gate::config_in_force())
 }
 
 /// The variables to set in a job whose GPUs are `visible`. What HTCondor got right is left alone.
-fn corrections(visible: &str, variable: &dyn Fn(&str) -> Option<String>) -> Vec<(&'static str, String)> {
+fn corrections(
+    visible: &str,
+    variable: &dyn Fn(&str) -> Option<String>,
+) -> Vec<(&'static str, String)> {
     let gpus: Vec<&str> = visible.split_terminator(',').collect();
     let mut corrections = Vec::new();
     // HTCondor's UUIDs may be cut short, as CUDA allows.
-    let given = variable(CUDA).filter(|given| is_uuid_list(given)).unwrap_or_default();
+    let given = variable(CUDA)
+        .filter(|given| is_uuid_list(given))
+        .unwrap_or_default();
     let given: Vec<&str> = given.split_terminator(',').map(str::trim).collect();
     let is_given = |gpu: &&str| given.iter().any(|uuid| gpu.starts_with(uuid));
     if gpus.is_empty() || given.len() != gpus.len() || !gpus.iter().all(is_given) {
         corrections.push((CUDA, visible.to_owned()));
     }
     for name in ["GPU_DEVICE_ORDINAL", "ROCR_VISIBLE_DEVICES"] {
-        if variable(name).and_then(|value| parse_numbers(&value)).is_some_and(|numbers| numbers.len() == gpus.len()) {
-            corrections.push((name, (0..gpus.len()).map(|number| number.to_string()).collect::<Vec<_>>().join(",")));
+        if variable(name)
+            .and_then(|value| parse_numbers(&value))
+            .is_some_and(|numbers| numbers.len() == gpus.len())
+        {
+            corrections.push((
+                name,
+                (0..gpus.len())
+                    .map(|number| number.to_string())
+                    .collect::<Vec<_>>()
+                    .join(","),
+            ));
         }
     }
     corrections
@@ -58,12 +79,15 @@ fn corrections(visible: &str, variable: &dyn Fn(&str) -> Option<String>) -> Vec<
 /// exits loses its job, so every failure is waited out.
 fn claim() -> Option<String> {
     let (mut said, mut pause) = (None, Duration::from_millis(250));
-    while store::keeps_jobs() {
+    while store::hooks_are_active() {
         match bus::client::claim() {
             Ok(visible) => return Some(visible),
-            Err(error) if error.kind == Kind::NotAuthorized || is_lifted() => return None,
+            Err(error) if error.kind == Kind::NotAuthorized || is_open_to_all() => return None,
             Err(error) if said.as_ref() == Some(&error) => {}
-            Err(error) => complain(format!("this job is waiting for its GPUs: {}", said.insert(error))),
+            Err(error) => print_error(format!(
+                "this job is waiting for its GPUs: {}",
+                said.insert(error)
+            )),
         }
         thread::sleep(pause);
         pause = LONGEST_PAUSE.min(pause * 2);
@@ -77,7 +101,10 @@ mod tests {
 
     fn corrected(visible: &str, given: &str) -> Vec<String> {
         let variable = |name: &str| (name != "ROCR_VISIBLE_DEVICES").then(|| given.to_owned());
-        corrections(visible, &variable).into_iter().map(|(_, value)| value).collect()
+        corrections(visible, &variable)
+            .into_iter()
+            .map(|(_, value)| value)
+            .collect()
     }
 
     #[test]

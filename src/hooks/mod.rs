@@ -21,6 +21,9 @@ pub fn run(hook: &Hook, arguments: Vec<OsString>) -> Result<()> {
         TASK_PROLOG => slurm_task::run(),
         _ if *hook == scheduler::htcondor::HOOK => htcondor::run(arguments),
         _ if *hook == scheduler::pbs::HOOK => pbs::run(arguments),
-        _ => Err(Error::failed(format!("the hook {} has no program", hook.name))),
+        _ => Err(Error::failed(format!(
+            "the hook {} has no program",
+            hook.name
+        ))),
     }
 }

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::Parser;
 
 use crate::error::{Error, Kind, Result};
-use crate::host::{self, journal::OrWarn, output::say, process::Process, users};
+use crate::host::{self, journal::OrWarn, output::print_line, process::Process, users};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::{Rules, Source};
 use crate::scheduler::pbs::{NAME, jobs};
@@ -50,14 +50,14 @@ struct Task {
 pub fn run(arguments: Vec<OsString>) -> Result<()> {
     let event = Event::parse_from(arguments);
     host::require_root()?;
-    let is_gated = store::keeps_jobs();
+    let is_gated = store::hooks_are_active();
     match event {
         Event::Begin { id, user, count } if is_gated => begin(&id, &user, count)?,
-        Event::Launch(task) if is_gated => say(launch(&task)?),
+        Event::Launch(task) if is_gated => print_line(launch(&task)?),
         Event::Attach(task) if is_gated => attach(&task)?,
-        Event::Uncounted { .. } if is_gated && !gate::is_lifted(&gate::config_in_force()) => {}
+        Event::Uncounted { .. } if is_gated && !gate::is_open_to_all(&gate::config_in_force()) => {}
         Event::Begin { .. } | Event::Attach(_) => {}
-        Event::Launch(_) | Event::Uncounted { .. } => say(UNGATED),
+        Event::Launch(_) | Event::Uncounted { .. } => print_line(UNGATED),
         Event::End { id } => drop(gate::jobs::end(&JobKey::new(NAME, &id))),
     }
     Ok(())
@@ -76,7 +76,7 @@ fn begin(id: &str, user: &str, count: usize) -> Result<()> {
 
 /// A refusal is worth it only if the job would lack its GPUs.
 fn refuse_only_if(has_gpus: bool, outcome: Result<()>) -> Result<()> {
-    if has_gpus && outcome.is_err() && !gate::is_lifted(&gate::config_in_force()) {
+    if has_gpus && outcome.is_err() && !gate::is_open_to_all(&gate::config_in_force()) {
         return outcome;
     }
     outcome.or_warn();
@@ -95,17 +95,19 @@ fn launch(task: &Task) -> Result<String> {
     };
     refuse_only_if(!job.gpus.is_empty(), jobs::join(&job, task.pid))?;
     let world = gate::surroundings();
-    let is_lifted = gate::is_lifted(&world.config);
+    let is_open_to_all = gate::is_open_to_all(&world.config);
     // An empty list would hide the GPUs that a job can use without asking while nothing is refused.
-    if is_lifted && job.gpus.is_empty() {
+    if is_open_to_all && job.gpus.is_empty() {
         return Ok(UNGATED.to_owned());
     }
-    Ok(job.visible_devices(&world.inventory, is_lifted))
+    Ok(job.visible_devices(&world.inventory, is_open_to_all))
 }
 
 /// Whoever asks picks the pid, and MoM checks its owner only after this has run.
 fn attach(task: &Task) -> Result<()> {
-    let Some(job) = store::jobs::load(&JobKey::new(NAME, &task.id)) else { return Ok(()) };
+    let Some(job) = store::jobs::load(&JobKey::new(NAME, &task.id)) else {
+        return Ok(());
+    };
     check_may_join(&Process::read(task.pid)?, &job)?;
     refuse_only_if(!job.gpus.is_empty(), jobs::join(&job, task.pid))
 }
@@ -113,15 +115,21 @@ fn attach(task: &Task) -> Result<()> {
 fn check_may_join(process: &Process, job: &Job) -> Result<()> {
     let refuse = |why: &str| {
         let message = format!("cannot attach process {} to {job}: {why}", process.id.pid);
-        Err(Error::new(Kind::NotAuthorized, message).fix("attach a process that the job's owner started from a login"))
+        Err(Error::new(Kind::NotAuthorized, message)
+            .fix("attach a process that the job's owner started from a login"))
     };
     if process.uid != job.user.uid {
         return refuse("it is someone else's");
     }
     // Moving it would take it from under that job's limits.
-    match Rules::of(&gate::look()).cgroup_rule(&process.cgroup).map(|rule| &rule.source) {
+    match Rules::of(&gate::look())
+        .cgroup_rule(&process.cgroup)
+        .map(|rule| &rule.source)
+    {
         Some(Source::Job(key)) if *key != job.key => refuse("it is part of another job"),
-        Some(Source::Tree(name) | Source::LeftTo(name)) if name != NAME => refuse("it is another scheduler's"),
+        Some(Source::Tree(name) | Source::LeftTo(name)) if name != NAME => {
+            refuse("it is another scheduler's")
+        }
         _ => Ok(()),
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::error::{Error, Result};
 use crate::host::{self, journal::OrWarn};
-use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::select::GpuList;
 use crate::policy::visible::{is_uuid_list, parse_numbers};
@@ -20,12 +20,14 @@ pub fn variable(name: &str) -> Option<String> {
 }
 
 fn required(name: &str) -> Result<String> {
-    variable(name).ok_or_else(|| Error::invalid(format!("{name} is not set")).fix("only slurmd runs this hook"))
+    variable(name).ok_or_else(|| {
+        Error::invalid(format!("{name} is not set")).fix("only slurmd runs this hook")
+    })
 }
 
 /// Runs as root, in an environment that slurmd builds from nothing.
 pub fn prolog() -> Result<()> {
-    if !store::keeps_jobs() {
+    if !store::hooks_are_active() {
         return Ok(());
     }
     host::require_root()?;
@@ -40,7 +42,10 @@ pub fn prolog() -> Result<()> {
         gate::jobs::end(&key);
     }
     // Failing drains the node, which is worth it only if the job would lack its GPUs.
-    if started.is_err() && variable("SLURM_JOB_GPUS").is_some() && !gate::is_lifted(&gate::config_in_force()) {
+    if started.is_err()
+        && variable("SLURM_JOB_GPUS").is_some()
+        && !gate::is_open_to_all(&gate::config_in_force())
+    {
         return started;
     }
     started.or_warn();
@@ -56,10 +61,13 @@ fn start(id: &str) -> Result<()> {
     let uid = required("SLURM_JOB_UID")?;
     let user = Account {
         name: variable("SLURM_JOB_USER").unwrap_or_else(|| uid.clone()),
-        uid: uid.parse().map_err(|_| Error::invalid("SLURM_JOB_UID is not a number"))?,
+        uid: uid
+            .parse()
+            .map_err(|_| Error::invalid("SLURM_JOB_UID is not a number"))?,
     };
     let mut positions = match variable("SLURM_JOB_GPUS") {
-        Some(list) => parse_numbers(&list).ok_or_else(|| Error::invalid("SLURM_JOB_GPUS is not a list of numbers"))?,
+        Some(list) => parse_numbers(&list)
+            .ok_or_else(|| Error::invalid("SLURM_JOB_GPUS is not a list of numbers"))?,
         None => Vec::new(),
     };
     let mut names = variable("CUDA_VISIBLE_DEVICES");
@@ -67,7 +75,12 @@ fn start(id: &str) -> Result<()> {
     if may_have_more(&node, &positions) {
         let site = Site::find(conf_path.as_deref())?;
         // A controller that is down must not drain the node. The daemon asks it again.
-        let details = Queue { site: &site, node_name: &node.facts.name }.details(id).or_warn();
+        let details = Queue {
+            site: &site,
+            node_name: &node.facts.name,
+        }
+        .details(id)
+        .or_warn();
         is_partial = details.is_none();
         // A job's owner can make the text unreadable. That costs them GPUs, and must not drain it either.
         if let Some(details) = details
@@ -77,14 +90,29 @@ fn start(id: &str) -> Result<()> {
             (positions, names) = (all, None);
         }
     }
-    let allocation = Allocation { id: id.to_owned(), sluid: variable("SLURM_JOB_SLUID"), user, positions };
-    let until = variable("SLURM_JOB_END_TIME").and_then(|time| jiff::Timestamp::from_second(time.parse().ok()?).ok());
+    let allocation = Allocation {
+        id: id.to_owned(),
+        sluid: variable("SLURM_JOB_SLUID"),
+        user,
+        positions,
+    };
+    let until = variable("SLURM_JOB_END_TIME")
+        .and_then(|time| jiff::Timestamp::from_second(time.parse().ok()?).ok());
     gate::jobs::start_described(|world| {
         let units = match names.and_then(|names| by_uuid(&names, &world.inventory)) {
             Some(units) => units,
             None => node.units(&allocation.positions, &world.inventory)?,
         };
-        Ok(Job { until, is_partial, ..node.job(&allocation, &units, world, gate::is_lifted(&world.config))? })
+        Ok(Job {
+            until,
+            is_partial,
+            ..node.job(
+                &allocation,
+                &units,
+                world,
+                gate::is_open_to_all(&world.config),
+            )?
+        })
     })
 }
 
@@ -92,10 +120,11 @@ fn start(id: &str) -> Result<()> {
 /// each kind of GPU. And under `RunInJob`, some versions leave them out on all but a job's first node.
 fn may_have_more(node: &Node, positions: &[usize]) -> bool {
     let spans_nodes = variable("SLURM_JOB_NUM_NODES").is_some_and(|count| count != "1");
-    (node.facts.has_several_kinds && !positions.is_empty()) || (node.facts.prolog_runs_in_job && spans_nodes)
+    (node.facts.has_several_kinds && !positions.is_empty())
+        || (node.facts.prolog_runs_in_job && spans_nodes)
 }
 
-fn by_uuid(names: &str, inventory: &Inventory) -> Option<Vec<Unit>> {
+fn by_uuid(names: &str, inventory: &Inventory) -> Option<Vec<GpuUnit>> {
     if !is_uuid_list(names) {
         return None;
     }
@@ -118,7 +147,12 @@ mod tests {
     fn the_prologs_uuids_are_used_and_its_numbers_are_not_taken_for_indexes() {
         let inventory = inventory();
         let uuid = inventory.gpus[2].name();
-        assert_eq!(by_uuid(&format!("{uuid},MIG-bbbb"), &inventory).map(crate::text::list).unwrap(), "2, 3/2.0");
+        assert_eq!(
+            by_uuid(&format!("{uuid},MIG-bbbb"), &inventory)
+                .map(crate::text::list)
+                .unwrap(),
+            "2, 3/2.0"
+        );
         assert_eq!(by_uuid("0,1", &inventory), None);
     }
 }

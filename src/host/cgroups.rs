@@ -16,10 +16,14 @@ fn is_v2(path: &str) -> bool {
 
 /// Where the tree is mounted.
 pub fn root() -> Result<&'static Path> {
-    [UNIFIED, HYBRID].into_iter().find(|path| is_v2(path)).map(Path::new).ok_or_else(|| {
-        Error::failed("this host has no cgroup v2 tree")
-            .fix("boot with systemd.unified_cgroup_hierarchy=1 on the kernel command line")
-    })
+    [UNIFIED, HYBRID]
+        .into_iter()
+        .find(|path| is_v2(path))
+        .map(Path::new)
+        .ok_or_else(|| {
+            Error::failed("this host has no cgroup v2 tree")
+                .fix("boot with systemd.unified_cgroup_hierarchy=1 on the kernel command line")
+        })
 }
 
 /// Whether the controllers, and with them the schedulers' jobs, are in v1 trees.
@@ -28,7 +32,9 @@ pub fn is_hybrid() -> bool {
 }
 
 pub fn directory(path: &str) -> PathBuf {
-    root().unwrap_or(Path::new(UNIFIED)).join(path.trim_start_matches('/'))
+    root()
+        .unwrap_or(Path::new(UNIFIED))
+        .join(path.trim_start_matches('/'))
 }
 
 pub fn exists(path: &str) -> bool {
@@ -38,10 +44,12 @@ pub fn exists(path: &str) -> bool {
 /// The directory of each cgroup on `path` that exists, from just below the root.
 pub fn along(path: &str) -> impl Iterator<Item = fs::Metadata> {
     let mut directory = directory("");
-    path.split('/').filter(|name| !name.is_empty()).map_while(move |name| {
-        directory.push(name);
-        fs::metadata(&directory).ok()
-    })
+    path.split('/')
+        .filter(|name| !name.is_empty())
+        .map_while(move |name| {
+            directory.push(name);
+            fs::metadata(&directory).ok()
+        })
 }
 
 /// The ids of those cgroups. A cgroup's id is its inode number.

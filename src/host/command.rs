@@ -21,7 +21,9 @@ const DEFAULT_LIMIT: Duration = Duration::from_secs(90);
 
 /// Looks for a program in the system's directories.
 pub fn find(name: &str) -> Option<PathBuf> {
-    PATH.split(':').map(|directory| Path::new(directory).join(name)).find(|path| path.is_file())
+    PATH.split(':')
+        .map(|directory| Path::new(directory).join(name))
+        .find(|path| path.is_file())
 }
 
 pub struct Program {
@@ -38,38 +40,60 @@ pub struct Finished {
 impl Finished {
     /// What it said of its failure, on one line.
     pub fn complaint(&self) -> String {
-        let said = if self.stderr.trim().is_empty() { &self.stdout } else { &self.stderr };
-        shorten(&printable(&said.split_whitespace().collect::<Vec<_>>().join(" ")), 600)
+        let said = if self.stderr.trim().is_empty() {
+            &self.stdout
+        } else {
+            &self.stderr
+        };
+        shorten(
+            &printable(&said.split_whitespace().collect::<Vec<_>>().join(" ")),
+            600,
+        )
     }
 }
 
 /// Whether this process is root, but under limits that its children would inherit: the daemon's
 /// sandbox, or the device filter of a Slurm job.
 fn is_confined_root() -> bool {
-    let lacks_capabilities = capabilities(None).is_ok_and(|sets| !sets.effective.contains(CapabilitySet::SETGID));
-    let is_in_a_job = Process::read(std::process::id()).is_ok_and(|own| own.cgroup.contains("slurmstepd.scope/"));
+    let lacks_capabilities =
+        capabilities(None).is_ok_and(|sets| !sets.effective.contains(CapabilitySet::SETGID));
+    let is_in_a_job =
+        Process::read(std::process::id()).is_ok_and(|own| own.cgroup.contains("slurmstepd.scope/"));
     super::is_root() && (lacks_capabilities || is_in_a_job)
 }
 
 impl Program {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         let mut command = Command::new(program);
-        command.env_clear().env("PATH", PATH).env("LC_ALL", "C").current_dir("/").stdin(Stdio::null()).process_group(0);
-        Self { command, limit: DEFAULT_LIMIT }
+        command
+            .env_clear()
+            .env("PATH", PATH)
+            .env("LC_ALL", "C")
+            .current_dir("/")
+            .stdin(Stdio::null())
+            .process_group(0);
+        Self {
+            command,
+            limit: DEFAULT_LIMIT,
+        }
     }
 
     /// For a program that needs more than a sandbox or a job allows. From there, systemd runs it.
     /// Of what is set after this call, only arguments reach the program.
     pub fn unconfined(self) -> Self {
-        if is_confined_root() { self.through_systemd() } else { self }
+        if is_confined_root() {
+            self.through_systemd()
+        } else {
+            self
+        }
     }
 
     /// Runs it as a service of its own, which inherits nothing from this process.
     pub fn through_systemd(self) -> Self {
         let Self { command, limit } = self;
-        let variables = command
-            .get_envs()
-            .filter_map(|(name, value)| Some(format!("--setenv={}={}", name.display(), value?.display())));
+        let variables = command.get_envs().filter_map(|(name, value)| {
+            Some(format!("--setenv={}={}", name.display(), value?.display()))
+        });
         Self::new("systemd-run")
             .args([
                 "--wait",
@@ -83,7 +107,7 @@ impl Program {
             .args(variables)
             .args([OsStr::new("--"), command.get_program()])
             .args(command.get_args())
-            .within(limit)
+            .timeout(limit)
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -102,20 +126,33 @@ impl Program {
         self
     }
 
-    pub fn within(self, limit: Duration) -> Self {
+    pub fn timeout(self, limit: Duration) -> Self {
         Self { limit, ..self }
     }
 
     fn shown(&self) -> String {
         let words = std::iter::once(self.command.get_program()).chain(self.command.get_args());
-        format!("`{}`", printable(&words.map(OsStr::to_string_lossy).collect::<Vec<_>>().join(" ")))
+        format!(
+            "`{}`",
+            printable(
+                &words
+                    .map(OsStr::to_string_lossy)
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            )
+        )
     }
 
     /// Runs it to its end, whatever its exit status.
     pub fn finish(mut self) -> Result<Finished> {
         let shown = self.shown();
         let finished = self.capture().cannot(|| format!("run {shown}"))?;
-        finished.ok_or_else(|| Error::failed(format!("{shown} did not finish in {} s", self.limit.as_secs())))
+        finished.ok_or_else(|| {
+            Error::failed(format!(
+                "{shown} did not finish in {} s",
+                self.limit.as_secs()
+            ))
+        })
     }
 
     /// Its standard output, if it succeeds.
@@ -123,7 +160,10 @@ impl Program {
         let shown = self.shown();
         let finished = self.finish()?;
         if !finished.success {
-            return Err(Error::failed(format!("{shown} failed: {}", finished.complaint())));
+            return Err(Error::failed(format!(
+                "{shown} failed: {}",
+                finished.complaint()
+            )));
         }
         Ok(finished.stdout)
     }
@@ -132,7 +172,11 @@ impl Program {
         // Unlike pipes, these need no reader meanwhile, and no wait for a daemon that inherits them.
         let buffer = || memfd_create("output", MemfdFlags::CLOEXEC).map(File::from);
         let (stdout, stderr) = (buffer()?, buffer()?);
-        let mut child = self.command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?).spawn()?;
+        let mut child = self
+            .command
+            .stdout(stdout.try_clone()?)
+            .stderr(stderr.try_clone()?)
+            .spawn()?;
         if !Handle::open(child.id())?.ends_within(self.limit) {
             let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
             // One that is stuck in a driver dies only when the driver lets go.
@@ -145,7 +189,11 @@ impl Program {
             file.read_to_end(&mut bytes)?;
             io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
         };
-        Ok(Some(Finished { success: child.wait()?.success(), stdout: text(stdout)?, stderr: text(stderr)? }))
+        Ok(Some(Finished {
+            success: child.wait()?.success(),
+            stdout: text(stdout)?,
+            stderr: text(stderr)?,
+        }))
     }
 }
 
@@ -155,13 +203,20 @@ mod tests {
 
     #[test]
     fn a_failure_carries_the_command_and_what_it_said() {
-        let failure = Program::new("sh").args(["-c", "echo no >&2; false"]).run().unwrap_err();
+        let failure = Program::new("sh")
+            .args(["-c", "echo no >&2; false"])
+            .run()
+            .unwrap_err();
         assert_eq!(failure.message, "`sh -c echo no >&2; false` failed: no");
     }
 
     #[test]
     fn a_program_that_never_ends_is_given_up() {
-        let failure = Program::new("sleep").args(["infinity"]).within(Duration::ZERO).run().unwrap_err();
+        let failure = Program::new("sleep")
+            .args(["infinity"])
+            .timeout(Duration::ZERO)
+            .run()
+            .unwrap_err();
         assert!(failure.message.contains("did not finish"), "{failure}");
     }
 }

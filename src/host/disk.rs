@@ -33,19 +33,25 @@ enum Owner {
 
 /// Replaces a file and keeps its owner. After a crash or a power cut it is either old or new.
 pub fn replace(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    write(path, bytes, mode, Owner::AsBefore, |draft| Ok(draft.persist(path)?))
+    write(path, bytes, mode, Owner::AsBefore, |draft| {
+        Ok(draft.persist(path)?)
+    })
 }
 
 /// As [`replace`], for a file of our own. It needs no `chown`, which the daemon's sandbox forbids.
 pub fn replace_own(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    write(path, bytes, mode, Owner::ThisProcess, |draft| Ok(draft.persist(path)?))
+    write(path, bytes, mode, Owner::ThisProcess, |draft| {
+        Ok(draft.persist(path)?)
+    })
 }
 
 /// As [`replace_own`], but leaves a file that is there, even one that another process writes meanwhile.
 pub fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
-    write(path, bytes, mode, Owner::ThisProcess, |draft| match draft.persist_noclobber(path) {
-        Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
-        _ => Ok(()),
+    write(path, bytes, mode, Owner::ThisProcess, |draft| {
+        match draft.persist_noclobber(path) {
+            Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+            _ => Ok(()),
+        }
     })
 }
 
@@ -90,7 +96,13 @@ fn draft(directory: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result
     };
     name_last().or_else(|_| {
         // `tempfile_in` would put the passing name in its error, which tells the admin nothing.
-        let create = |name: &Path| File::options().write(true).create_new(true).mode(0o600).open(name);
+        let create = |name: &Path| {
+            File::options()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(name)
+        };
         let file = names.make_in(directory, create)?;
         fill(file.as_file()).map(|()| file.into_temp_path())
     })
@@ -100,10 +112,19 @@ fn draft(directory: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result
 pub fn check_replaceable(path: &Path) -> Result<()> {
     let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let check = || {
-        let directory = target.ancestors().skip(1).find(|directory| directory.exists()).unwrap_or(Path::new("/"));
+        let directory = target
+            .ancestors()
+            .skip(1)
+            .find(|directory| directory.exists())
+            .unwrap_or(Path::new("/"));
         draft(directory, |mut file| file.write_all(b"\n"))?;
-        let Ok(file) = statx(CWD, &target, AtFlags::empty(), StatxFlags::empty()) else { return Ok(()) };
-        if file.stx_attributes.intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND) {
+        let Ok(file) = statx(CWD, &target, AtFlags::empty(), StatxFlags::empty()) else {
+            return Ok(());
+        };
+        if file
+            .stx_attributes
+            .intersects(StatxAttributes::IMMUTABLE | StatxAttributes::APPEND)
+        {
             return Err(io::Error::other("chattr has made it immutable"));
         }
         if file.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
@@ -120,7 +141,13 @@ pub fn check_replaceable(path: &Path) -> Result<()> {
 pub fn remove(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         // A read-only mount refuses before it looks for the file.
-        Err(_) if path.symlink_metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound) => Ok(()),
+        Err(_)
+            if path
+                .symlink_metadata()
+                .is_err_and(|error| error.kind() == ErrorKind::NotFound) =>
+        {
+            Ok(())
+        }
         other => other.cannot(|| format!("remove {}", path.display())),
     }
 }
@@ -139,7 +166,11 @@ mod tests {
             let tries = Cell::new(0);
             let fill = |mut file: &File| {
                 assert_eq!(names(), tries.replace(tries.get() + 1));
-                if names() == names_wanted { file.write_all(b"whole") } else { Err(ErrorKind::Unsupported.into()) }
+                if names() == names_wanted {
+                    file.write_all(b"whole")
+                } else {
+                    Err(ErrorKind::Unsupported.into())
+                }
             };
             let draft = draft(directory.path(), fill).unwrap();
             assert_eq!((fs::read(&draft).unwrap(), names()), (b"whole".to_vec(), 1));

@@ -9,7 +9,11 @@ use tracing_subscriber::registry::Registry;
 /// Connecting wakes journald, and most runs of a hook have nothing to say. So the first event connects.
 static JOURNAL: LazyLock<Option<tracing_journald::Layer>> = LazyLock::new(|| {
     let layer = tracing_journald::layer().ok()?;
-    Some(layer.with_field_prefix(Some("GPU_GATE".into())).with_syslog_identifier("gpu-gate".into()))
+    Some(
+        layer
+            .with_field_prefix(Some("GPU_GATE".into()))
+            .with_syslog_identifier("gpu-gate".into()),
+    )
 });
 
 struct ToJournal;

@@ -23,7 +23,9 @@ use crate::error::{Error, Kind, Result};
 use crate::policy::time::Now;
 
 pub fn since_boot() -> Duration {
-    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+    clock_gettime(ClockId::Boottime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 /// Empty if it cannot be read, which is then tried again the next time.
@@ -38,7 +40,11 @@ pub fn boot_id() -> &'static str {
 }
 
 pub fn now() -> Now {
-    Now { since_boot: since_boot(), boot_id: boot_id().to_owned(), utc: jiff::Timestamp::now() }
+    Now {
+        since_boot: since_boot(),
+        boot_id: boot_id().to_owned(),
+        utc: jiff::Timestamp::now(),
+    }
 }
 
 /// For text that people or programs have had a hand in, where one stray byte must not lose the rest.
@@ -47,7 +53,10 @@ pub fn read_lossy(path: impl AsRef<Path>) -> io::Result<String> {
 }
 
 pub fn name() -> String {
-    rustix::system::uname().nodename().to_string_lossy().into_owned()
+    rustix::system::uname()
+        .nodename()
+        .to_string_lossy()
+        .into_owned()
 }
 
 pub fn is_root() -> bool {
@@ -55,9 +64,9 @@ pub fn is_root() -> bool {
 }
 
 pub fn require_root() -> Result<()> {
-    is_root()
-        .then_some(())
-        .ok_or_else(|| Error::new(Kind::NotAuthorized, "only root may do this").fix("run it again with sudo"))
+    is_root().then_some(()).ok_or_else(|| {
+        Error::new(Kind::NotAuthorized, "only root may do this").fix("run it again with sudo")
+    })
 }
 
 /// Checks `done` until it holds or `limit` has passed, and returns whether it held.

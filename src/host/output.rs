@@ -5,21 +5,21 @@ use std::io::Write;
 
 /// Prints a line. Colours reach only a terminal that wants them, and a closed pipe ends the
 /// output without a word but not the work.
-pub fn say(line: impl Display) {
-    try_say(line);
+pub fn print_line(line: impl Display) {
+    try_print_line(line);
 }
 
 /// Returns whether anyone is still reading.
-pub fn try_say(line: impl Display) -> bool {
+pub fn try_print_line(line: impl Display) -> bool {
     match writeln!(anstream::stdout().lock(), "{line}") {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            complain(format!("cannot write the output: {error}"));
+            print_error(format!("cannot write the output: {error}"));
             std::process::exit(1)
         }
         written => written.is_ok(),
     }
 }
 
-pub fn complain(message: impl Display) {
+pub fn print_error(message: impl Display) {
     let _ = writeln!(std::io::stderr(), "gpu-gate: {message}");
 }

@@ -15,7 +15,7 @@ use super::read_lossy;
 use crate::error::{Error, Result};
 use crate::policy::inventory::Device;
 use crate::policy::records::ProcessId;
-use crate::policy::verdict::Caller;
+use crate::policy::verdict::Opener;
 
 #[derive(Clone, Debug)]
 pub struct Process {
@@ -35,7 +35,9 @@ fn read(pid: u32, file: &str) -> Option<String> {
 
 fn numbered(directory: &str) -> Vec<u32> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+    entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect()
 }
 
 pub fn pids() -> Vec<u32> {
@@ -47,17 +49,22 @@ fn parse_stat(stat: &str) -> Option<(&str, u32, u64)> {
     // The name may hold anything, parentheses too, but the fields after it cannot.
     let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
     let mut fields = fields.split_whitespace();
-    Some((name, fields.nth(1)?.parse().ok()?, fields.nth(17)?.parse().ok()?))
+    Some((
+        name,
+        fields.nth(1)?.parse().ok()?,
+        fields.nth(17)?.parse().ok()?,
+    ))
 }
 
 /// `None` where the kernel would not say, as for want of memory or descriptors.
 fn runs(id: ProcessId, stat: io::Result<String>) -> Option<bool> {
     match stat {
         Ok(stat) => Some(parse_stat(&stat).is_some_and(|(_, _, started)| started == id.started)),
-        Err(error) => {
-            matches!(Errno::from_io_error(&error), Some(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM))
-                .then_some(false)
-        }
+        Err(error) => matches!(
+            Errno::from_io_error(&error),
+            Some(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM)
+        )
+        .then_some(false),
     }
 }
 
@@ -71,14 +78,24 @@ pub fn has_ended(id: ProcessId) -> bool {
 
 /// The processes with one of these names. A name proves nothing: check the uid and the executable.
 pub fn named(names: &[&str]) -> Vec<Process> {
-    let has_name = |&pid: &u32| read(pid, "comm").is_some_and(|comm| names.contains(&comm.trim_end()));
-    pids().into_iter().filter(has_name).filter_map(|pid| Process::read(pid).ok()).collect()
+    let has_name =
+        |&pid: &u32| read(pid, "comm").is_some_and(|comm| names.contains(&comm.trim_end()));
+    pids()
+        .into_iter()
+        .filter(has_name)
+        .filter_map(|pid| Process::read(pid).ok())
+        .collect()
 }
 
 /// Of the threads that a process has started. [`is_running`] takes it like a process.
 pub fn oldest_other_thread(pid: u32) -> Option<ProcessId> {
-    let others = numbered(&format!("/proc/{pid}/task")).into_iter().filter(|&thread| thread != pid);
-    others.filter_map(|thread| Process::read(thread).ok()).map(|thread| thread.id).min_by_key(|id| (id.started, id.pid))
+    let others = numbered(&format!("/proc/{pid}/task"))
+        .into_iter()
+        .filter(|&thread| thread != pid);
+    others
+        .filter_map(|thread| Process::read(thread).ok())
+        .map(|thread| thread.id)
+        .min_by_key(|id| (id.started, id.pid))
 }
 
 impl Process {
@@ -86,12 +103,22 @@ impl Process {
         let read_all = || {
             let stat = read(pid, "stat")?;
             let (name, parent, started) = parse_stat(&stat)?;
-            let line =
-                |file, start| Some(read(pid, file)?.lines().find_map(|line| line.strip_prefix(start))?.to_owned());
+            let line = |file, start| {
+                Some(
+                    read(pid, file)?
+                        .lines()
+                        .find_map(|line| line.strip_prefix(start))?
+                        .to_owned(),
+                )
+            };
             Some(Self {
                 id: ProcessId { pid, started },
                 parent,
-                uid: line("status", "Uid:")?.split_whitespace().next()?.parse().ok()?,
+                uid: line("status", "Uid:")?
+                    .split_whitespace()
+                    .next()?
+                    .parse()
+                    .ok()?,
                 name: name.to_owned(),
                 cgroup: line("cgroup", "0::").unwrap_or_default(),
             })
@@ -99,8 +126,12 @@ impl Process {
         read_all().ok_or_else(|| Error::invalid(format!("there is no process {pid}")))
     }
 
-    pub fn caller(&self) -> Caller {
-        Caller { uid: self.uid, cgroup: self.cgroup.clone(), cgroup_ids: super::cgroups::ids(&self.cgroup) }
+    pub fn opener(&self) -> Opener {
+        Opener {
+            uid: self.uid,
+            cgroup: self.cgroup.clone(),
+            cgroup_ids: super::cgroups::ids(&self.cgroup),
+        }
     }
 
     pub fn executable(&self) -> Option<PathBuf> {
@@ -110,12 +141,18 @@ impl Process {
     }
 
     pub fn arguments(&self) -> Vec<String> {
-        read(self.id.pid, "cmdline").unwrap_or_default().split_terminator('\0').map(str::to_owned).collect()
+        read(self.id.pid, "cmdline")
+            .unwrap_or_default()
+            .split_terminator('\0')
+            .map(str::to_owned)
+            .collect()
     }
 
     pub fn variable(&self, name: &str) -> Option<String> {
         let environment = read(self.id.pid, "environ")?;
-        environment.split('\0').find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        environment
+            .split('\0')
+            .find_map(|entry| Some(entry.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
     }
 
     /// The login that it descends from, as pam_loginuid numbers them.
@@ -127,7 +164,8 @@ impl Process {
     pub fn v1_cgroups(&self) -> Vec<String> {
         let lines = read(self.id.pid, "cgroup").unwrap_or_default();
         let v1 = lines.lines().filter(|line| !line.starts_with("0::"));
-        v1.filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned())).collect()
+        v1.filter_map(|line| Some(line.splitn(3, ':').nth(2)?.to_owned()))
+            .collect()
     }
 }
 
@@ -137,16 +175,28 @@ pub fn open_devices(pid: u32) -> BTreeSet<Device> {
     let mut descriptors = numbered(&directory);
     if descriptors.is_empty() {
         // Its first thread may have exited while others go on.
-        if let Some(thread) = numbered(&format!("/proc/{pid}/task")).into_iter().find(|&thread| thread != pid) {
+        if let Some(thread) = numbered(&format!("/proc/{pid}/task"))
+            .into_iter()
+            .find(|&thread| thread != pid)
+        {
             directory = format!("/proc/{pid}/task/{thread}/fd");
             descriptors = numbered(&directory);
         }
     }
     let device = |descriptor| {
         // Without DONT_SYNC, a file on a dead network mount would hang this.
-        let file = statx(CWD, format!("{directory}/{descriptor}"), AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
+        let file = statx(
+            CWD,
+            format!("{directory}/{descriptor}"),
+            AtFlags::STATX_DONT_SYNC,
+            StatxFlags::TYPE,
+        )
+        .ok()?;
         let is_device = FileType::from_raw_mode(file.stx_mode.into()) == FileType::CharacterDevice;
-        is_device.then_some(Device { major: file.stx_rdev_major, minor: file.stx_rdev_minor })
+        is_device.then_some(Device {
+            major: file.stx_rdev_major,
+            minor: file.stx_rdev_minor,
+        })
     };
     descriptors.into_iter().filter_map(device).collect()
 }
@@ -156,7 +206,10 @@ pub struct Handle(OwnedFd);
 
 impl Handle {
     pub fn open(pid: u32) -> io::Result<Self> {
-        let pid = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(io::ErrorKind::InvalidInput)?;
+        let pid = i32::try_from(pid)
+            .ok()
+            .and_then(Pid::from_raw)
+            .ok_or(io::ErrorKind::InvalidInput)?;
         Ok(Self(pidfd_open(pid, PidfdFlags::empty())?))
     }
 
@@ -200,8 +253,17 @@ mod tests {
     #[test]
     fn a_read_that_fails_for_want_of_descriptors_does_not_show_that_a_process_ended() {
         let id = Process::read(std::process::id()).unwrap().id;
-        assert!(is_running(id) && has_ended(ProcessId { started: id.started + 1, ..id }));
-        assert!(has_ended(ProcessId { pid: u32::MAX, ..id }));
+        assert!(
+            is_running(id)
+                && has_ended(ProcessId {
+                    started: id.started + 1,
+                    ..id
+                })
+        );
+        assert!(has_ended(ProcessId {
+            pid: u32::MAX,
+            ..id
+        }));
         assert_eq!(runs(id, Err(Errno::MFILE.into())), None);
     }
 

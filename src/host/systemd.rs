@@ -25,7 +25,10 @@ pub fn systemctl(args: &[&str]) -> Result<String> {
 
 /// A property of a unit, or with no unit, of systemd itself.
 pub fn property(name: &str, unit: Option<&str>) -> Result<String> {
-    let arguments: Vec<&str> = ["show", "--value", "--property", name].into_iter().chain(unit).collect();
+    let arguments: Vec<&str> = ["show", "--value", "--property", name]
+        .into_iter()
+        .chain(unit)
+        .collect();
     systemctl(&arguments).map(|value| value.trim().to_owned())
 }
 
@@ -34,8 +37,16 @@ pub fn is_active(unit: &str) -> bool {
 }
 
 /// Moves processes into a new scope, and returns once the first is there.
-pub async fn start_scope(bus: &Connection, scope: &str, slice: &str, description: &str, pids: &[u32]) -> Result<()> {
-    start(bus, scope, scope_properties(slice, description, pids)).await.cannot(|| format!("start {scope}"))?;
+pub async fn start_scope(
+    bus: &Connection,
+    scope: &str,
+    slice: &str,
+    description: &str,
+    pids: &[u32],
+) -> Result<()> {
+    start(bus, scope, scope_properties(slice, description, pids))
+        .await
+        .cannot(|| format!("start {scope}"))?;
     arrival(scope, pids[0]).await
 }
 
@@ -49,7 +60,15 @@ pub fn join_scope(scope: &str, slice: &str, description: &str, pid: u32) -> Resu
         match start(&bus, scope, properties).await {
             Err(zbus::Error::MethodError(name, ..)) if name.ends_with(".UnitExists") => {
                 let body = (scope, "", vec![pid]);
-                bus.call_method(Some(NAME), OBJECT, Some(MANAGER), "AttachProcessesToUnit", &body).await.map(drop)
+                bus.call_method(
+                    Some(NAME),
+                    OBJECT,
+                    Some(MANAGER),
+                    "AttachProcessesToUnit",
+                    &body,
+                )
+                .await
+                .map(drop)
             }
             started => started,
         }
@@ -79,20 +98,35 @@ fn scope_properties<'a>(slice: &'a str, description: &'a str, pids: &[u32]) -> P
 async fn start(bus: &Connection, scope: &str, properties: Properties<'_>) -> zbus::Result<()> {
     let no_other_units: Vec<(&str, Properties)> = Vec::new();
     let body = (scope, "fail", properties, no_other_units);
-    bus.call_method(Some(NAME), OBJECT, Some(MANAGER), "StartTransientUnit", &body).await.map(drop)
+    bus.call_method(
+        Some(NAME),
+        OBJECT,
+        Some(MANAGER),
+        "StartTransientUnit",
+        &body,
+    )
+    .await
+    .map(drop)
 }
 
 /// systemd's reply only says that its job is queued.
 async fn arrival(scope: &str, pid: u32) -> Result<()> {
     let unit = scope.to_owned();
-    let arrived = move || Process::read(pid).ok().is_none_or(|process| unit_of(&process.cgroup) == unit);
+    let arrived = move || {
+        Process::read(pid)
+            .ok()
+            .is_none_or(|process| unit_of(&process.cgroup) == unit)
+    };
     if !zruntime::unblock(move || super::wait_until(Duration::from_secs(20), arrived)).await {
-        return Err(Error::failed(format!("systemd did not move process {pid} into {scope}")));
+        return Err(Error::failed(format!(
+            "systemd did not move process {pid} into {scope}"
+        )));
     }
     Ok(())
 }
 
 /// Whether a service is set to start at boot.
 pub fn is_enabled(unit: &str) -> bool {
-    glob::glob(&format!("/etc/systemd/system/*.wants/{unit}")).is_ok_and(|mut links| links.next().is_some())
+    glob::glob(&format!("/etc/systemd/system/*.wants/{unit}"))
+        .is_ok_and(|mut links| links.next().is_some())
 }

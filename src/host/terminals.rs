@@ -12,7 +12,10 @@ pub fn tell(uid: u32, message: &str) {
     for path in terminals.into_iter().flatten().flatten().flatten() {
         if fs::metadata(&path).is_ok_and(|terminal| terminal.uid() == uid) {
             // A terminal that is stopped or full loses the message rather than holding us up.
-            let open = OpenOptions::new().write(true).custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK).open(path);
+            let open = OpenOptions::new()
+                .write(true)
+                .custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK)
+                .open(path);
             let _ = open.and_then(|mut terminal| terminal.write_all(text.as_bytes()));
         }
     }

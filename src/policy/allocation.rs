@@ -1,18 +1,22 @@
 //! Picking a job's GPUs, for a scheduler that hands out only a count.
 
-use super::inventory::Unit;
+use super::inventory::GpuUnit;
 use super::records::JobKey;
 use super::world::World;
 
 /// What counts as one GPU each: a partitioned GPU is used through its slices.
-pub fn countable(world: &World) -> impl Iterator<Item = Unit> {
-    world.inventory.units().filter(|&unit| unit.slice.is_some() || world.inventory.gpu(unit).slices.is_empty())
+pub fn allocatable(world: &World) -> impl Iterator<Item = GpuUnit> {
+    world
+        .inventory
+        .units()
+        .filter(|&unit| unit.slice.is_some() || world.inventory.gpu(unit).slices.is_empty())
 }
 
 /// Adds GPUs that no other job has to `chosen`, lent ones last, until there are `count`.
-pub fn pick(key: &JobKey, mut chosen: Vec<Unit>, count: usize, world: &World) -> Vec<Unit> {
-    let is_free = |unit: &Unit| !chosen.contains(unit) && world.jobs_on(*unit).all(|job| job.key == *key);
-    let mut free: Vec<Unit> = countable(world).filter(is_free).collect();
+pub fn pick(key: &JobKey, mut chosen: Vec<GpuUnit>, count: usize, world: &World) -> Vec<GpuUnit> {
+    let is_free =
+        |unit: &GpuUnit| !chosen.contains(unit) && world.jobs_on(*unit).all(|job| job.key == *key);
+    let mut free: Vec<GpuUnit> = allocatable(world).filter(is_free).collect();
     free.sort_by_key(|&unit| world.grants_on(unit).next().is_some());
     free.truncate(count.saturating_sub(chosen.len()));
     chosen.extend(free);

@@ -22,28 +22,36 @@ impl Pattern {
     pub fn parse(text: &str) -> Result<Self> {
         let refuse = |why: &str| Error::invalid(format!("the cgroup {} {why}", quoted(text)));
         let mut names: Vec<&str> = names(text.trim()).collect();
-        for mount in [&["sys", "fs", "cgroup", "unified"][..], &["sys", "fs", "cgroup"]] {
+        for mount in [
+            &["sys", "fs", "cgroup", "unified"][..],
+            &["sys", "fs", "cgroup"],
+        ] {
             if names.starts_with(mount) {
                 names.drain(..mount.len());
             }
         }
         let path = names.join("/");
         if path.is_empty() || path == "*" {
-            return Err(
-                refuse("covers every process").fix("name a cgroup below the root, like system.slice/my.service")
-            );
+            return Err(refuse("covers every process")
+                .fix("name a cgroup below the root, like system.slice/my.service"));
         }
-        if names.iter().any(|name| *name == "." || *name == "..") || path.contains(char::is_control) {
-            return Err(refuse("is not a plain path in the cgroup tree").fix("write it as /proc/PID/cgroup shows it"));
+        if names.iter().any(|name| *name == "." || *name == "..") || path.contains(char::is_control)
+        {
+            return Err(refuse("is not a plain path in the cgroup tree")
+                .fix("write it as /proc/PID/cgroup shows it"));
         }
         if path.strip_suffix('*').unwrap_or(&path).contains('*') {
-            return Err(
-                refuse("has a * before its end").fix("only a trailing * is allowed, as in system.slice/docker-*")
-            );
+            return Err(refuse("has a * before its end")
+                .fix("only a trailing * is allowed, as in system.slice/docker-*"));
         }
-        if names.len() > MAX_DEPTH || path.len() >= KEY_BYTES || names.iter().any(|name| name.len() > MAX_NAME) {
-            let limits =
-                format!("a rule may have {MAX_DEPTH} levels, {MAX_NAME} bytes a name and {} in all", KEY_BYTES - 1);
+        if names.len() > MAX_DEPTH
+            || path.len() >= KEY_BYTES
+            || names.iter().any(|name| name.len() > MAX_NAME)
+        {
+            let limits = format!(
+                "a rule may have {MAX_DEPTH} levels, {MAX_NAME} bytes a name and {} in all",
+                KEY_BYTES - 1
+            );
             return Err(refuse("is too deep or too long").fix(limits));
         }
         Ok(Self(path))
@@ -81,7 +89,9 @@ impl Pattern {
 
     /// Whether it lies inside a user's service manager, where that user chooses the names.
     pub fn is_named_by_a_user(&self) -> bool {
-        names(&self.0).take(self.depth() - 1).any(|name| name.starts_with("user@"))
+        names(&self.0)
+            .take(self.depth() - 1)
+            .any(|name| name.starts_with("user@"))
     }
 }
 
@@ -90,25 +100,45 @@ fn names(path: &str) -> impl Iterator<Item = &str> {
 }
 
 fn path_key(path: &str) -> Vec<u8> {
-    names(path).flat_map(|name| name.bytes().chain([0])).collect()
+    names(path)
+        .flat_map(|name| name.bytes().chain([0]))
+        .collect()
 }
 
 /// The system manager's unit that a path lies in, with the slices above it. Names below that unit
 /// may be a user's choice, and are left out.
 pub fn unit_path(path: &str) -> String {
-    let slices = names(path).take_while(|name| name.ends_with(".slice")).count();
+    let slices = names(path)
+        .take_while(|name| name.ends_with(".slice"))
+        .count();
     names(path).take(slices + 1).collect::<Vec<_>>().join("/")
 }
 
 /// The name of the unit that [`unit_path`] ends in.
 pub fn unit_of(path: &str) -> &str {
-    names(path).find(|name| !name.ends_with(".slice")).unwrap_or_default()
+    names(path)
+        .find(|name| !name.ends_with(".slice"))
+        .unwrap_or_default()
 }
 
 /// Units in which logins begin, and stay unless something moves them.
 pub fn is_login_unit(unit: &str) -> bool {
-    let name = unit.strip_suffix(".service").unwrap_or_default().split('@').next().unwrap_or_default();
-    ["ssh", "sshd", "getty", "autovt", "serial-getty", "console-getty", "container-getty"].contains(&name)
+    let name = unit
+        .strip_suffix(".service")
+        .unwrap_or_default()
+        .split('@')
+        .next()
+        .unwrap_or_default();
+    [
+        "ssh",
+        "sshd",
+        "getty",
+        "autovt",
+        "serial-getty",
+        "console-getty",
+        "container-getty",
+    ]
+    .contains(&name)
 }
 
 /// Whether a path in a v1 tree is like `/slurm/uid_1000/job_7/step_extern`, or `/slurm_gpu01/…`.
@@ -120,10 +150,21 @@ pub fn is_slurm_v1_job(path: &str) -> bool {
 /// in or has a crontab.
 pub fn is_service(cgroup: &str) -> bool {
     let unit = unit_of(cgroup);
-    let runs_for_anyone =
-        ["cron", "crond", "atd", "jupyterhub", "tailscaled", "slurmd", "slurmctld", "slurmdbd", "condor", "pbs"];
+    let runs_for_anyone = [
+        "cron",
+        "crond",
+        "atd",
+        "jupyterhub",
+        "tailscaled",
+        "slurmd",
+        "slurmctld",
+        "slurmdbd",
+        "condor",
+        "pbs",
+    ];
     let name = unit.strip_suffix(".service");
-    name.is_some_and(|name| !name.starts_with("user@") && !runs_for_anyone.contains(&name)) && !is_login_unit(unit)
+    name.is_some_and(|name| !name.starts_with("user@") && !runs_for_anyone.contains(&name))
+        && !is_login_unit(unit)
 }
 
 impl Display for Pattern {
@@ -155,7 +196,11 @@ mod tests {
         let job = Pattern::parse("/sys/fs/cgroup/a.slice/job_1/").unwrap();
         assert!(job.matches("/a.slice/job_1") && job.matches("/a.slice/job_1/step_0"));
         assert!(!job.matches("/a.slice/job_12") && !job.matches("/b/a.slice/job_1"));
-        assert!(Pattern::parse("a.slice/job_1*").unwrap().matches("/a.slice/job_12/x"));
+        assert!(
+            Pattern::parse("a.slice/job_1*")
+                .unwrap()
+                .matches("/a.slice/job_12/x")
+        );
     }
 
     #[test]
@@ -163,7 +208,15 @@ mod tests {
         let long = "n".repeat(MAX_NAME);
         assert!(Pattern::parse(&long).is_ok() && Pattern::parse("1/2/3/4/5/6/7/8").is_ok());
         let too_long = [format!("{long}n"), format!("{long}/{long}")];
-        let malformed = ["/", "/sys/fs/cgroup", "*", "a/../b", "a*/b", "a\0b", "1/2/3/4/5/6/7/8/9"];
+        let malformed = [
+            "/",
+            "/sys/fs/cgroup",
+            "*",
+            "a/../b",
+            "a*/b",
+            "a\0b",
+            "1/2/3/4/5/6/7/8/9",
+        ];
         for text in too_long.iter().map(String::as_str).chain(malformed) {
             assert!(Pattern::parse(text).is_err(), "{text}");
         }
@@ -173,6 +226,9 @@ mod tests {
     fn a_unit_is_never_one_that_a_user_named() {
         let path = "/user.slice/user-1000.slice/user@1000.service/app.slice/ssh.service";
         assert_eq!(unit_of(path), "user@1000.service");
-        assert_eq!(unit_path(path), "user.slice/user-1000.slice/user@1000.service");
+        assert_eq!(
+            unit_path(path),
+            "user.slice/user-1000.slice/user@1000.service"
+        );
     }
 }

@@ -6,9 +6,11 @@ use proptest::test_runner::{Config as Runs, RngSeed};
 
 use super::cgroup::Pattern;
 use super::config::Config;
-use super::inventory::{DRM_MAJOR, Device, Gpu, Instance, Inventory, NVIDIA_MAJOR, PciAddress, Slice};
+use super::inventory::{
+    DRM_MAJOR, Device, Gpu, Instance, Inventory, MigSlice, NVIDIA_MAJOR, PciAddress,
+};
 use super::lending::{self, Request, Wanted};
-use super::records::{Account, Job, JobKey, Standing, Tree};
+use super::records::{Account, Job, JobKey, ResolvedConfig, Tree};
 use super::select::GpuList;
 use super::subuids::Subuids;
 use super::time::Now;
@@ -21,7 +23,11 @@ pub const CAPS_MAJOR: u32 = 240;
 pub const SLURM_TREE: &str = "system.slice/slurmstepd.scope";
 
 pub fn seeded() -> Runs {
-    Runs { rng_seed: RngSeed::Fixed(195), failure_persistence: None, ..Runs::default() }
+    Runs {
+        rng_seed: RngSeed::Fixed(195),
+        failure_persistence: None,
+        ..Runs::default()
+    }
 }
 
 pub fn account(uid: u32) -> Account {
@@ -30,7 +36,10 @@ pub fn account(uid: u32) -> Account {
         ALICE => "alice",
         _ => "bob",
     };
-    Account { uid, name: name.to_owned() }
+    Account {
+        uid,
+        name: name.to_owned(),
+    }
 }
 
 pub fn inventory() -> Inventory {
@@ -38,18 +47,32 @@ pub fn inventory() -> Inventory {
         pci: PciAddress::parse(&format!("0000:{:x}:00.0", 0x3b + index)).unwrap(),
         uuid: Some(format!("GPU-7c1e{index}000-0000-4000-8000-000000000000")),
         model: "NVIDIA A100-SXM4-80GB".to_owned(),
-        device: Device { major: NVIDIA_MAJOR, minor },
-        drm: [1 + index, 128 + index].map(|minor| Device { major: DRM_MAJOR, minor }).to_vec(),
+        device: Device {
+            major: NVIDIA_MAJOR,
+            minor,
+        },
+        drm: [1 + index, 128 + index]
+            .map(|minor| Device {
+                major: DRM_MAJOR,
+                minor,
+            })
+            .to_vec(),
         slices: Vec::new(),
     };
-    let slice = |gi, uuid: &str| Slice {
+    let slice = |gi, uuid: &str| MigSlice {
         instance: Instance { gi, ci: 0 },
         uuid: Some(uuid.to_owned()),
-        caps: [138 + 9 * gi, 139 + 9 * gi].map(|minor| Device { major: CAPS_MAJOR, minor }),
+        caps: [138 + 9 * gi, 139 + 9 * gi].map(|minor| Device {
+            major: CAPS_MAJOR,
+            minor,
+        }),
     };
     let mut gpus: Vec<Gpu> = (0..).zip([2, 3, 0, 1]).map(gpu).collect();
     gpus[3].slices = vec![slice(1, "MIG-aaaa"), slice(2, "MIG-bbbb")];
-    Inventory { gpus, caps_major: Some(CAPS_MAJOR) }
+    Inventory {
+        gpus,
+        caps_major: Some(CAPS_MAJOR),
+    }
 }
 
 pub fn world(config: &str) -> World {
@@ -58,20 +81,30 @@ pub fn world(config: &str) -> World {
         queue_command: "srun --gres=gpu:1 --pty bash".to_owned(),
         cgroup: Pattern::parse(SLURM_TREE).ok(),
         exempt_uid: 0,
-        left_to_scheduler: None,
+        enforced_by_scheduler: None,
     };
     World {
-        now: Now { since_boot: HOUR, boot_id: "first".to_owned(), utc: "2031-03-04T12:00:00Z".parse().unwrap() },
+        now: Now {
+            since_boot: HOUR,
+            boot_id: "first".to_owned(),
+            utc: "2031-03-04T12:00:00Z".parse().unwrap(),
+        },
         switch: Switch::On,
         config: Config::parse(config, &["slurm"]).unwrap(),
-        standing: Standing {
-            users: [ALICE, BOB].map(account).map(|user| (user.name.clone(), user)).into(),
+        resolved: ResolvedConfig {
+            users: [ALICE, BOB]
+                .map(account)
+                .map(|user| (user.name.clone(), user))
+                .into(),
             groups: [("lab".to_owned(), [account(BOB)].into())].into(),
             trees: [("slurm".to_owned(), slurm)].into(),
-            ..Standing::default()
+            ..ResolvedConfig::default()
         },
         inventory: inventory(),
-        subuids: vec![Subuids { owner: "alice".to_owned(), range: 100_000..=165_535 }],
+        subuids: vec![Subuids {
+            owner: "alice".to_owned(),
+            range: 100_000..=165_535,
+        }],
         grants: Vec::new(),
         jobs: Vec::new(),
     }
@@ -91,17 +124,30 @@ pub fn request(uid: u32, gpus: &str) -> Request {
 /// Grants `gpus` for an hour.
 pub fn lend(world: &mut World, uid: u32, gpus: &str) {
     let id = world.grants.len() as u64 + 1;
-    world.grants.push(lending::grant(&request(uid, gpus), id, world).unwrap());
+    world
+        .grants
+        .push(lending::grant(&request(uid, gpus), id, world).unwrap());
 }
 
 /// Starts a Slurm job, and returns the cgroup of a task in it.
 pub fn start(world: &mut World, id: &str, uid: u32, gpus: &str) -> String {
-    let units = GpuList::parse(gpus).unwrap().resolve(&world.inventory).unwrap();
+    let units = GpuList::parse(gpus)
+        .unwrap()
+        .resolve(&world.inventory)
+        .unwrap();
     let cgroup = format!("/{SLURM_TREE}/job_{id}");
     world.jobs.push(Job {
         cgroups: vec![Pattern::parse(&cgroup).unwrap()],
-        gpus: units.into_iter().map(|unit| world.inventory.id(unit)).collect(),
-        ..Job::new(JobKey::new("slurm", id), "Slurm", account(uid), world.now.since_boot)
+        gpus: units
+            .into_iter()
+            .map(|unit| world.inventory.id(unit))
+            .collect(),
+        ..Job::new(
+            JobKey::new("slurm", id),
+            "Slurm",
+            account(uid),
+            world.now.since_boot,
+        )
     });
     format!("{cgroup}/step_0/user/task_0")
 }

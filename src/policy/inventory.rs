@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 
 pub const NVIDIA_MAJOR: u32 = 195;
 pub const LAST_GPU_MINOR: u32 = 247;
-pub const MODESET: Device = Device { major: NVIDIA_MAJOR, minor: 254 };
+pub const MODESET: Device = Device {
+    major: NVIDIA_MAJOR,
+    minor: 254,
+};
 pub const DRM_MAJOR: u32 = 226;
 
 /// A character device.
@@ -46,7 +49,12 @@ impl PciAddress {
 
 impl Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { domain, bus, slot, function } = self;
+        let Self {
+            domain,
+            bus,
+            slot,
+            function,
+        } = self;
         write!(f, "{domain:04x}:{bus:02x}:{slot:02x}.{function:x}")
     }
 }
@@ -61,7 +69,7 @@ pub struct Gpu {
     pub device: Device,
     /// Its card and render nodes.
     pub drm: Vec<Device>,
-    pub slices: Vec<Slice>,
+    pub slices: Vec<MigSlice>,
 }
 
 impl Gpu {
@@ -90,7 +98,7 @@ pub struct Instance {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Slice {
+pub struct MigSlice {
     pub instance: Instance,
     /// Only NVML knows it.
     pub uuid: Option<String>,
@@ -100,26 +108,28 @@ pub struct Slice {
 
 /// Something that can be held, in one inventory: a whole GPU or a slice of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Unit {
+pub struct GpuUnit {
     pub gpu: Index,
     pub slice: Option<Instance>,
 }
 
-impl Unit {
+impl GpuUnit {
     pub fn whole(gpu: Index) -> Self {
         Self { gpu, slice: None }
     }
 
     pub fn overlaps(self, other: Self) -> bool {
-        self.gpu == other.gpu && (self.slice == other.slice || self.slice.is_none() || other.slice.is_none())
+        self.gpu == other.gpu
+            && (self.slice == other.slice || self.slice.is_none() || other.slice.is_none())
     }
 }
 
 /// `2`, or `2/1.0` for a slice.
-impl Display for Unit {
+impl Display for GpuUnit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.gpu.0)?;
-        self.slice.map_or(Ok(()), |Instance { gi, ci }| write!(f, "/{gi}.{ci}"))
+        self.slice
+            .map_or(Ok(()), |Instance { gi, ci }| write!(f, "/{gi}.{ci}"))
     }
 }
 
@@ -137,7 +147,9 @@ pub struct GpuId {
 impl GpuId {
     /// Whether its name shows that. NVIDIA's UUIDs have five groups of digits, and AMD's have one.
     pub fn is_nvidias(&self) -> bool {
-        self.gpu.strip_prefix("GPU-").is_some_and(|digits| digits.contains('-'))
+        self.gpu
+            .strip_prefix("GPU-")
+            .is_some_and(|digits| digits.contains('-'))
     }
 }
 
@@ -150,39 +162,55 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub fn gpu(&self, unit: Unit) -> &Gpu {
+    pub fn gpu(&self, unit: GpuUnit) -> &Gpu {
         &self.gpus[unit.gpu.0]
     }
 
-    pub fn slice(&self, unit: Unit) -> Option<&Slice> {
-        self.gpu(unit).slices.iter().find(|slice| Some(slice.instance) == unit.slice)
+    pub fn slice(&self, unit: GpuUnit) -> Option<&MigSlice> {
+        self.gpu(unit)
+            .slices
+            .iter()
+            .find(|slice| Some(slice.instance) == unit.slice)
     }
 
-    pub fn whole_gpus(&self) -> impl Iterator<Item = Unit> + use<> {
-        (0..self.gpus.len()).map(|index| Unit::whole(Index(index)))
+    pub fn whole_gpus(&self) -> impl Iterator<Item = GpuUnit> + use<> {
+        (0..self.gpus.len()).map(|index| GpuUnit::whole(Index(index)))
     }
 
     /// Each GPU, followed by its slices.
-    pub fn units(&self) -> impl Iterator<Item = Unit> {
+    pub fn units(&self) -> impl Iterator<Item = GpuUnit> {
         self.whole_gpus().flat_map(|whole| {
             let slices = self.gpu(whole).slices.iter();
-            std::iter::once(whole).chain(slices.map(move |slice| Unit { slice: Some(slice.instance), ..whole }))
+            std::iter::once(whole).chain(slices.map(move |slice| GpuUnit {
+                slice: Some(slice.instance),
+                ..whole
+            }))
         })
     }
 
     /// The id for a job's record. A running job keeps its slice in place, so this needs no NVML.
-    pub fn id(&self, unit: Unit) -> GpuId {
-        GpuId { gpu: self.gpu(unit).name(), slice: unit.slice, slice_uuid: None }
+    pub fn id(&self, unit: GpuUnit) -> GpuId {
+        GpuId {
+            gpu: self.gpu(unit).name(),
+            slice: unit.slice,
+            slice_uuid: None,
+        }
     }
 
     /// The id for a record that may outlast a repartitioning.
-    pub fn lasting_id(&self, unit: Unit) -> GpuId {
-        GpuId { slice_uuid: self.slice(unit).and_then(|slice| slice.uuid.clone()), ..self.id(unit) }
+    pub fn id_with_slice_uuid(&self, unit: GpuUnit) -> GpuId {
+        GpuId {
+            slice_uuid: self.slice(unit).and_then(|slice| slice.uuid.clone()),
+            ..self.id(unit)
+        }
     }
 
-    pub fn resolve(&self, id: &GpuId) -> Option<Unit> {
+    pub fn resolve(&self, id: &GpuId) -> Option<GpuUnit> {
         let gpu = Index(self.gpus.iter().position(|gpu| gpu.is_named(&id.gpu))?);
-        let unit = Unit { gpu, slice: id.slice };
+        let unit = GpuUnit {
+            gpu,
+            slice: id.slice,
+        };
         if id.slice.is_none() {
             return Some(unit);
         }
@@ -191,13 +219,13 @@ impl Inventory {
     }
 
     /// Those of `ids` that are present.
-    pub fn resolve_all(&self, ids: &[GpuId]) -> Vec<Unit> {
+    pub fn resolve_all(&self, ids: &[GpuId]) -> Vec<GpuUnit> {
         ids.iter().filter_map(|id| self.resolve(id)).collect()
     }
 
     /// The narrowest unit that a device node belongs to. A GPU instance's capability is shared by
     /// its slices, and so belongs to none.
-    pub fn owner_of(&self, device: Device) -> Option<Unit> {
+    pub fn owner_of(&self, device: Device) -> Option<GpuUnit> {
         self.units().find(|&unit| match self.slice(unit) {
             Some(slice) => slice.caps[1] == device,
             None => self.gpu(unit).device == device || self.gpu(unit).drm.contains(&device),
@@ -205,29 +233,35 @@ impl Inventory {
     }
 
     /// The nodes that it takes to use a unit.
-    pub fn devices(&self, unit: Unit) -> Vec<Device> {
+    pub fn devices(&self, unit: GpuUnit) -> Vec<Device> {
         let caps = self.slice(unit).into_iter().flat_map(|slice| slice.caps);
         std::iter::once(self.gpu(unit).device).chain(caps).collect()
     }
 
     /// The path of the node that sets a unit apart from the others.
-    pub fn own_node(&self, unit: Unit) -> String {
-        self.slice(unit)
-            .map_or(self.gpu(unit).node(), |slice| format!("/dev/nvidia-caps/nvidia-cap{}", slice.caps[1].minor))
+    pub fn own_node(&self, unit: GpuUnit) -> String {
+        self.slice(unit).map_or(self.gpu(unit).node(), |slice| {
+            format!("/dev/nvidia-caps/nvidia-cap{}", slice.caps[1].minor)
+        })
     }
 
     /// What `CUDA_VISIBLE_DEVICES` calls a unit.
-    pub fn uuid(&self, unit: Unit) -> Option<String> {
+    pub fn uuid(&self, unit: GpuUnit) -> Option<String> {
         let parent = self.gpu(unit).uuid.clone();
         match self.slice(unit) {
             None => parent,
-            Some(Slice { uuid: Some(uuid), .. }) => Some(uuid.clone()),
-            Some(Slice { instance: Instance { gi, ci }, .. }) => Some(format!("MIG-{}/{gi}/{ci}", parent?)),
+            Some(MigSlice {
+                uuid: Some(uuid), ..
+            }) => Some(uuid.clone()),
+            Some(MigSlice {
+                instance: Instance { gi, ci },
+                ..
+            }) => Some(format!("MIG-{}/{gi}/{ci}", parent?)),
         }
     }
 
     /// `GPU 2 (/dev/nvidia0)`
-    pub fn describe(&self, unit: Unit) -> String {
+    pub fn describe(&self, unit: GpuUnit) -> String {
         format!("GPU {unit} ({})", self.gpu(unit).node())
     }
 }

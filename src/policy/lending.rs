@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::inventory::Unit;
-use super::records::{Account, End, Grant, JobKey};
+use super::inventory::GpuUnit;
+use super::records::{Account, Deadline, Grant, JobKey};
 use super::rules::Rules;
 use super::select::GpuList;
 use super::time::show_duration;
@@ -36,12 +36,14 @@ pub struct Request {
 pub fn check_terms(request: &Request, world: &World) -> Result<()> {
     let over = |message: String| Error::new(Kind::LimitExceeded, message);
     if request.reason.len() > MAX_REASON_BYTES {
-        return Err(over(format!("the reason is longer than {MAX_REASON_BYTES} bytes")).fix("shorten it"));
+        return Err(over(format!(
+            "the reason is longer than {MAX_REASON_BYTES} bytes"
+        ))
+        .fix("shorten it"));
     }
     if world.grants.len() >= MAX_GRANTS {
-        return Err(
-            over(format!("there are {MAX_GRANTS} grants already")).fix("revoke some, or use an [[access]] rule")
-        );
+        return Err(over(format!("there are {MAX_GRANTS} grants already"))
+            .fix("revoke some, or use an [[access]] rule"));
     }
     if request.length.is_zero() {
         return Err(Error::invalid("a grant must last at least one second"));
@@ -52,7 +54,11 @@ pub fn check_terms(request: &Request, world: &World) -> Result<()> {
 fn check_length(length: Duration, world: &World) -> Result<()> {
     let limit = world.config.max_duration;
     if length > limit {
-        let message = format!("{} exceeds the limit of {}", show_duration(length), show_duration(limit));
+        let message = format!(
+            "{} exceeds the limit of {}",
+            show_duration(length),
+            show_duration(limit)
+        );
         let fix = "ask for less, or raise max_duration under [grants] in the config";
         return Err(Error::new(Kind::LimitExceeded, message).fix(fix));
     }
@@ -67,17 +73,26 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
         Wanted::HeldBy(job) => Some(job.clone()),
         _ => None,
     };
-    let sharing = units.iter().flat_map(|&unit| world.jobs_on(unit)).map(|job| job.key.clone());
+    let sharing = units
+        .iter()
+        .flat_map(|&unit| world.jobs_on(unit))
+        .map(|job| job.key.clone());
     let grant = Grant {
         id,
         user: request.user.clone(),
-        gpus: units.iter().map(|&unit| world.inventory.lasting_id(unit)).collect(),
-        end: End::after(request.length, &world.now),
+        gpus: units
+            .iter()
+            .map(|&unit| world.inventory.id_with_slice_uuid(unit))
+            .collect(),
+        end: Deadline::after(request.length, &world.now),
         granted_by: request.by.clone(),
         granted_at: world.now.utc,
         reason: request.reason.clone(),
         shares_with: sharing.filter(|_| request.force).collect(),
-        placeholder_started: placeholder.as_ref().and_then(|key| world.job(key)).map(|job| job.started),
+        placeholder_started: placeholder
+            .as_ref()
+            .and_then(|key| world.job(key))
+            .map(|job| job.started),
         placeholder,
     };
     let mut after = world.clone();
@@ -86,23 +101,35 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
     Ok(grant)
 }
 
-fn choose(request: &Request, world: &World) -> Result<Vec<Unit>> {
+fn choose(request: &Request, world: &World) -> Result<Vec<GpuUnit>> {
     let units = match &request.wanted {
         Wanted::These(gpus) => {
             let units = gpus.resolve(&world.inventory)?;
-            units.iter().filter(|_| !request.force).try_for_each(|&unit| check_free(unit, &request.user, world))?;
+            units
+                .iter()
+                .filter(|_| !request.force)
+                .try_for_each(|&unit| check_free(unit, &request.user, world))?;
             units
         }
         Wanted::AnyFree(count) => {
             // Schedulers hand out the first GPUs first, so the last are the least likely to be taken back.
             let mut free = world.free_gpus();
             let Some(spare) = free.len().checked_sub(*count) else {
-                let message = format!("cannot grant {count} GPUs to {}: {} are free", request.user, free.len());
-                return Err(Error::new(Kind::GpuBusy, message).fix(format!("free now: {}", list(free))));
+                let message = format!(
+                    "cannot grant {count} GPUs to {}: {} are free",
+                    request.user,
+                    free.len()
+                );
+                return Err(
+                    Error::new(Kind::GpuBusy, message).fix(format!("free now: {}", list(free)))
+                );
             };
             free.split_off(spare)
         }
-        Wanted::HeldBy(key) => world.job(key).map(|job| world.inventory.resolve_all(&job.gpus)).unwrap_or_default(),
+        Wanted::HeldBy(key) => world
+            .job(key)
+            .map(|job| world.inventory.resolve_all(&job.gpus))
+            .unwrap_or_default(),
     };
     if units.is_empty() {
         return Err(Error::invalid("a grant needs at least one GPU"));
@@ -110,30 +137,50 @@ fn choose(request: &Request, world: &World) -> Result<Vec<Unit>> {
     Ok(units)
 }
 
-fn check_free(unit: Unit, user: &Account, world: &World) -> Result<()> {
+fn check_free(unit: GpuUnit, user: &Account, world: &World) -> Result<()> {
     let grant = world.grants_on(unit).next();
-    let job = world.jobs_on(unit).find(|job| grant.is_none_or(|grant| !grant.is_held_by(job)));
-    let Some(holder) = job.map(ToString::to_string).or(grant.map(ToString::to_string)) else {
+    let job = world
+        .jobs_on(unit)
+        .find(|job| grant.is_none_or(|grant| !grant.is_held_by(job)));
+    let Some(holder) = job
+        .map(ToString::to_string)
+        .or(grant.map(ToString::to_string))
+    else {
         return Ok(());
     };
     let fix = match grant {
         Some(orphan) if job.is_none() && world.is_orphaned(orphan) => {
-            format!("that account is gone or renamed; free the GPU with `gpu-gate revoke {}`", orphan.id)
+            format!(
+                "that account is gone or renamed; free the GPU with `gpu-gate revoke {}`",
+                orphan.id
+            )
         }
         Some(own) if job.is_none() && own.user.uid == user.uid => {
             format!("lengthen it with `gpu-gate extend {} --by 1h`", own.id)
         }
-        _ => format!("free now: {}; or share it with --force", list(world.free_gpus())),
+        _ => format!(
+            "free now: {}; or share it with --force",
+            list(world.free_gpus())
+        ),
     };
-    let message = format!("cannot grant {} to {user}: {holder} holds it", world.inventory.describe(unit));
+    let message = format!(
+        "cannot grant {} to {user}: {holder} holds it",
+        world.inventory.describe(unit)
+    );
     Err(Error::new(Kind::GpuBusy, message).fix(fix))
 }
 
 pub fn find(id: u64, world: &World) -> Result<&Grant> {
-    world.live_grants().find(|grant| grant.id == id).ok_or_else(|| {
-        Error::new(Kind::UnknownGrant, format!("there is no grant {id}; it may have ended"))
+    world
+        .live_grants()
+        .find(|grant| grant.id == id)
+        .ok_or_else(|| {
+            Error::new(
+                Kind::UnknownGrant,
+                format!("there is no grant {id}; it may have ended"),
+            )
             .fix("`gpu-gate grants` lists them")
-    })
+        })
 }
 
 /// Grant `id`, lasting `by` longer. The limit is on the time that is then left.
@@ -143,8 +190,11 @@ pub fn extend(id: u64, by: Duration, world: &World) -> Result<Grant> {
         return Err(Error::invalid("an extension must last at least one second"));
     }
     let left = grant.end.left(&world.now).saturating_add(by);
-    check_length(left, world).map_err(|error| error.within(format!("cannot extend {grant}")))?;
-    Ok(Grant { end: End::after(left, &world.now), ..grant.clone() })
+    check_length(left, world).map_err(|error| error.context(format!("cannot extend {grant}")))?;
+    Ok(Grant {
+        end: Deadline::after(left, &world.now),
+        ..grant.clone()
+    })
 }
 
 #[cfg(test)]
@@ -162,7 +212,12 @@ mod tests {
             "cannot grant GPU 2 (/dev/nvidia0) to alice: Slurm job 41 of bob holds it\n  free now: 0, 1, 3; or share it with --force"
         );
         lend(&mut world, BOB, "MIG-a");
-        assert!(grant(&request(ALICE, "3"), 2, &world).unwrap_err().message.contains("grant 1 to bob"));
+        assert!(
+            grant(&request(ALICE, "3"), 2, &world)
+                .unwrap_err()
+                .message
+                .contains("grant 1 to bob")
+        );
         assert!(grant(&request(ALICE, "MIG-b"), 2, &world).is_ok());
     }
 
@@ -170,8 +225,20 @@ mod tests {
     fn a_count_takes_the_last_free_gpus() {
         let mut world = world("");
         start(&mut world, "41", BOB, "2");
-        let any = |count| grant(&Request { wanted: Wanted::AnyFree(count), ..request(ALICE, "0") }, 1, &world);
-        assert_eq!(list(world.inventory.resolve_all(&any(2).unwrap().gpus)), "1, 3");
+        let any = |count| {
+            grant(
+                &Request {
+                    wanted: Wanted::AnyFree(count),
+                    ..request(ALICE, "0")
+                },
+                1,
+                &world,
+            )
+        };
+        assert_eq!(
+            list(world.inventory.resolve_all(&any(2).unwrap().gpus)),
+            "1, 3"
+        );
         assert_eq!(any(4).unwrap_err().kind, Kind::GpuBusy);
         assert_eq!(any(0).unwrap_err().kind, Kind::InvalidArgument);
     }
@@ -180,13 +247,37 @@ mod tests {
     fn one_limit_governs_grants_and_extensions() {
         const DAY: Duration = Duration::from_secs(86_400);
         let mut world = world("");
-        let lasting = |length, world: &World| grant(&Request { length, ..request(ALICE, "0") }, 1, world);
+        let lasting = |length, world: &World| {
+            grant(
+                &Request {
+                    length,
+                    ..request(ALICE, "0")
+                },
+                1,
+                world,
+            )
+        };
         assert!(lasting(30 * DAY, &world).is_ok());
-        assert_eq!(lasting(31 * DAY, &world).unwrap_err().message, "31d exceeds the limit of 30d");
-        assert_eq!(lasting(Duration::MAX, &world).unwrap_err().kind, Kind::LimitExceeded);
+        assert_eq!(
+            lasting(31 * DAY, &world).unwrap_err().message,
+            "31d exceeds the limit of 30d"
+        );
+        assert_eq!(
+            lasting(Duration::MAX, &world).unwrap_err().kind,
+            Kind::LimitExceeded
+        );
         world.grants.push(lasting(3 * DAY, &world).unwrap());
-        assert_eq!(extend(1, HOUR, &world).unwrap().end.left(&world.now), 3 * DAY + HOUR);
-        assert_eq!(extend(1, 28 * DAY, &world).unwrap_err().kind, Kind::LimitExceeded);
-        assert_eq!(extend(2, HOUR, &world).unwrap_err().kind, Kind::UnknownGrant);
+        assert_eq!(
+            extend(1, HOUR, &world).unwrap().end.left(&world.now),
+            3 * DAY + HOUR
+        );
+        assert_eq!(
+            extend(1, 28 * DAY, &world).unwrap_err().kind,
+            Kind::LimitExceeded
+        );
+        assert_eq!(
+            extend(2, HOUR, &world).unwrap_err().kind,
+            Kind::UnknownGrant
+        );
     }
 }

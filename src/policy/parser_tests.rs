@@ -10,8 +10,7 @@ use crate::policy::time::{parse_duration, parse_until, show_duration};
 use crate::text::printable;
 
 /// Mostly pieces of the real forms, since random characters alone are refused at once.
-const TEXT: &str =
-    r"([0-9]{1,3}|[0-9]{19,21}|[-:,./*+ TZdhms]|GPU-|MIG-|all|/dev/nvidia|sys/fs/cgroup|2031-03-|.){0,10}";
+const TEXT: &str = r"([0-9]{1,3}|[0-9]{19,21}|[-:,./*+ TZdhms]|GPU-|MIG-|all|/dev/nvidia|sys/fs/cgroup|2031-03-|.){0,10}";
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 3000, ..seeded() })]

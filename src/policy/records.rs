@@ -33,7 +33,10 @@ pub struct JobKey {
 
 impl JobKey {
     pub fn new(scheduler: &str, id: &str) -> Self {
-        Self { scheduler: scheduler.to_owned(), id: id.to_owned() }
+        Self {
+            scheduler: scheduler.to_owned(),
+            id: id.to_owned(),
+        }
     }
 }
 
@@ -109,7 +112,13 @@ impl Job {
 /// `Slurm job 41 of bob`
 impl std::fmt::Display for Job {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{} job {} of {}", self.title, printable(&self.key.id), self.user)
+        write!(
+            f,
+            "{} job {} of {}",
+            self.title,
+            printable(&self.key.id),
+            self.user
+        )
     }
 }
 
@@ -118,7 +127,7 @@ const CLOCK_SETTLES: Duration = Duration::from_secs(600);
 
 /// When a grant ends, on both clocks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct End {
+pub struct Deadline {
     /// Counts after a reboot.
     pub utc: Timestamp,
     /// Counts during the boot with this id, so that a step of the wall clock changes nothing.
@@ -126,7 +135,7 @@ pub struct End {
     pub boot_id: String,
 }
 
-impl End {
+impl Deadline {
     pub fn after(length: Duration, now: &Now) -> Self {
         Self {
             utc: now.utc.checked_add(length).unwrap_or(Timestamp::MAX),
@@ -139,18 +148,22 @@ impl End {
         if self.boot_id == now.boot_id {
             self.since_boot.saturating_sub(now.since_boot)
         } else {
-            self.utc.duration_since(now.utc).try_into().unwrap_or_default()
+            self.utc
+                .duration_since(now.utc)
+                .try_into()
+                .unwrap_or_default()
         }
     }
 
     /// Rounded up, so that a new grant of an hour shows an hour.
     pub fn seconds_left(&self, now: &Now) -> u64 {
         let left = self.left(now);
-        left.as_secs().saturating_add((left.subsec_nanos() > 0).into())
+        left.as_secs()
+            .saturating_add((left.subsec_nanos() > 0).into())
     }
 
     /// When it ends, as the wall clock now has it.
-    pub fn on_the_wall(&self, now: &Now) -> Timestamp {
+    pub fn wall_clock_end(&self, now: &Now) -> Timestamp {
         self.corrected(now).map_or(self.utc, |end| end.utc)
     }
 
@@ -160,7 +173,12 @@ impl End {
         let current = Self::after(left, now);
         let stepped = !left.is_zero() && current.utc.duration_since(self.utc).abs().as_secs() >= 5;
         let rebooted = self.boot_id != now.boot_id;
-        (if rebooted { now.since_boot >= CLOCK_SETTLES } else { stepped }).then_some(current)
+        (if rebooted {
+            now.since_boot >= CLOCK_SETTLES
+        } else {
+            stepped
+        })
+        .then_some(current)
     }
 }
 
@@ -169,7 +187,7 @@ pub struct Grant {
     pub id: u64,
     pub user: Account,
     pub gpus: Vec<GpuId>,
-    pub end: End,
+    pub end: Deadline,
     pub granted_by: Account,
     pub granted_at: Timestamp,
     pub reason: String,
@@ -188,7 +206,9 @@ impl Grant {
     pub fn is_held_by(&self, job: &Job) -> bool {
         self.placeholder.as_ref() == Some(&job.key)
             && job.user.uid == 0
-            && self.placeholder_started.is_none_or(|started| started == job.started)
+            && self
+                .placeholder_started
+                .is_none_or(|started| started == job.started)
     }
 }
 
@@ -207,7 +227,7 @@ pub struct Grants {
 
 impl Grants {
     /// Ties each grant to this boot's clock, and its UTC end to the wall clock as it is now.
-    pub fn correct_ends(&mut self, now: &Now) {
+    pub fn rebase_deadlines(&mut self, now: &Now) {
         for grant in &mut self.grants {
             if let Some(end) = grant.end.corrected(now) {
                 grant.end = end;
@@ -227,14 +247,15 @@ pub struct Tree {
     /// The scheduler's own account, which like root may open every GPU there.
     pub exempt_uid: u32,
     /// If the tree is left to the scheduler's own filter, the GPUs that it manages.
-    pub left_to_scheduler: Option<Vec<GpuId>>,
+    #[serde(rename = "left_to_scheduler")]
+    pub enforced_by_scheduler: Option<Vec<GpuId>>,
 }
 
 /// The config in force and the slow answers that it depends on, so that early boot and job hooks
 /// need neither NSS nor a scheduler.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Standing {
+pub struct ResolvedConfig {
     /// The text of the last good config file.
     pub config: String,
     pub uid_min: Option<u32>,
@@ -262,14 +283,28 @@ mod tests {
     fn a_clock_that_is_wrong_at_boot_does_not_lengthen_a_grant_for_good() {
         let mut world = fixtures::world("");
         fixtures::lend(&mut world, ALICE, "0");
-        let (mut stored, right) = (Grants { last_id: 1, grants: world.grants }, world.now.utc);
+        let (mut stored, right) = (
+            Grants {
+                last_id: 1,
+                grants: world.grants,
+            },
+            world.now.utc,
+        );
         let mut left_at = |since_boot, utc| {
-            let now = Now { since_boot, boot_id: "next".into(), utc };
-            stored.correct_ends(&now);
+            let now = Now {
+                since_boot,
+                boot_id: "next".into(),
+                utc,
+            };
+            stored.rebase_deadlines(&now);
             stored.grants[0].end.left(&now)
         };
         left_at(Duration::from_secs(5), right - HOUR * 1000);
         assert_eq!(left_at(CLOCK_SETTLES, right), HOUR);
-        assert_eq!(left_at(CLOCK_SETTLES, right - HOUR * 1000), HOUR, "by now a step changes nothing");
+        assert_eq!(
+            left_at(CLOCK_SETTLES, right - HOUR * 1000),
+            HOUR,
+            "by now a step changes nothing"
+        );
     }
 }

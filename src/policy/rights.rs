@@ -2,7 +2,9 @@
 //!
 //! Each follows from a device number alone, so no table has to change in step with the rules.
 
-use super::inventory::{DRM_MAJOR, Device, Inventory, LAST_GPU_MINOR, MODESET, NVIDIA_MAJOR, Unit};
+use super::inventory::{
+    DRM_MAJOR, Device, GpuUnit, Inventory, LAST_GPU_MINOR, MODESET, NVIDIA_MAJOR,
+};
 
 const WHOLE_NVIDIA_GPUS: u32 = 256;
 const WHOLE_DRM_GPUS: u32 = 512;
@@ -21,20 +23,35 @@ pub struct Right(pub u32);
 impl Right {
     /// Opens one NVIDIA or capability node and nothing else.
     pub fn node(device: Device) -> Self {
-        Self(if device.major == NVIDIA_MAJOR { device.minor } else { CAPS + device.minor })
+        Self(if device.major == NVIDIA_MAJOR {
+            device.minor
+        } else {
+            CAPS + device.minor
+        })
     }
 
     /// Opens every node of the GPU that `device` stands for.
     pub fn whole(device: Device) -> Self {
-        Self(device.minor + if device.major == DRM_MAJOR { WHOLE_DRM_GPUS } else { WHOLE_NVIDIA_GPUS })
+        Self(
+            device.minor
+                + if device.major == DRM_MAJOR {
+                    WHOLE_DRM_GPUS
+                } else {
+                    WHOLE_NVIDIA_GPUS
+                },
+        )
     }
 
     /// What the holder of `unit` gets.
-    pub fn of(unit: Unit, inventory: &Inventory) -> Vec<Self> {
+    pub fn of(unit: GpuUnit, inventory: &Inventory) -> Vec<Self> {
         let device = inventory.gpu(unit).device;
         let mut rights = match unit.slice {
             None => vec![Self::whole(device)],
-            Some(_) => inventory.devices(unit).into_iter().map(Self::node).collect(),
+            Some(_) => inventory
+                .devices(unit)
+                .into_iter()
+                .map(Self::node)
+                .collect(),
         };
         if device.major == NVIDIA_MAJOR {
             rights.push(Self::node(MODESET));

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::cgroup::Pattern;
 use super::config::Mode;
-use super::inventory::{Device, Inventory, Unit};
+use super::inventory::{Device, GpuUnit, Inventory};
 use super::records::{Account, Job, JobKey};
 use super::rights::Right;
 use super::world::World;
@@ -76,8 +76,11 @@ fn check_count(count: usize, limit: usize, what: &str) -> Result<()> {
     if count < limit {
         return Ok(());
     }
-    Err(Error::new(Kind::LimitExceeded, format!("the filter holds fewer than {limit} {what}, and this needs {count}"))
-        .fix("end some jobs or grants, or narrow an [[access]] rule"))
+    Err(Error::new(
+        Kind::LimitExceeded,
+        format!("the filter holds fewer than {limit} {what}, and this needs {count}"),
+    )
+    .fix("end some jobs or grants, or narrow an [[access]] rule"))
 }
 
 impl Rules {
@@ -89,8 +92,13 @@ impl Rules {
             ..Self::default()
         };
         for gpu in &world.inventory.gpus {
-            let nodes = gpu.drm.iter().chain(gpu.slices.iter().flat_map(|slice| &slice.caps));
-            rules.devices.extend(nodes.map(|&node| (node, Right::whole(gpu.device))));
+            let nodes = gpu
+                .drm
+                .iter()
+                .chain(gpu.slices.iter().flat_map(|slice| &slice.caps));
+            rules
+                .devices
+                .extend(nodes.map(|&node| (node, Right::whole(gpu.device))));
         }
         rules.add_cgroups(world);
         rules.add_users(world);
@@ -112,34 +120,55 @@ impl Rules {
     fn add_cgroups(&mut self, world: &World) {
         let inventory = &world.inventory;
         for access in &world.config.access {
-            for pattern in access.cgroups.iter().filter(|pattern| tree_around(world, pattern).is_none()) {
+            for pattern in access
+                .cgroups
+                .iter()
+                .filter(|pattern| tree_around(world, pattern).is_none())
+            {
                 let rule = CgroupRule::new(pattern, Source::Access(access.line));
                 let rule = self.cgroups.entry(pattern.key()).or_insert(rule);
-                rule.rights.extend(rights(&world.access_units(access), inventory));
+                rule.rights
+                    .extend(rights(&world.access_units(access), inventory));
             }
         }
-        for (name, tree) in &world.standing.trees {
-            let Some(pattern) = &tree.cgroup else { continue };
+        for (name, tree) in &world.resolved.trees {
+            let Some(pattern) = &tree.cgroup else {
+                continue;
+            };
             let mut rule = CgroupRule::new(pattern, Source::Tree(name.clone()));
             rule.exempt_uid = Some(tree.exempt_uid);
-            if let Some(managed) = &tree.left_to_scheduler {
+            if let Some(managed) = &tree.enforced_by_scheduler {
                 rule.rights = rights(&inventory.resolve_all(managed), inventory);
                 rule.source = Source::LeftTo(name.clone());
             }
             self.cgroups.insert(pattern.key(), rule);
         }
-        let jobs = world.jobs.iter().flat_map(|job| CgroupRule::of_job(job, world));
-        self.cgroups.extend(jobs.map(|rule| (rule.pattern.key(), rule)));
+        let jobs = world
+            .jobs
+            .iter()
+            .flat_map(|job| CgroupRule::of_job(job, world));
+        self.cgroups
+            .extend(jobs.map(|rule| (rule.pattern.key(), rule)));
     }
 
     fn add_users(&mut self, world: &World) {
         let inventory = &world.inventory;
         let mut holders = BTreeSet::new();
-        let mut allow = |user: &Account, units: &[Unit], deadline, source: Source| {
+        let mut allow = |user: &Account, units: &[GpuUnit], deadline, source: Source| {
             holders.insert(user.clone());
             for right in rights(units, inventory) {
-                if self.uids.get(&(user.uid, right)).is_none_or(|other| other.deadline < deadline) {
-                    self.uids.insert((user.uid, right), UidEntry { deadline, source: source.clone() });
+                if self
+                    .uids
+                    .get(&(user.uid, right))
+                    .is_none_or(|other| other.deadline < deadline)
+                {
+                    self.uids.insert(
+                        (user.uid, right),
+                        UidEntry {
+                            deadline,
+                            source: source.clone(),
+                        },
+                    );
                 }
             }
         };
@@ -149,17 +178,32 @@ impl Rules {
                 allow(user, &units, Duration::MAX, Source::Access(access.line));
             }
         }
-        for grant in world.live_grants().filter(|grant| !world.is_orphaned(grant)) {
+        for grant in world
+            .live_grants()
+            .filter(|grant| !world.is_orphaned(grant))
+        {
             let mut units = inventory.resolve_all(&grant.gpus);
             units.retain(|&unit| world.suspended_by(grant, unit).is_none());
-            let deadline = world.now.since_boot.saturating_add(grant.end.left(&world.now));
+            let deadline = world
+                .now
+                .since_boot
+                .saturating_add(grant.end.left(&world.now));
             allow(&grant.user, &units, deadline, Source::Grant(grant.id));
         }
         for job in world.jobs.iter().filter(|_| world.config.share_job_gpus) {
-            allow(&job.user, &inventory.resolve_all(&job.gpus), Duration::MAX, Source::SharedJob(job.key.clone()));
+            allow(
+                &job.user,
+                &inventory.resolve_all(&job.gpus),
+                Duration::MAX,
+                Source::SharedJob(job.key.clone()),
+            );
         }
         for (range, owner) in world.subuids_of(&holders) {
-            self.subuids.extend(UidBlock::covering(&range).into_iter().map(|block| (block, owner)));
+            self.subuids.extend(
+                UidBlock::covering(&range)
+                    .into_iter()
+                    .map(|block| (block, owner)),
+            );
         }
     }
 
@@ -168,7 +212,8 @@ impl Rules {
     fn fit_users(&mut self, world: &World, room: usize) {
         self.user_entries_wanted = self.uids.len().max(self.subuids.len());
         if self.uids.len() > room {
-            let borrowers: BTreeSet<u32> = world.live_grants().map(|grant| grant.user.uid).collect();
+            let borrowers: BTreeSet<u32> =
+                world.live_grants().map(|grant| grant.user.uid).collect();
             let mut entries: Vec<_> = std::mem::take(&mut self.uids).into_iter().collect();
             entries.sort_by_key(|((uid, _), _)| !borrowers.contains(uid));
             self.uids = entries.into_iter().take(room).collect();
@@ -180,30 +225,48 @@ impl Rules {
     }
 }
 
-fn rights(units: &[Unit], inventory: &Inventory) -> BTreeSet<Right> {
-    units.iter().flat_map(|&unit| Right::of(unit, inventory)).collect()
+fn rights(units: &[GpuUnit], inventory: &Inventory) -> BTreeSet<Right> {
+    units
+        .iter()
+        .flat_map(|&unit| Right::of(unit, inventory))
+        .collect()
 }
 
 /// The name of the scheduler in whose tree `pattern` lies.
 pub fn tree_around<'a>(world: &'a World, pattern: &Pattern) -> Option<&'a str> {
-    let mut trees = world.standing.trees.iter();
-    trees.find(|(_, tree)| tree.cgroup.as_ref().is_some_and(|top| top.contains(pattern))).map(|(name, _)| name.as_str())
+    let mut trees = world.resolved.trees.iter();
+    trees
+        .find(|(_, tree)| {
+            tree.cgroup
+                .as_ref()
+                .is_some_and(|top| top.contains(pattern))
+        })
+        .map(|(name, _)| name.as_str())
 }
 
 impl CgroupRule {
     fn new(pattern: &Pattern, source: Source) -> Self {
-        Self { pattern: pattern.clone(), rights: BTreeSet::new(), exempt_uid: None, bound_to: None, source }
+        Self {
+            pattern: pattern.clone(),
+            rights: BTreeSet::new(),
+            exempt_uid: None,
+            bound_to: None,
+            source,
+        }
     }
 
     /// One for each of the job's paths, or none where its scheduler does the enforcing.
     pub fn of_job(job: &Job, world: &World) -> Vec<Self> {
-        let tree = world.standing.trees.get(&job.key.scheduler);
-        if tree.is_some_and(|tree| tree.left_to_scheduler.is_some()) {
+        let tree = world.resolved.trees.get(&job.key.scheduler);
+        if tree.is_some_and(|tree| tree.enforced_by_scheduler.is_some()) {
             return Vec::new();
         }
         let inventory = &world.inventory;
-        let units =
-            if job.is_unconfined() { inventory.whole_gpus().collect() } else { inventory.resolve_all(&job.gpus) };
+        let units = if job.is_unconfined() {
+            inventory.whole_gpus().collect()
+        } else {
+            inventory.resolve_all(&job.gpus)
+        };
         let exempts = job.cgroup_id.is_some() || job.exempts_root;
         let rule = |pattern| Self {
             rights: rights(&units, inventory),
@@ -222,7 +285,10 @@ impl UidBlock {
         let mut blocks = Vec::new();
         while first < end {
             let spare = first.trailing_zeros().min((end - first).ilog2());
-            blocks.push(Self { bits: 32 - spare, first: first as u32 });
+            blocks.push(Self {
+                bits: 32 - spare,
+                first: first as u32,
+            });
             first += 1 << spare;
         }
         blocks
@@ -252,7 +318,14 @@ mod tests {
 
         let mut fitted = whole.clone();
         fitted.fit_users(&world, room);
-        assert_eq!([count(&fitted, ALICE), count(&fitted, BOB), fitted.subuids.len()], [1, room - 1, room]);
+        assert_eq!(
+            [
+                count(&fitted, ALICE),
+                count(&fitted, BOB),
+                fitted.subuids.len()
+            ],
+            [1, room - 1, room]
+        );
         assert_eq!(fitted.user_entries_wanted, whole.user_entries_wanted);
     }
 

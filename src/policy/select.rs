@@ -1,11 +1,10 @@
 //! GPU lists as people type them: `0,2`, `0-3`, `GPU-7c1e`, `/dev/nvidia3`, a PCI address, `all`.
 
-use super::inventory::{Inventory, PciAddress, Unit};
+use super::inventory::{GpuUnit, Inventory, PciAddress};
 use crate::error::{Error, Kind, Result};
 use crate::text::{list, quoted};
 
-const FORMS: &str =
-    "name GPUs by index (0, 0,2 or 0-3), UUID (GPU-7c1e or MIG-…), /dev/nvidia3 or PCI address, or say all";
+const FORMS: &str = "name GPUs by index (0, 0,2 or 0-3), UUID (GPU-7c1e or MIG-…), /dev/nvidia3 or PCI address, or say all";
 const MAX_ITEMS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,16 +28,28 @@ impl GpuList {
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim().to_owned();
         if text.eq_ignore_ascii_case("none") {
-            return Ok(Self { text, items: Vec::new() });
+            return Ok(Self {
+                text,
+                items: Vec::new(),
+            });
         }
-        let words: Vec<&str> = text.split([',', ' ', '\t']).filter(|word| !word.is_empty()).collect();
+        let words: Vec<&str> = text
+            .split([',', ' ', '\t'])
+            .filter(|word| !word.is_empty())
+            .collect();
         if words.is_empty() {
             return Err(Error::invalid("the GPU list is empty").fix(FORMS));
         }
         if words.len() > MAX_ITEMS {
-            return Err(Error::new(Kind::LimitExceeded, format!("the GPU list has more than {MAX_ITEMS} items")));
+            return Err(Error::new(
+                Kind::LimitExceeded,
+                format!("the GPU list has more than {MAX_ITEMS} items"),
+            ));
         }
-        let items = words.into_iter().map(|word| Ok((word.to_owned(), Item::parse(word)?))).collect::<Result<_>>()?;
+        let items = words
+            .into_iter()
+            .map(|word| Ok((word.to_owned(), Item::parse(word)?)))
+            .collect::<Result<_>>()?;
         Ok(Self { text, items })
     }
 
@@ -48,18 +59,26 @@ impl GpuList {
     }
 
     /// The units named, in the order given. Every item must name something.
-    pub fn resolve(&self, inventory: &Inventory) -> Result<Vec<Unit>> {
-        let found: Result<Vec<_>> = self.items.iter().map(|(word, item)| item.resolve(word, inventory)).collect();
+    pub fn resolve(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
+        let found: Result<Vec<_>> = self
+            .items
+            .iter()
+            .map(|(word, item)| item.resolve(word, inventory))
+            .collect();
         Ok(distinct(found?.into_iter().flatten()))
     }
 
     /// The units of those items that name something now.
-    pub fn resolve_present(&self, inventory: &Inventory) -> Vec<Unit> {
-        distinct(self.items.iter().flat_map(|(word, item)| item.resolve(word, inventory).unwrap_or_default()))
+    pub fn resolve_present(&self, inventory: &Inventory) -> Vec<GpuUnit> {
+        distinct(
+            self.items
+                .iter()
+                .flat_map(|(word, item)| item.resolve(word, inventory).unwrap_or_default()),
+        )
     }
 }
 
-fn distinct(units: impl Iterator<Item = Unit>) -> Vec<Unit> {
+fn distinct(units: impl Iterator<Item = GpuUnit>) -> Vec<GpuUnit> {
     let mut seen = std::collections::BTreeSet::new();
     units.filter(|unit| seen.insert(*unit)).collect()
 }
@@ -67,7 +86,12 @@ fn distinct(units: impl Iterator<Item = Unit>) -> Vec<Unit> {
 impl Item {
     fn parse(word: &str) -> Result<Self> {
         let lower = word.to_ascii_lowercase();
-        let number = |digits: &str| digits.bytes().all(|b| b.is_ascii_digit()).then(|| digits.parse().ok())?;
+        let number = |digits: &str| {
+            digits
+                .bytes()
+                .all(|b| b.is_ascii_digit())
+                .then(|| digits.parse().ok())?
+        };
         let (first, last) = word.split_once('-').unwrap_or((word, word));
         if let (Some(first), Some(last)) = (number(first), number(last)) {
             if first > last {
@@ -82,35 +106,54 @@ impl Item {
         } else if word.starts_with("/dev/") {
             Ok(Self::Node(word.to_owned()))
         } else {
-            let unknown = || Error::invalid(format!("{} is not a GPU's name", quoted(word))).fix(FORMS);
+            let unknown =
+                || Error::invalid(format!("{} is not a GPU's name", quoted(word))).fix(FORMS);
             PciAddress::parse(word).map(Self::Pci).ok_or_else(unknown)
         }
     }
 
-    fn resolve(&self, word: &str, inventory: &Inventory) -> Result<Vec<Unit>> {
+    fn resolve(&self, word: &str, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let count = inventory.gpus.len();
         let whole = inventory.whole_gpus();
-        let found: Vec<Unit> = match self {
+        let found: Vec<GpuUnit> = match self {
             Self::All => whole.collect(),
-            Self::Indexes(first, last) => {
-                whole.filter(|unit| *last < count && (*first..=*last).contains(&unit.gpu.0)).collect()
-            }
-            Self::Node(node) => whole.filter(|&unit| inventory.gpu(unit).node() == *node).collect(),
-            Self::Pci(pci) => whole.filter(|&unit| inventory.gpu(unit).pci == *pci).collect(),
+            Self::Indexes(first, last) => whole
+                .filter(|unit| *last < count && (*first..=*last).contains(&unit.gpu.0))
+                .collect(),
+            Self::Node(node) => whole
+                .filter(|&unit| inventory.gpu(unit).node() == *node)
+                .collect(),
+            Self::Pci(pci) => whole
+                .filter(|&unit| inventory.gpu(unit).pci == *pci)
+                .collect(),
             Self::UuidPrefix(prefix) => {
                 let matches = |uuid: String| uuid.to_ascii_lowercase().starts_with(prefix);
-                inventory.units().filter(|&unit| inventory.uuid(unit).is_some_and(matches)).collect()
+                inventory
+                    .units()
+                    .filter(|&unit| inventory.uuid(unit).is_some_and(matches))
+                    .collect()
             }
         };
         if found.is_empty() {
             let fix = match count {
                 0 => "no GPU was found at all; is the driver loaded?".to_owned(),
-                _ => format!("this host has GPUs 0 to {}; `gpu-gate status --wide` lists their names", count - 1),
+                _ => format!(
+                    "this host has GPUs 0 to {}; `gpu-gate status --wide` lists their names",
+                    count - 1
+                ),
             };
-            return Err(Error::new(Kind::UnknownGpu, format!("there is no GPU {}", quoted(word))).fix(fix));
+            return Err(Error::new(
+                Kind::UnknownGpu,
+                format!("there is no GPU {}", quoted(word)),
+            )
+            .fix(fix));
         }
         if matches!(self, Self::UuidPrefix(_)) && found.len() > 1 {
-            let message = format!("{} is ambiguous: it starts the UUIDs of GPUs {}", quoted(word), list(&found));
+            let message = format!(
+                "{} is ambiguous: it starts the UUIDs of GPUs {}",
+                quoted(word),
+                list(&found)
+            );
             return Err(Error::new(Kind::UnknownGpu, message).fix("give more of the UUID"));
         }
         Ok(found)
@@ -125,7 +168,10 @@ mod tests {
     fn minors(text: &str) -> Result<Vec<u32>> {
         let inventory = inventory();
         let units = GpuList::parse(text)?.resolve(&inventory)?;
-        Ok(units.into_iter().map(|unit| inventory.gpu(unit).device.minor).collect())
+        Ok(units
+            .into_iter()
+            .map(|unit| inventory.gpu(unit).device.minor)
+            .collect())
     }
 
     #[test]

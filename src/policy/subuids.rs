@@ -20,12 +20,24 @@ struct Stretch<T> {
 }
 
 /// Cuts the lines at each other's ends. root can take any uid anyway, so its lines do not count.
-fn stretches<'a, T: Clone + Ord>(lines: &'a [Subuids], identify: impl Fn(&'a str) -> T) -> Vec<Stretch<T>> {
+fn stretches<'a, T: Clone + Ord>(
+    lines: &'a [Subuids],
+    identify: impl Fn(&'a str) -> T,
+) -> Vec<Stretch<T>> {
     let mut edges: BTreeMap<u64, Vec<(T, i32)>> = BTreeMap::new();
-    for line in lines.iter().filter(|line| line.owner != "root" && line.owner != "0") {
+    for line in lines
+        .iter()
+        .filter(|line| line.owner != "root" && line.owner != "0")
+    {
         let owner = identify(&line.owner);
-        edges.entry(u64::from(*line.range.start())).or_default().push((owner.clone(), 1));
-        edges.entry(u64::from(*line.range.end()) + 1).or_default().push((owner, -1));
+        edges
+            .entry(u64::from(*line.range.start()))
+            .or_default()
+            .push((owner.clone(), 1));
+        edges
+            .entry(u64::from(*line.range.end()) + 1)
+            .or_default()
+            .push((owner, -1));
     }
     let mut stretches = Vec::new();
     let mut covering: BTreeMap<T, i32> = BTreeMap::new();
@@ -34,7 +46,10 @@ fn stretches<'a, T: Clone + Ord>(lines: &'a [Subuids], identify: impl Fn(&'a str
         if !covering.is_empty() {
             // Two owners are enough to show that a stretch is shared.
             let owners = covering.keys().take(2).cloned().collect();
-            stretches.push(Stretch { range: first as u32..=(edge - 1) as u32, owners });
+            stretches.push(Stretch {
+                range: first as u32..=(edge - 1) as u32,
+                owners,
+            });
         }
         for (owner, change) in changes {
             let count = covering.entry(owner.clone()).or_default();
@@ -57,7 +72,10 @@ pub fn ranges_of<'a>(
 ) -> Vec<(RangeInclusive<u32>, u32)> {
     let mut uid_of = BTreeMap::new();
     for user in users {
-        uid_of.extend([(user.uid.to_string(), user.uid), (user.name.clone(), user.uid)]);
+        uid_of.extend([
+            (user.uid.to_string(), user.uid),
+            (user.name.clone(), user.uid),
+        ]);
     }
     if uid_of.is_empty() {
         return Vec::new();
@@ -79,7 +97,10 @@ pub fn ranges_of<'a>(
 
 /// Pairs of different owners who share uids, each with the first stretch that they share.
 /// `identify` gives one name for all the ways in which lines name an owner.
-pub fn overlaps(lines: &[Subuids], identify: impl Fn(&str) -> String) -> BTreeMap<[String; 2], RangeInclusive<u32>> {
+pub fn overlaps(
+    lines: &[Subuids],
+    identify: impl Fn(&str) -> String,
+) -> BTreeMap<[String; 2], RangeInclusive<u32>> {
     let mut overlaps = BTreeMap::new();
     for Stretch { range, owners } in stretches(lines, identify) {
         if let Ok(pair) = <[String; 2]>::try_from(owners) {
@@ -92,7 +113,9 @@ pub fn overlaps(lines: &[Subuids], identify: impl Fn(&str) -> String) -> BTreeMa
 /// The line that lets someone else take the uid of `account`.
 pub fn line_covering<'a>(account: &Account, lines: &'a [Subuids]) -> Option<&'a Subuids> {
     let own = [account.name.as_str(), &account.uid.to_string(), "root", "0"].map(str::to_owned);
-    lines.iter().find(|line| line.range.contains(&account.uid) && !own.contains(&line.owner))
+    lines
+        .iter()
+        .find(|line| line.range.contains(&account.uid) && !own.contains(&line.owner))
 }
 
 #[cfg(test)]
@@ -103,21 +126,38 @@ mod tests {
     use crate::policy::fixtures::{ALICE, BOB, account, seeded};
 
     fn line(owner: &str, range: RangeInclusive<u32>) -> Subuids {
-        Subuids { owner: owner.to_owned(), range }
+        Subuids {
+            owner: owner.to_owned(),
+            range,
+        }
     }
 
     #[test]
     fn an_overlap_is_named_unless_both_lines_are_one_persons_or_one_is_roots() {
-        let lines = [line("alice", 10..=19), line("1000", 10..=19), line("root", 0..=99), line("bob", 15..=29)];
+        let lines = [
+            line("alice", 10..=19),
+            line("1000", 10..=19),
+            line("root", 0..=99),
+            line("bob", 15..=29),
+        ];
         let found = overlaps(&lines, |owner| owner.replace("1000", "alice"));
-        assert_eq!(found, [(["alice".to_owned(), "bob".to_owned()], 15..=19)].into());
+        assert_eq!(
+            found,
+            [(["alice".to_owned(), "bob".to_owned()], 15..=19)].into()
+        );
     }
 
     #[test]
     fn a_range_may_end_at_the_last_uid() {
         let lines = [line("alice", u32::MAX - 2..=u32::MAX)];
         let ranges = ranges_of([&account(ALICE)], &lines, &[u32::MAX - 1].into());
-        assert_eq!(ranges, [(u32::MAX - 2..=u32::MAX - 2, ALICE), (u32::MAX..=u32::MAX, ALICE)]);
+        assert_eq!(
+            ranges,
+            [
+                (u32::MAX - 2..=u32::MAX - 2, ALICE),
+                (u32::MAX..=u32::MAX, ALICE)
+            ]
+        );
     }
 
     proptest! {

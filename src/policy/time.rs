@@ -9,7 +9,8 @@ use crate::error::{Error, Result};
 use crate::text::quoted;
 
 const DURATIONS: &str = "write it like 45s, 90m, 1h30m, 1.5h, 2d or 2-00:00:00";
-const TIMES: &str = "write it like 17:00, \"2031-03-04 17:00\" (local time) or 2031-03-04T16:00:00Z";
+const TIMES: &str =
+    "write it like 17:00, \"2031-03-04 17:00\" (local time) or 2031-03-04T16:00:00Z";
 
 /// One reading of both clocks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,12 +24,19 @@ pub struct Now {
 /// A duration of zero or more whole seconds.
 pub fn parse_duration(text: &str) -> Result<Duration> {
     let text = text.trim();
-    let refuse = |why| Error::invalid(format!("the duration {} {why}", quoted(text))).fix(DURATIONS);
-    let bare = !text.is_empty() && text.bytes().all(|b| b.is_ascii_digit() || b == b':' || b == b'.');
+    let refuse =
+        |why| Error::invalid(format!("the duration {} {why}", quoted(text))).fix(DURATIONS);
+    let bare = !text.is_empty()
+        && text
+            .bytes()
+            .all(|b| b.is_ascii_digit() || b == b':' || b == b'.');
     if bare && text.matches(':').count() < 2 {
         return Err(refuse("is ambiguous without a unit"));
     }
-    if text.split(|c: char| !c.is_ascii_alphabetic()).any(|unit| unit == "M") {
+    if text
+        .split(|c: char| !c.is_ascii_alphabetic())
+        .any(|unit| unit == "M")
+    {
         return Err(refuse("is ambiguous: M can be minutes or months"));
     }
     let spelled = match text.split_once('-') {
@@ -56,9 +64,18 @@ pub fn parse_until(text: &str, now: &ZonedDateTime) -> Result<Timestamp> {
         return Err(refuse("is ambiguous or not understood"));
     } else if text.bytes().all(|b| b.is_ascii_digit() || b == b':') {
         let padding = if text.find(':') == Some(1) { "0" } else { "" };
-        let time: civil::Time = format!("{padding}{text}").parse().map_err(|_| refuse("is not a time of day"))?;
-        let day = if time > now.time() { Ok(now.date()) } else { now.date().tomorrow() };
-        local(day.map_err(|_| refuse("is out of range"))?.to_datetime(time))?
+        let time: civil::Time = format!("{padding}{text}")
+            .parse()
+            .map_err(|_| refuse("is not a time of day"))?;
+        let day = if time > now.time() {
+            Ok(now.date())
+        } else {
+            now.date().tomorrow()
+        };
+        local(
+            day.map_err(|_| refuse("is out of range"))?
+                .to_datetime(time),
+        )?
     } else {
         local(text.parse().map_err(|_| refuse("is not understood"))?)?
     };
@@ -76,15 +93,29 @@ pub fn show_duration(length: Duration) -> String {
         _ => 3600,
     };
     let s = length.as_secs().saturating_add(step / 2) / step * step;
-    let parts = [(s / 86_400, 'd'), (s / 3600 % 24, 'h'), (s / 60 % 60, 'm'), (s % 60, 's')];
+    let parts = [
+        (s / 86_400, 'd'),
+        (s / 3600 % 24, 'h'),
+        (s / 60 % 60, 'm'),
+        (s % 60, 's'),
+    ];
     let leading = parts.iter().skip_while(|(count, _)| *count == 0).take(2);
-    let shown: String = leading.filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect();
-    if shown.is_empty() { "0s".to_owned() } else { shown }
+    let shown: String = leading
+        .filter(|(count, _)| *count > 0)
+        .map(|(count, unit)| format!("{count}{unit}"))
+        .collect();
+    if shown.is_empty() {
+        "0s".to_owned()
+    } else {
+        shown
+    }
 }
 
 /// `2031-03-04 17:00 CET`
 pub fn show_time(time: Timestamp, zone: TimeZone) -> String {
-    time.to_zoned_datetime(zone).strftime("%Y-%m-%d %H:%M %Z").to_string()
+    time.to_zoned_datetime(zone)
+        .strftime("%Y-%m-%d %H:%M %Z")
+        .to_string()
 }
 
 #[cfg(test)]
@@ -106,7 +137,11 @@ mod tests {
             ("2-00:00:00", 172_800),
             ("1w", 604_800),
         ] {
-            assert_eq!(parse_duration(text), Ok(Duration::from_secs(seconds)), "{text}");
+            assert_eq!(
+                parse_duration(text),
+                Ok(Duration::from_secs(seconds)),
+                "{text}"
+            );
         }
     }
 
@@ -128,7 +163,10 @@ mod tests {
 
     fn until(text: &str) -> Result<String> {
         let berlin = TimeZone::posix("CET-1CEST,M3.5.0,M10.5.0/3").unwrap();
-        let noon = "2031-03-03T11:00:00Z".parse::<Timestamp>().unwrap().to_zoned_datetime(berlin);
+        let noon = "2031-03-03T11:00:00Z"
+            .parse::<Timestamp>()
+            .unwrap()
+            .to_zoned_datetime(berlin);
         parse_until(text, &noon).map(|end| end.to_string())
     }
 
@@ -137,7 +175,10 @@ mod tests {
         assert_eq!(until("17:00").unwrap(), "2031-03-03T16:00:00Z");
         assert_eq!(until("9:00").unwrap(), "2031-03-04T08:00:00Z");
         assert_eq!(until("2031-03-04 17:00").unwrap(), "2031-03-04T16:00:00Z");
-        assert_eq!(until("2031-03-04T16:00:00Z").unwrap(), "2031-03-04T16:00:00Z");
+        assert_eq!(
+            until("2031-03-04T16:00:00Z").unwrap(),
+            "2031-03-04T16:00:00Z"
+        );
     }
 
     #[test]

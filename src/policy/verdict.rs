@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::inventory::{DRM_MAJOR, Device, Inventory, MODESET, Unit};
+use super::inventory::{DRM_MAJOR, Device, GpuUnit, Inventory, MODESET};
 use super::rights::{MIG_CAPS, Right, is_nvidia_gpu};
 use super::rules::{CgroupRule, Rules, Source};
 
 /// A process, as the filter sees it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Caller {
+pub struct Opener {
     /// The real uid, in the host's user namespace.
     pub uid: u32,
     pub cgroup: String,
@@ -41,7 +41,9 @@ impl Rules {
             Some([Right::whole(device), own()])
         } else if device.major == DRM_MAJOR {
             whole.map(|right| [right; 2])
-        } else if device == MODESET || (Some(device.major) == self.caps_major && MIG_CAPS.contains(&device.minor)) {
+        } else if device == MODESET
+            || (Some(device.major) == self.caps_major && MIG_CAPS.contains(&device.minor))
+        {
             Some([whole.unwrap_or_else(own), own()])
         } else {
             None
@@ -50,38 +52,53 @@ impl Rules {
 
     /// The longest rule that matches a path.
     pub fn cgroup_rule(&self, path: &str) -> Option<&CgroupRule> {
-        self.cgroups.values().rev().find(|rule| rule.pattern.matches(path))
+        self.cgroups
+            .values()
+            .rev()
+            .find(|rule| rule.pattern.matches(path))
     }
 
     /// Whose rights a subordinate uid has.
     pub fn owner_of_subuid(&self, uid: u32) -> Option<u32> {
-        self.subuids.iter().rev().find(|(block, _)| block.contains(uid)).map(|(_, &owner)| owner)
+        self.subuids
+            .iter()
+            .rev()
+            .find(|(block, _)| block.contains(uid))
+            .map(|(_, &owner)| owner)
     }
 
-    pub fn decide(&self, caller: &Caller, device: Device, since_boot: Duration) -> Verdict {
+    pub fn decide(&self, opener: &Opener, device: Device, since_boot: Duration) -> Verdict {
         let verdict = |allowed, reason| Verdict { allowed, reason };
         let Some(needed) = self.needed(device) else {
             return verdict(true, Reason::NotGated);
         };
-        if let Some(rule) = self.cgroup_rule(&caller.cgroup) {
-            let replaced = rule.bound_to.is_some_and(|id| caller.cgroup_ids.get(rule.pattern.depth() - 1) != Some(&id));
+        if let Some(rule) = self.cgroup_rule(&opener.cgroup) {
+            let replaced = rule
+                .bound_to
+                .is_some_and(|id| opener.cgroup_ids.get(rule.pattern.depth() - 1) != Some(&id));
             if !replaced && needed.iter().any(|right| rule.rights.contains(right)) {
                 return verdict(true, Reason::Rule(rule.source.clone()));
             }
-            let exempt = rule.exempt_uid.filter(|_| replaced || rule.bound_to.is_none());
-            if exempt.is_some_and(|uid| caller.uid == 0 || caller.uid == uid) {
+            let exempt = rule
+                .exempt_uid
+                .filter(|_| replaced || rule.bound_to.is_none());
+            if exempt.is_some_and(|uid| opener.uid == 0 || opener.uid == uid) {
                 return verdict(true, Reason::SystemUser);
             }
             return match &rule.source {
-                Source::Job(job) if replaced => verdict(false, Reason::Rule(Source::Tree(job.scheduler.clone()))),
+                Source::Job(job) if replaced => {
+                    verdict(false, Reason::Rule(Source::Tree(job.scheduler.clone())))
+                }
                 source => verdict(false, Reason::Rule(source.clone())),
             };
         }
-        if caller.uid < self.first_regular_uid {
+        if opener.uid < self.first_regular_uid {
             return verdict(true, Reason::SystemUser);
         }
-        let uids = std::iter::once(caller.uid).chain(self.owner_of_subuid(caller.uid));
-        let mut entries = uids.flat_map(|uid| needed.map(|right| self.uids.get(&(uid, right)))).flatten();
+        let uids = std::iter::once(opener.uid).chain(self.owner_of_subuid(opener.uid));
+        let mut entries = uids
+            .flat_map(|uid| needed.map(|right| self.uids.get(&(uid, right))))
+            .flatten();
         match entries.find(|entry| since_boot < entry.deadline) {
             Some(entry) => verdict(true, Reason::Rule(entry.source.clone())),
             None => verdict(false, Reason::NoRule),
@@ -89,9 +106,17 @@ impl Rules {
     }
 
     /// The verdict on the node that sets `unit` apart from the others.
-    pub fn decide_unit(&self, caller: &Caller, unit: Unit, inventory: &Inventory, since_boot: Duration) -> Verdict {
-        let device = inventory.slice(unit).map_or(inventory.gpu(unit).device, |slice| slice.caps[1]);
-        self.decide(caller, device, since_boot)
+    pub fn decide_unit(
+        &self,
+        opener: &Opener,
+        unit: GpuUnit,
+        inventory: &Inventory,
+        since_boot: Duration,
+    ) -> Verdict {
+        let device = inventory
+            .slice(unit)
+            .map_or(inventory.gpu(unit).device, |slice| slice.caps[1]);
+        self.decide(opener, device, since_boot)
     }
 }
 

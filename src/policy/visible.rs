@@ -6,7 +6,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::inventory::{Inventory, Unit};
+use super::inventory::{GpuUnit, Inventory};
 use super::records::Job;
 
 /// The config's `visible_devices`.
@@ -29,16 +29,20 @@ pub enum Numbering {
 
 impl Numbering {
     /// For a job that starts with these host-wide numbers. While the gate is lifted it keeps them.
-    pub fn of(host_wide: &[usize], is_lifted: bool) -> Self {
-        if is_lifted && !are_the_first(host_wide) { Self::HostWide } else { Self::Own }
+    pub fn of(host_wide: &[usize], is_open_to_all: bool) -> Self {
+        if is_open_to_all && !are_the_first(host_wide) {
+            Self::HostWide
+        } else {
+            Self::Own
+        }
     }
 
     /// For a job whose variable we supply. `None` if it gets UUIDs, or has no GPU.
-    pub fn supplied(units: &[Unit], naming: Naming, is_lifted: bool) -> Option<Self> {
+    pub fn supplied(units: &[GpuUnit], naming: Naming, is_open_to_all: bool) -> Option<Self> {
         if units.is_empty() || needs_uuids(units, naming) {
             return None;
         }
-        Some(Self::of(&indexes(units), is_lifted))
+        Some(Self::of(&indexes(units), is_open_to_all))
     }
 }
 
@@ -47,37 +51,51 @@ fn are_the_first(numbers: &[usize]) -> bool {
     (0..numbers.len()).all(|number| numbers.contains(&number))
 }
 
-fn indexes(units: &[Unit]) -> Vec<usize> {
+fn indexes(units: &[GpuUnit]) -> Vec<usize> {
     units.iter().map(|unit| unit.gpu.0).collect()
 }
 
 /// CUDA has no number for a MIG slice.
-pub fn needs_uuids(units: &[Unit], naming: Naming) -> bool {
+pub fn needs_uuids(units: &[GpuUnit], naming: Naming) -> bool {
     naming == Naming::Uuids || units.iter().any(|unit| unit.slice.is_some())
 }
 
 /// The numbers in a value like `2,3`. `None` for anything else.
 pub fn parse_numbers(value: &str) -> Option<Vec<usize>> {
-    value.split(',').map(|number| number.trim().parse().ok()).collect()
+    value
+        .split(',')
+        .map(|number| number.trim().parse().ok())
+        .collect()
 }
 
 pub fn is_uuid_list(value: &str) -> bool {
-    value.split(',').map(str::trim).all(|name| name.starts_with("GPU-") || name.starts_with("MIG-"))
+    value
+        .split(',')
+        .map(str::trim)
+        .all(|name| name.starts_with("GPU-") || name.starts_with("MIG-"))
 }
 
 /// The places of `chosen` among the GPUs of the same vendor in `open`, in PCI order.
-pub fn numbers(chosen: &[Unit], open: &[Unit], inventory: &Inventory) -> String {
+pub fn numbers(chosen: &[GpuUnit], open: &[GpuUnit], inventory: &Inventory) -> String {
     let mut places = Vec::new();
     for &unit in chosen {
         let major = inventory.gpu(unit).device.major;
-        places.push(open.iter().filter(|&&other| other < unit && inventory.gpu(other).device.major == major).count());
+        places.push(
+            open.iter()
+                .filter(|&&other| other < unit && inventory.gpu(other).device.major == major)
+                .count(),
+        );
     }
     places.sort_unstable();
-    places.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+    places
+        .iter()
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 /// The UUIDs of `chosen`, or their numbers while the driver has not shown one of the UUIDs.
-pub fn uuids(chosen: &[Unit], open: &[Unit], inventory: &Inventory) -> String {
+pub fn uuids(chosen: &[GpuUnit], open: &[GpuUnit], inventory: &Inventory) -> String {
     let uuids: Option<Vec<String>> = chosen.iter().map(|&unit| inventory.uuid(unit)).collect();
     match uuids {
         Some(uuids) => uuids.join(","),
@@ -92,13 +110,18 @@ impl Job {
 
     /// Whether its numbers come to mean other GPUs when the gate is lifted.
     pub fn is_disturbed_by_lifting(&self, inventory: &Inventory) -> bool {
-        self.numbering == Some(Numbering::Own) && !are_the_first(&indexes(&inventory.resolve_all(&self.gpus)))
+        self.numbering == Some(Numbering::Own)
+            && !are_the_first(&indexes(&inventory.resolve_all(&self.gpus)))
     }
 
     /// The `CUDA_VISIBLE_DEVICES` that names all its GPUs, for a process that starts now.
-    pub fn visible_devices(&self, inventory: &Inventory, is_lifted: bool) -> String {
+    pub fn visible_devices(&self, inventory: &Inventory, is_open_to_all: bool) -> String {
         let units = inventory.resolve_all(&self.gpus);
-        let open = if is_lifted || self.is_unconfined() { inventory.whole_gpus().collect() } else { units.clone() };
+        let open = if is_open_to_all || self.is_unconfined() {
+            inventory.whole_gpus().collect()
+        } else {
+            units.clone()
+        };
         match self.numbering {
             Some(_) => numbers(&units, &open, inventory),
             None => uuids(&units, &open, inventory),
@@ -112,11 +135,15 @@ mod tests {
     use crate::policy::fixtures::*;
 
     /// A job whose variable we supply, with the inventory that it is in.
-    fn job(gpus: &str, naming: Naming, is_lifted: bool) -> (Job, Inventory) {
+    fn job(gpus: &str, naming: Naming, is_open_to_all: bool) -> (Job, Inventory) {
         let mut world = world("");
         start(&mut world, "1", ALICE, gpus);
         let mut job = world.jobs.remove(0);
-        job.numbering = Numbering::supplied(&world.inventory.resolve_all(&job.gpus), naming, is_lifted);
+        job.numbering = Numbering::supplied(
+            &world.inventory.resolve_all(&job.gpus),
+            naming,
+            is_open_to_all,
+        );
         (job, world.inventory)
     }
 
@@ -126,7 +153,11 @@ mod tests {
         assert_eq!(second.visible_devices(&inventory, false), "0,1");
         assert_eq!(second.visible_devices(&inventory, true), "1,2");
         assert!(second.is_disturbed_by_lifting(&inventory) && !second.is_unconfined());
-        assert!(!job("0,1", Naming::Numbers, false).0.is_disturbed_by_lifting(&inventory));
+        assert!(
+            !job("0,1", Naming::Numbers, false)
+                .0
+                .is_disturbed_by_lifting(&inventory)
+        );
     }
 
     #[test]
@@ -134,7 +165,11 @@ mod tests {
         let (second, inventory) = job("1,2", Naming::Numbers, true);
         assert!(second.is_unconfined() && !second.is_disturbed_by_lifting(&inventory));
         assert_eq!(second.visible_devices(&inventory, false), "1,2");
-        for (gpus, naming) in [("1,0", Naming::Numbers), ("none", Naming::Numbers), ("1,2", Naming::Uuids)] {
+        for (gpus, naming) in [
+            ("1,0", Naming::Numbers),
+            ("none", Naming::Numbers),
+            ("1,2", Naming::Uuids),
+        ] {
             assert!(!job(gpus, naming, true).0.is_unconfined(), "{gpus}");
         }
     }
@@ -143,14 +178,22 @@ mod tests {
     fn slices_go_by_uuid_and_so_does_everything_if_the_config_says_so() {
         let (sliced, inventory) = job("MIG-b", Naming::Numbers, false);
         assert_eq!(sliced.visible_devices(&inventory, false), "MIG-bbbb");
-        assert_eq!(job("2", Naming::Uuids, false).0.visible_devices(&inventory, true), inventory.gpus[2].name());
+        assert_eq!(
+            job("2", Naming::Uuids, false)
+                .0
+                .visible_devices(&inventory, true),
+            inventory.gpus[2].name()
+        );
     }
 
     #[test]
     fn each_vendors_library_counts_only_its_own_gpus() {
         let mut inventory = inventory();
         inventory.gpus[2].device.major = crate::policy::inventory::DRM_MAJOR;
-        let open: Vec<Unit> = inventory.whole_gpus().take(3).collect();
-        assert_eq!([1, 2].map(|index| numbers(&open[index..=index], &open, &inventory)), ["1", "0"]);
+        let open: Vec<GpuUnit> = inventory.whole_gpus().take(3).collect();
+        assert_eq!(
+            [1, 2].map(|index| numbers(&open[index..=index], &open, &inventory)),
+            ["1", "0"]
+        );
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use super::config::{Access, Config, Mode};
-use super::inventory::{Inventory, Unit};
-use super::records::{Account, Grant, Job, JobKey, Standing};
+use super::inventory::{GpuUnit, Inventory};
+use super::records::{Account, Grant, Job, JobKey, ResolvedConfig};
 use super::subuids::{self, Subuids};
 use super::time::Now;
 
@@ -26,7 +26,7 @@ pub struct World {
     pub now: Now,
     pub switch: Switch,
     pub config: Config,
-    pub standing: Standing,
+    pub resolved: ResolvedConfig,
     pub inventory: Inventory,
     pub subuids: Vec<Subuids>,
     /// Those that have ended stay until the daemon has seen to them.
@@ -37,7 +37,7 @@ pub struct World {
 
 impl World {
     /// Whether every open succeeds for now. No hook should then stop a job or change its variables.
-    pub fn is_lifted(&self) -> bool {
+    pub fn is_open_to_all(&self) -> bool {
         self.switch != Switch::On || self.config.mode == Mode::Audit
     }
 
@@ -46,7 +46,10 @@ impl World {
         if !self.config.allow_system_users {
             return 1;
         }
-        self.standing.uid_min.unwrap_or(HIGHEST_UID_MIN).clamp(1, HIGHEST_UID_MIN)
+        self.resolved
+            .uid_min
+            .unwrap_or(HIGHEST_UID_MIN)
+            .clamp(1, HIGHEST_UID_MIN)
     }
 
     pub fn job(&self, key: &JobKey) -> Option<&Job> {
@@ -61,17 +64,26 @@ impl World {
 
     /// An orphaned grant still holds its GPUs, but gives them to nobody.
     pub fn is_orphaned(&self, grant: &Grant) -> bool {
-        self.standing.orphans.contains(&grant.user)
+        self.resolved.orphans.contains(&grant.user)
     }
 
     /// The live grants that give GPUs to this uid.
     pub fn grants_to(&self, uid: u32) -> impl Iterator<Item = &Grant> {
-        self.live_grants().filter(move |grant| grant.user.uid == uid && !self.is_orphaned(grant))
+        self.live_grants()
+            .filter(move |grant| grant.user.uid == uid && !self.is_orphaned(grant))
     }
 
     /// The subordinate uids that have the rights of one of `users`, each range with that user's uid.
-    pub fn subuids_of<'a>(&self, users: impl IntoIterator<Item = &'a Account>) -> Vec<(RangeInclusive<u32>, u32)> {
-        let real_uids = self.standing.among_subuids.iter().map(|account| account.uid).collect();
+    pub fn subuids_of<'a>(
+        &self,
+        users: impl IntoIterator<Item = &'a Account>,
+    ) -> Vec<(RangeInclusive<u32>, u32)> {
+        let real_uids = self
+            .resolved
+            .among_subuids
+            .iter()
+            .map(|account| account.uid)
+            .collect();
         subuids::ranges_of(users, &self.subuids, &real_uids)
     }
 
@@ -79,41 +91,56 @@ impl World {
         self.grants.iter().filter(|grant| self.is_live(grant))
     }
 
-    fn includes(&self, ids: &[super::inventory::GpuId], unit: Unit) -> bool {
-        ids.iter().filter_map(|id| self.inventory.resolve(id)).any(|held| held.overlaps(unit))
+    fn includes(&self, ids: &[super::inventory::GpuId], unit: GpuUnit) -> bool {
+        ids.iter()
+            .filter_map(|id| self.inventory.resolve(id))
+            .any(|held| held.overlaps(unit))
     }
 
     /// The jobs that hold any part of `unit`.
-    pub fn jobs_on(&self, unit: Unit) -> impl Iterator<Item = &Job> {
-        self.jobs.iter().filter(move |job| self.includes(&job.gpus, unit))
+    pub fn jobs_on(&self, unit: GpuUnit) -> impl Iterator<Item = &Job> {
+        self.jobs
+            .iter()
+            .filter(move |job| self.includes(&job.gpus, unit))
     }
 
     /// The live grants of any part of `unit`, suspended or not.
-    pub fn grants_on(&self, unit: Unit) -> impl Iterator<Item = &Grant> {
-        self.live_grants().filter(move |grant| self.includes(&grant.gpus, unit))
+    pub fn grants_on(&self, unit: GpuUnit) -> impl Iterator<Item = &Grant> {
+        self.live_grants()
+            .filter(move |grant| self.includes(&grant.gpus, unit))
     }
 
     /// The job that has taken `unit` from `grant` for as long as it runs.
-    pub fn suspended_by(&self, grant: &Grant, unit: Unit) -> Option<&Job> {
-        self.jobs_on(unit).find(|job| !grant.is_held_by(job) && !grant.shares_with.contains(&job.key))
+    pub fn suspended_by(&self, grant: &Grant, unit: GpuUnit) -> Option<&Job> {
+        self.jobs_on(unit)
+            .find(|job| !grant.is_held_by(job) && !grant.shares_with.contains(&job.key))
     }
 
     /// Whole GPUs that no job and no grant holds a part of.
-    pub fn free_gpus(&self) -> Vec<Unit> {
-        let free = |&unit: &Unit| self.jobs_on(unit).next().is_none() && self.grants_on(unit).next().is_none();
+    pub fn free_gpus(&self) -> Vec<GpuUnit> {
+        let free = |&unit: &GpuUnit| {
+            self.jobs_on(unit).next().is_none() && self.grants_on(unit).next().is_none()
+        };
         self.inventory.whole_gpus().filter(free).collect()
     }
 
-    pub fn access_units(&self, rule: &Access) -> Vec<Unit> {
-        match self.standing.gpu_lists.get(&rule.gpus.text) {
+    pub fn access_units(&self, rule: &Access) -> Vec<GpuUnit> {
+        match self.resolved.gpu_lists.get(&rule.gpus.text) {
             Some(ids) => self.inventory.resolve_all(ids),
             None => rule.gpus.resolve_present(&self.inventory),
         }
     }
 
     pub fn access_accounts(&self, rule: &Access) -> BTreeSet<&Account> {
-        let users = rule.users.iter().filter_map(|name| self.standing.users.get(name));
-        let members = rule.groups.iter().filter_map(|name| self.standing.groups.get(name)).flatten();
+        let users = rule
+            .users
+            .iter()
+            .filter_map(|name| self.resolved.users.get(name));
+        let members = rule
+            .groups
+            .iter()
+            .filter_map(|name| self.resolved.groups.get(name))
+            .flatten();
         users.chain(members).collect()
     }
 }

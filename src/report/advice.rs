@@ -6,14 +6,22 @@ use crate::gate::grants::{gpus_of, term_of};
 use crate::policy::config::Mode;
 use crate::policy::records::Job;
 use crate::policy::rules::{Rules, Source};
-use crate::policy::verdict::Caller;
+use crate::policy::verdict::Opener;
 use crate::policy::world::World;
 use crate::text::{self, list, printable};
 
 /// A rule to paste into the config: for the service at `cgroup`, or if that is empty, for `user`.
 pub fn access_rule(user: &str, cgroup: &str, gpus: &BTreeSet<usize>) -> String {
-    let (key, name) = if cgroup.is_empty() { ("users", user) } else { ("cgroups", cgroup) };
-    let gpus = if gpus.is_empty() { "all".to_owned() } else { list(gpus).replace(' ', "") };
+    let (key, name) = if cgroup.is_empty() {
+        ("users", user)
+    } else {
+        ("cgroups", cgroup)
+    };
+    let gpus = if gpus.is_empty() {
+        "all".to_owned()
+    } else {
+        list(gpus).replace(' ', "")
+    };
     // A JSON string is a TOML string too.
     let name = serde_json::Value::from(printable(name));
     format!("    [[access]]\n    {key} = [{name}]\n    gpus = \"{gpus}\"")
@@ -21,17 +29,25 @@ pub fn access_rule(user: &str, cgroup: &str, gpus: &BTreeSet<usize>) -> String {
 
 pub fn ways_to_a_gpu(world: &World) -> Vec<String> {
     let queues: Vec<String> = world
-        .standing
+        .resolved
         .trees
         .values()
         .map(|tree| format!("ask {} for one: {}", tree.title, tree.queue_command))
         .collect();
-    if queues.is_empty() { vec!["ask an admin to lend you one with `gpu-gate grant`".to_owned()] } else { queues }
+    if queues.is_empty() {
+        vec!["ask an admin to lend you one with `gpu-gate grant`".to_owned()]
+    } else {
+        queues
+    }
 }
 
 /// Names the jobs that the gate leaves every GPU to.
 pub fn unconfined_jobs(world: &World) -> Option<String> {
-    let jobs: Vec<&Job> = world.jobs.iter().filter(|job| job.is_unconfined()).collect();
+    let jobs: Vec<&Job> = world
+        .jobs
+        .iter()
+        .filter(|job| job.is_unconfined())
+        .collect();
     (!jobs.is_empty()).then(|| {
         format!(
             "{} began while the gate was not enforcing, with host-wide numbers in CUDA_VISIBLE_DEVICES, and so {} \
@@ -44,7 +60,11 @@ pub fn unconfined_jobs(world: &World) -> Option<String> {
 
 /// Names the running jobs whose numbers mean other GPUs once the gate is lifted.
 pub fn disturbed_jobs(world: &World) -> Option<String> {
-    let jobs: Vec<&Job> = world.jobs.iter().filter(|job| job.is_disturbed_by_lifting(&world.inventory)).collect();
+    let jobs: Vec<&Job> = world
+        .jobs
+        .iter()
+        .filter(|job| job.is_disturbed_by_lifting(&world.inventory))
+        .collect();
     (!jobs.is_empty()).then(|| {
         format!(
             "While every GPU is open, the numbers in CUDA_VISIBLE_DEVICES mean other GPUs for {}. Programs that \
@@ -55,13 +75,16 @@ pub fn disturbed_jobs(world: &World) -> Option<String> {
 }
 
 /// The few lines that a terminal login sees. Empty for those whom the gate does not concern.
-pub fn login_notice(caller: &Caller, world: &World) -> String {
-    if caller.uid < world.first_regular_uid() || world.config.mode == Mode::Audit {
+pub fn login_notice(opener: &Opener, world: &World) -> String {
+    if opener.uid < world.first_regular_uid() || world.config.mode == Mode::Audit {
         return String::new();
     }
     let rules = Rules::of(world);
-    if let Some(Source::Job(key)) = rules.cgroup_rule(&caller.cgroup).map(|rule| &rule.source) {
-        let gpus = world.job(key).map(|job| world.inventory.resolve_all(&job.gpus)).unwrap_or_default();
+    if let Some(Source::Job(key)) = rules.cgroup_rule(&opener.cgroup).map(|rule| &rule.source) {
+        let gpus = world
+            .job(key)
+            .map(|job| world.inventory.resolve_all(&job.gpus))
+            .unwrap_or_default();
         return format!(
             "gpu-gate: this login is part of job {}, and has its GPUs: {}.",
             printable(&key.id),
@@ -69,16 +92,33 @@ pub fn login_notice(caller: &Caller, world: &World) -> String {
         );
     }
     let mut lines = Vec::new();
-    for grant in world.grants_to(caller.uid) {
-        lines.push(format!("You have {} {}.", gpus_of(grant, world), term_of(grant, world)));
+    for grant in world.grants_to(opener.uid) {
+        lines.push(format!(
+            "You have {} {}.",
+            gpus_of(grant, world),
+            term_of(grant, world)
+        ));
     }
-    for rule in
-        world.config.access.iter().filter(|rule| world.access_accounts(rule).iter().any(|user| user.uid == caller.uid))
-    {
-        lines.push(format!("You may always use {}.", text::gpus(world.access_units(rule))));
+    for rule in world.config.access.iter().filter(|rule| {
+        world
+            .access_accounts(rule)
+            .iter()
+            .any(|user| user.uid == opener.uid)
+    }) {
+        lines.push(format!(
+            "You may always use {}.",
+            text::gpus(world.access_units(rule))
+        ));
     }
-    let start = if lines.is_empty() { "A login has no GPU on this host. You can\n         " } else { "You can also" };
-    lines.push(format!("{start} {}", ways_to_a_gpu(world).join("\n          or ")));
+    let start = if lines.is_empty() {
+        "A login has no GPU on this host. You can\n         "
+    } else {
+        "You can also"
+    };
+    lines.push(format!(
+        "{start} {}",
+        ways_to_a_gpu(world).join("\n          or ")
+    ));
     lines.push("See also `gpu-gate status` and `gpu-gate why`.".to_owned());
     format!("gpu-gate: {}", lines.join("\n          "))
 }
@@ -92,18 +132,36 @@ mod tests {
     #[test]
     fn the_notice_names_the_queue_and_any_grant_and_spares_root() {
         let mut world = world("");
-        let notice = |uid, world: &World| login_notice(&Caller { uid, ..Caller::default() }, world);
+        let notice = |uid, world: &World| {
+            login_notice(
+                &Opener {
+                    uid,
+                    ..Opener::default()
+                },
+                world,
+            )
+        };
         lend(&mut world, BOB, "1");
-        assert!(notice(ALICE, &world).contains("no GPU") && notice(ALICE, &world).contains("srun --gres=gpu:1"));
+        assert!(
+            notice(ALICE, &world).contains("no GPU")
+                && notice(ALICE, &world).contains("srun --gres=gpu:1")
+        );
         assert!(notice(BOB, &world).contains("You have GPU 1 until 2031-03-0"));
-        assert!(notice(ALICE, &world).lines().all(|line| line.len() <= 80), "{}", notice(ALICE, &world));
+        assert!(
+            notice(ALICE, &world).lines().all(|line| line.len() <= 80),
+            "{}",
+            notice(ALICE, &world)
+        );
         assert_eq!(notice(0, &world), "");
     }
 
     #[test]
     fn a_suggested_rule_is_a_valid_config() {
         let parse = |text: String| Config::parse(&text, &[]).unwrap().access.remove(0);
-        assert_eq!(parse(access_rule("LAB\\a\"b", "", &[0, 2].into())).users, ["LAB\\a\"b"]);
+        assert_eq!(
+            parse(access_rule("LAB\\a\"b", "", &[0, 2].into())).users,
+            ["LAB\\a\"b"]
+        );
         assert_eq!(
             parse(access_rule("", r"system.slice/a\x2db.service", &[].into())).cgroups[0].as_str(),
             r"system.slice/a\x2db.service"

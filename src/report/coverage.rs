@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::advice::access_rule;
 use crate::error::Error;
 use crate::gate::config_file::CONFIG;
-use crate::gate::holders::{self, Holder};
+use crate::gate::holders::{self, GpuProcess};
 use crate::host::{self, process, users};
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::policy::records::Account;
@@ -27,27 +27,50 @@ const MAX_NAMED: usize = 20;
 pub fn gaps(world: &World, schedulers: &[Box<dyn Scheduler>]) -> Vec<Gap> {
     let mut gaps = Vec::new();
     gaps.extend(exempt_people(world).map(|gap| ("accounts", gap)));
-    gaps.extend(shared_subuids(world).into_iter().map(|gap| ("subuids", gap)));
+    gaps.extend(
+        shared_subuids(world)
+            .into_iter()
+            .map(|gap| ("subuids", gap)),
+    );
     gaps.extend(exempt_services(world).map(|gap| ("services", gap)));
-    gaps.extend(docker_group(schedulers).into_iter().chain(docker_jobs(world, schedulers)).map(|gap| ("docker", gap)));
+    gaps.extend(
+        docker_group(schedulers)
+            .into_iter()
+            .chain(docker_jobs(world, schedulers))
+            .map(|gap| ("docker", gap)),
+    );
     gaps
 }
 
 /// The accounts below the first regular uid that someone seems to log in to.
 fn exempt_people(world: &World) -> Option<Error> {
-    let local: BTreeSet<u32> = users::local().into_iter().map(|account| account.uid).collect();
-    let logged_in: BTreeSet<u32> = process::pids().into_iter().filter_map(users::login_uid).collect();
+    let local: BTreeSet<u32> = users::local()
+        .into_iter()
+        .map(|account| account.uid)
+        .collect();
+    let logged_in: BTreeSet<u32> = process::pids()
+        .into_iter()
+        .filter_map(users::login_uid)
+        .collect();
     let shadow = host::read_lossy("/etc/shadow").unwrap_or_default();
     let mut people = Vec::new();
     // A directory may not list its users, so each uid is asked for.
     for uid in 1..world.first_regular_uid() {
-        let Some((shell, home)) = users::shell_and_home(uid) else { continue };
-        if ["nologin", "false", "true", "sync", "halt", "shutdown"].iter().any(|name| shell.ends_with(name)) {
+        let Some((shell, home)) = users::shell_and_home(uid) else {
+            continue;
+        };
+        if ["nologin", "false", "true", "sync", "halt", "shutdown"]
+            .iter()
+            .any(|name| shell.ends_with(name))
+        {
             continue;
         }
         let account = users::by_uid(uid);
-        let has_password = shadow.lines().any(|line| line.starts_with(&format!("{}:$", account.name)));
-        let is_a_persons = home.starts_with("/home") || !local.contains(&uid) || logged_in.contains(&uid);
+        let has_password = shadow
+            .lines()
+            .any(|line| line.starts_with(&format!("{}:$", account.name)));
+        let is_a_persons =
+            home.starts_with("/home") || !local.contains(&uid) || logged_in.contains(&uid);
         if is_a_persons || has_password || home.join(".ssh/authorized_keys").exists() {
             people.push(format!("{account} (uid {uid})"));
         }
@@ -65,15 +88,29 @@ fn exempt_people(world: &World) -> Option<Error> {
 fn shared_subuids(world: &World) -> Vec<Error> {
     const FIX: &str = "change the lines in /etc/subuid";
     let lines = users::subuids();
-    let name_of = |owner: &str| owner.parse().map_or_else(|_| owner.to_owned(), |uid| users::by_uid(uid).name);
+    let name_of = |owner: &str| {
+        owner
+            .parse()
+            .map_or_else(|_| owner.to_owned(), |uid| users::by_uid(uid).name)
+    };
     let mut found = Vec::new();
     for ([one, other], range) in subuids::overlaps(&lines, name_of) {
-        let overlap =
-            format!("the subordinate uids of {one} and {other} overlap from {} to {}", range.start(), range.end());
-        found.push(Error::failed(printable(&format!("{overlap}, so containers under those get no GPU"))).fix(FIX));
+        let overlap = format!(
+            "the subordinate uids of {one} and {other} overlap from {} to {}",
+            range.start(),
+            range.end()
+        );
+        found.push(
+            Error::failed(printable(&format!(
+                "{overlap}, so containers under those get no GPU"
+            )))
+            .fix(FIX),
+        );
     }
-    let accounts: BTreeSet<Account> =
-        users::local().into_iter().chain(world.standing.among_subuids.iter().cloned()).collect();
+    let accounts: BTreeSet<Account> = users::local()
+        .into_iter()
+        .chain(world.resolved.among_subuids.iter().cloned())
+        .collect();
     for account in accounts {
         if let Some(line) = subuids::line_covering(&account, &lines) {
             let (uid, owner) = (account.uid, printable(&line.owner));
@@ -88,10 +125,16 @@ fn shared_subuids(world: &World) -> Vec<Error> {
 }
 
 /// The services with a GPU open, each with its processes that have one.
-fn busy_services(world: &World) -> BTreeMap<String, Vec<Holder>> {
-    let mut services: BTreeMap<String, Vec<Holder>> = BTreeMap::new();
-    for holder in holders::all(world).into_iter().filter(|holder| is_service(&holder.process.cgroup)) {
-        services.entry(unit_path(&holder.process.cgroup)).or_default().push(holder);
+fn busy_services(world: &World) -> BTreeMap<String, Vec<GpuProcess>> {
+    let mut services: BTreeMap<String, Vec<GpuProcess>> = BTreeMap::new();
+    for holder in holders::all(world)
+        .into_iter()
+        .filter(|holder| is_service(&holder.process.cgroup))
+    {
+        services
+            .entry(unit_path(&holder.process.cgroup))
+            .or_default()
+            .push(holder);
     }
     services
 }
@@ -101,12 +144,20 @@ fn exempt_services(world: &World) -> Option<Error> {
     let rules = Rules::of(world);
     let mut services = busy_services(world);
     services.retain(|path, holders| {
-        let is_housekeeper = HOUSEKEEPERS.iter().any(|start| unit_of(path).starts_with(start));
-        let is_exempt = holders.iter().any(|holder| holder.process.uid < world.first_regular_uid());
+        let is_housekeeper = HOUSEKEEPERS
+            .iter()
+            .any(|start| unit_of(path).starts_with(start));
+        let is_exempt = holders
+            .iter()
+            .any(|holder| holder.process.uid < world.first_regular_uid());
         is_exempt && !is_housekeeper && rules.cgroup_rule(path).is_none()
     });
     let (path, holders) = services.first_key_value()?;
-    let gpus = holders.iter().flat_map(|holder| &holder.units).map(|unit| unit.gpu.0).collect();
+    let gpus = holders
+        .iter()
+        .flat_map(|holder| &holder.units)
+        .map(|unit| unit.gpu.0)
+        .collect();
     let names = list(services.keys().map(|path| printable(unit_of(path))));
     Some(
         Error::failed(format!(
@@ -120,15 +171,21 @@ fn exempt_services(world: &World) -> Option<Error> {
 pub fn refused_services(world: &World) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for (path, holders) in busy_services(world) {
-        let refused: BTreeSet<usize> =
-            holders.iter().flat_map(|holder| &holder.refused).map(|unit| unit.gpu.0).collect();
+        let refused: BTreeSet<usize> = holders
+            .iter()
+            .flat_map(|holder| &holder.refused)
+            .map(|unit| unit.gpu.0)
+            .collect();
         if !refused.is_empty() {
             let unit = printable(unit_of(&path));
             let warning = Error::failed(format!(
                 "{unit} has {} open, and will be refused when it restarts",
                 text::gpus(&refused)
             ))
-            .fix(format!("to let it in, add this to {CONFIG}:\n{}", access_rule("", &path, &refused)));
+            .fix(format!(
+                "to let it in, add this to {CONFIG}:\n{}",
+                access_rule("", &path, &refused)
+            ));
             gaps.push(("services", warning));
         }
     }
@@ -140,7 +197,10 @@ fn docker_group(schedulers: &[Box<dyn Scheduler>]) -> Option<Error> {
     if members.is_empty() {
         return None;
     }
-    let mut message = format!("members of the docker group can get round the gate: {}", printable(&list(members)));
+    let mut message = format!(
+        "members of the docker group can get round the gate: {}",
+        printable(&list(members))
+    );
     if !schedulers.is_empty() {
         message += ". A container that a job starts is outside the job: it has every GPU as root, and none of the job's with --user";
     }
@@ -150,9 +210,14 @@ fn docker_group(schedulers: &[Box<dyn Scheduler>]) -> Option<Error> {
 }
 
 fn docker_jobs(world: &World, schedulers: &[Box<dyn Scheduler>]) -> Option<Error> {
-    let scheduler = schedulers.iter().find(|scheduler| scheduler.runs_docker_jobs())?;
+    let scheduler = schedulers
+        .iter()
+        .find(|scheduler| scheduler.runs_docker_jobs())?;
     let rules = Rules::of(world);
-    if rules.cgroup_rule("system.slice/docker-0.scope").is_some_and(|rule| !rule.rights.is_empty()) {
+    if rules
+        .cgroup_rule("system.slice/docker-0.scope")
+        .is_some_and(|rule| !rule.rights.is_empty())
+    {
         return None;
     }
     let title = scheduler.title();

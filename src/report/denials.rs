@@ -9,7 +9,7 @@ use super::advice::access_rule;
 use crate::filter::Denial;
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::policy::rules::{Rules, Source};
-use crate::policy::verdict::{Caller, Reason};
+use crate::policy::verdict::{Opener, Reason};
 use crate::policy::world::World;
 use crate::store::Stored;
 
@@ -61,10 +61,20 @@ impl Tally {
     /// Returns whether it is worth a line in the journal: the first of its row in this minute.
     pub fn add(&mut self, denial: &Denial, gpu: Option<usize>, now: Timestamp) -> bool {
         let is_login = denial.cgroup.starts_with("/user.slice/");
-        let (mut place, mut program) =
-            (if is_login { String::new() } else { unit_path(&denial.cgroup) }, denial.program.as_str());
+        let (mut place, mut program) = (
+            if is_login {
+                String::new()
+            } else {
+                unit_path(&denial.cgroup)
+            },
+            denial.program.as_str(),
+        );
         let hour = |time: Timestamp| time.as_second().div_euclid(3600);
-        let start = self.rows.iter().rposition(|row| hour(row.last) != hour(now)).map_or(0, |at| at + 1);
+        let start = self
+            .rows
+            .iter()
+            .rposition(|row| hour(row.last) != hour(now))
+            .map_or(0, |at| at + 1);
         let own = || {
             self.rows
                 .iter()
@@ -73,7 +83,9 @@ impl Tally {
                 .filter(|(_, row)| row.uid == denial.uid && row.audit == denial.audit)
         };
         let find = |place: &str, program: &str| {
-            own().find(|(_, row)| row.place == place && row.program == program).map(|(at, _)| at)
+            own()
+                .find(|(_, row)| row.place == place && row.program == program)
+                .map(|(at, _)| at)
         };
         if find(&place, program).is_none() && own().count() >= ROWS_PER_USER_AND_HOUR {
             (place, program) = (String::new(), OTHERS);
@@ -92,9 +104,13 @@ impl Tally {
                 gpus: gpu.into_iter().collect(),
                 last: now,
             });
-            let expired =
-                self.rows.iter().take_while(|row| now.as_second() - row.last.as_second() > KEPT_SECONDS).count();
-            self.rows.drain(..expired.max(self.rows.len().saturating_sub(MAX_ROWS)));
+            let expired = self
+                .rows
+                .iter()
+                .take_while(|row| now.as_second() - row.last.as_second() > KEPT_SECONDS)
+                .count();
+            self.rows
+                .drain(..expired.max(self.rows.len().saturating_sub(MAX_ROWS)));
             return true;
         };
         let row = &mut self.rows[at];
@@ -104,40 +120,68 @@ impl Tally {
     }
 
     /// Those of the last `period`. This asks NSS for names.
-    pub fn within(&self, period: std::time::Duration, world: &World) -> Vec<Summary> {
+    pub fn summaries(&self, period: std::time::Duration, world: &World) -> Vec<Summary> {
         let since = world.now.utc.checked_sub(period).unwrap_or(Timestamp::MIN);
         self.summarize(since, world, |uid| crate::host::users::by_uid(uid).name)
     }
 
     /// By user, unit and program, the most frequent first.
-    fn summarize(&self, since: Timestamp, world: &World, name_of: impl Fn(u32) -> String) -> Vec<Summary> {
+    fn summarize(
+        &self,
+        since: Timestamp,
+        world: &World,
+        name_of: impl Fn(u32) -> String,
+    ) -> Vec<Summary> {
         let rules = Rules::of(world);
         let has_its_rule = |uid, place: &String, gpus: &BTreeSet<usize>| {
-            let caller = Caller { uid, cgroup: place.clone(), ..Caller::default() };
+            let opener = Opener {
+                uid,
+                cgroup: place.clone(),
+                ..Opener::default()
+            };
             let is_allowed = |unit| {
-                let verdict = rules.decide_unit(&caller, unit, &world.inventory, world.now.since_boot);
+                let verdict =
+                    rules.decide_unit(&opener, unit, &world.inventory, world.now.since_boot);
                 verdict.allowed && matches!(verdict.reason, Reason::Rule(Source::Access(_)))
             };
-            let allowed =
-                world.inventory.whole_gpus().filter(|&unit| is_allowed(unit)).map(|unit| unit.gpu.0).collect();
+            let allowed = world
+                .inventory
+                .whole_gpus()
+                .filter(|&unit| is_allowed(unit))
+                .map(|unit| unit.gpu.0)
+                .collect();
             !gpus.is_empty() && gpus.is_subset(&allowed)
         };
         let mut groups: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
         for row in self.rows.iter().filter(|row| row.last >= since) {
-            groups.entry((row.uid, &row.place, &row.program)).or_default().push(row);
+            groups
+                .entry((row.uid, &row.place, &row.program))
+                .or_default()
+                .push(row);
         }
         let summary = |((uid, place, program), rows): ((u32, &String, &String), Vec<&Row>)| {
-            let count = |audit| rows.iter().filter(|row| row.audit == audit).map(|row| row.count).sum();
+            let count = |audit| {
+                rows.iter()
+                    .filter(|row| row.audit == audit)
+                    .map(|row| row.count)
+                    .sum()
+            };
             let gpus = rows.iter().flat_map(|row| &row.gpus).copied().collect();
             Summary {
                 user: name_of(uid),
                 uid,
-                unit: if place.is_empty() { "login" } else { unit_of(place) }.to_owned(),
+                unit: if place.is_empty() {
+                    "login"
+                } else {
+                    unit_of(place)
+                }
+                .to_owned(),
                 program: program.clone(),
                 refused: count(false),
                 audited: count(true),
                 last: super::whole_seconds(rows.iter().map(|row| row.last).max().unwrap_or(since)),
-                rule: (is_service(place) && !has_its_rule(uid, place, &gpus)).then(|| access_rule("", place, &gpus)),
+                rule: (is_service(place) && !has_its_rule(uid, place, &gpus))
+                    .then(|| access_rule("", place, &gpus)),
                 gpus,
             }
         };
@@ -172,23 +216,50 @@ mod tests {
     fn denials_add_up_and_only_a_service_gets_a_rule() {
         let mut tally = Tally::default();
         for (second, gpu) in [(0, 0), (1, 2), (7200, 2)] {
-            tally.add(&denial("/system.slice/ollama.service/sub", "ollama"), Some(gpu), at(second));
+            tally.add(
+                &denial("/system.slice/ollama.service/sub", "ollama"),
+                Some(gpu),
+                at(second),
+            );
         }
-        tally.add(&denial("/user.slice/user-1000.slice/session-4.scope", "python"), None, at(7201));
+        tally.add(
+            &denial("/user.slice/user-1000.slice/session-4.scope", "python"),
+            None,
+            at(7201),
+        );
         let all = tally.summarize(at(0), &world(""), |uid| uid.to_string());
         assert_eq!(
-            (all[0].unit.as_str(), all[0].refused, all[1].unit.as_str(), &all[1].rule),
+            (
+                all[0].unit.as_str(),
+                all[0].refused,
+                all[1].unit.as_str(),
+                &all[1].rule
+            ),
             ("ollama.service", 3, "login", &None)
         );
-        assert!(all[0].rule.as_ref().unwrap().contains("[\"system.slice/ollama.service\"]\n    gpus = \"0,2\""));
-        assert_eq!(tally.summarize(at(3600), &world(""), |uid| uid.to_string())[0].refused, 1);
+        assert!(
+            all[0]
+                .rule
+                .as_ref()
+                .unwrap()
+                .contains("[\"system.slice/ollama.service\"]\n    gpus = \"0,2\"")
+        );
+        assert_eq!(
+            tally.summarize(at(3600), &world(""), |uid| uid.to_string())[0].refused,
+            1
+        );
     }
 
     #[test]
     fn a_flood_of_names_makes_few_rows_and_few_log_lines() {
         let mut tally = Tally::default();
-        let logged = (0..10_000).filter(|n| tally.add(&denial("/user.slice/x", &n.to_string()), None, at(0))).count();
-        assert_eq!((logged, tally.rows.len()), (ROWS_PER_USER_AND_HOUR + 1, ROWS_PER_USER_AND_HOUR + 1));
+        let logged = (0..10_000)
+            .filter(|n| tally.add(&denial("/user.slice/x", &n.to_string()), None, at(0)))
+            .count();
+        assert_eq!(
+            (logged, tally.rows.len()),
+            (ROWS_PER_USER_AND_HOUR + 1, ROWS_PER_USER_AND_HOUR + 1)
+        );
         assert_eq!(tally.rows.iter().map(|row| row.count).sum::<u64>(), 10_000);
     }
 }

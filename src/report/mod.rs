@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::host::cgroups;
-use crate::policy::inventory::{GpuId, Index, Instance, Inventory, Unit};
+use crate::policy::inventory::{GpuId, GpuUnit, Index, Instance, Inventory};
 use crate::policy::records::{Grant, Job};
 use crate::policy::world::World;
 
@@ -31,7 +31,7 @@ pub struct GpuView {
 }
 
 impl GpuView {
-    pub fn of(unit: Unit, inventory: &Inventory) -> Self {
+    pub fn of(unit: GpuUnit, inventory: &Inventory) -> Self {
         let gpu = inventory.gpu(unit);
         Self {
             index: Some(unit.gpu),
@@ -45,17 +45,39 @@ impl GpuView {
     fn of_id(id: &GpuId, inventory: &Inventory) -> Self {
         let missing = || {
             let name = id.slice_uuid.clone().unwrap_or_else(|| id.gpu.clone());
-            let (uuid, pci) = if name.contains(':') { (None, Some(name)) } else { (Some(name), None) };
-            Self { index: None, node: None, uuid, pci, slice: id.slice }
+            let (uuid, pci) = if name.contains(':') {
+                (None, Some(name))
+            } else {
+                (Some(name), None)
+            };
+            Self {
+                index: None,
+                node: None,
+                uuid,
+                pci,
+                slice: id.slice,
+            }
         };
-        inventory.resolve(id).map_or_else(missing, |unit| Self::of(unit, inventory))
+        inventory
+            .resolve(id)
+            .map_or_else(missing, |unit| Self::of(unit, inventory))
     }
 
     /// `2`, `2/1.0`, or the name of one that is missing.
     pub fn label(&self) -> String {
         match self.index {
-            Some(gpu) => Unit { gpu, slice: self.slice }.to_string(),
-            None => format!("{} (missing)", self.uuid.as_ref().or(self.pci.as_ref()).map_or("", String::as_str)),
+            Some(gpu) => GpuUnit {
+                gpu,
+                slice: self.slice,
+            }
+            .to_string(),
+            None => format!(
+                "{} (missing)",
+                self.uuid
+                    .as_ref()
+                    .or(self.pci.as_ref())
+                    .map_or("", String::as_str)
+            ),
         }
     }
 }
@@ -87,15 +109,21 @@ pub struct GrantView {
 impl GrantView {
     pub fn of(grant: &Grant, world: &World) -> Self {
         let inventory = &world.inventory;
-        let suspended =
-            inventory.resolve_all(&grant.gpus).into_iter().filter(|&unit| world.suspended_by(grant, unit).is_some());
+        let suspended = inventory
+            .resolve_all(&grant.gpus)
+            .into_iter()
+            .filter(|&unit| world.suspended_by(grant, unit).is_some());
         Self {
             id: grant.id,
             user: grant.user.name.clone(),
             uid: grant.user.uid,
-            gpus: grant.gpus.iter().map(|id| GpuView::of_id(id, inventory)).collect(),
+            gpus: grant
+                .gpus
+                .iter()
+                .map(|id| GpuView::of_id(id, inventory))
+                .collect(),
             suspended: suspended.map(|unit| GpuView::of(unit, inventory)).collect(),
-            until: whole_seconds(grant.end.on_the_wall(&world.now)),
+            until: whole_seconds(grant.end.wall_clock_end(&world.now)),
             seconds_left: grant.end.seconds_left(&world.now),
             granted_by: grant.granted_by.name.clone(),
             granted_at: whole_seconds(grant.granted_at),
@@ -106,7 +134,10 @@ impl GrantView {
     }
 
     pub fn all(world: &World) -> Vec<Self> {
-        world.live_grants().map(|grant| Self::of(grant, world)).collect()
+        world
+            .live_grants()
+            .map(|grant| Self::of(grant, world))
+            .collect()
     }
 }
 
@@ -127,14 +158,22 @@ pub struct JobView {
 
 impl JobView {
     pub fn of(job: &Job, world: &World) -> Self {
-        let cgroup = job.cgroups.iter().find(|cgroup| cgroups::exists(cgroup.as_str())).or(job.cgroups.first());
+        let cgroup = job
+            .cgroups
+            .iter()
+            .find(|cgroup| cgroups::exists(cgroup.as_str()))
+            .or(job.cgroups.first());
         Self {
             scheduler: job.key.scheduler.clone(),
             id: job.key.id.clone(),
             user: job.user.name.clone(),
             uid: job.user.uid,
             cgroup: cgroup.map(ToString::to_string),
-            gpus: job.gpus.iter().map(|id| GpuView::of_id(id, &world.inventory)).collect(),
+            gpus: job
+                .gpus
+                .iter()
+                .map(|id| GpuView::of_id(id, &world.inventory))
+                .collect(),
             seconds_running: world.now.since_boot.saturating_sub(job.started).as_secs(),
             unconfined: job.is_unconfined(),
         }

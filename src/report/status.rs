@@ -6,11 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{GpuView, GrantView, JobView, advice};
 use crate::filter::Filter;
-use crate::gate::holders::{self, Holder};
+use crate::gate::holders::{self, GpuProcess};
 use crate::gpu::nvml::{self, Reading};
 use crate::host::{self, users};
 use crate::policy::config::Mode;
-use crate::policy::inventory::Unit;
+use crate::policy::inventory::GpuUnit;
 use crate::policy::rights::is_nvidia_gpu;
 use crate::policy::world::World;
 use crate::store;
@@ -111,9 +111,22 @@ impl Status {
     pub fn gather(world: &World, daemon_running: bool) -> Self {
         let mut notes = Vec::new();
         let has_nvidia = world.inventory.caps_major.is_some()
-            || world.inventory.gpus.iter().any(|gpu| gpu.device.major == crate::policy::inventory::NVIDIA_MAJOR);
-        let readings = if has_nvidia && host::is_root() { nvml::ask(Duration::from_secs(1)) } else { Ok(Vec::new()) };
-        notes.extend(readings.as_ref().ok().and_then(|readings| unreachable(world, readings)));
+            || world
+                .inventory
+                .gpus
+                .iter()
+                .any(|gpu| gpu.device.major == crate::policy::inventory::NVIDIA_MAJOR);
+        let readings = if has_nvidia && host::is_root() {
+            nvml::ask(Duration::from_secs(1))
+        } else {
+            Ok(Vec::new())
+        };
+        notes.extend(
+            readings
+                .as_ref()
+                .ok()
+                .and_then(|readings| unreachable(world, readings)),
+        );
         let readings = readings.unwrap_or_else(|error| {
             notes.push(format!("no load or memory: {}", error.message));
             Vec::new()
@@ -121,7 +134,9 @@ impl Status {
         let holders = host::is_root().then(|| holders::all(world));
         let state = State::of(world);
         if !daemon_running && state != State::NotSetUp {
-            notes.push("the daemon is not answering; the kernel still applies every rule".to_owned());
+            notes.push(
+                "the daemon is not answering; the kernel still applies every rule".to_owned(),
+            );
         }
         let (grants, jobs) = (GrantView::all(world), JobView::all(world));
         notes.extend(missing(world, &grants, &jobs));
@@ -143,7 +158,9 @@ impl Status {
                 .collect(),
             grants,
             jobs,
-            denials_total: Filter::of_host().ok().and_then(|filter| filter.denied_count()),
+            denials_total: Filter::of_host()
+                .ok()
+                .and_then(|filter| filter.denied_count()),
             notes,
         }
     }
@@ -152,13 +169,19 @@ impl Status {
 /// The driver goes on listing a GPU that has fallen off the bus, so only NVML shows the loss.
 fn unreachable(world: &World, readings: &[Reading]) -> Option<String> {
     let inventory = &world.inventory;
-    let is_lost = |&unit: &Unit| {
+    let is_lost = |&unit: &GpuUnit| {
         let gpu = inventory.gpu(unit);
-        is_nvidia_gpu(gpu.device) && gpu.uuid.is_some() && nvml::reading_of(readings, unit, inventory).is_none()
+        is_nvidia_gpu(gpu.device)
+            && gpu.uuid.is_some()
+            && nvml::reading_of(readings, unit, inventory).is_none()
     };
-    let lost: Vec<Unit> = inventory.whole_gpus().filter(is_lost).collect();
-    (host::is_root() && !lost.is_empty())
-        .then(|| format!("NVML cannot reach {}; see `nvidia-smi` and the kernel's log", crate::text::gpus(lost)))
+    let lost: Vec<GpuUnit> = inventory.whole_gpus().filter(is_lost).collect();
+    (host::is_root() && !lost.is_empty()).then(|| {
+        format!(
+            "NVML cannot reach {}; see `nvidia-smi` and the kernel's log",
+            crate::text::gpus(lost)
+        )
+    })
 }
 
 fn missing(world: &World, grants: &[GrantView], jobs: &[JobView]) -> Vec<String> {
@@ -167,36 +190,68 @@ fn missing(world: &World, grants: &[GrantView], jobs: &[JobView]) -> Vec<String>
     if inventory.gpus.is_empty() {
         notes.push("no GPU was found; is the driver loaded?".to_owned());
     }
-    let nameless: Vec<Unit> = inventory.whole_gpus().filter(|&unit| inventory.gpu(unit).uuid.is_none()).collect();
+    let nameless: Vec<GpuUnit> = inventory
+        .whole_gpus()
+        .filter(|&unit| inventory.gpu(unit).uuid.is_none())
+        .collect();
     if !nameless.is_empty() {
-        notes.push(format!("the driver shows no UUID yet for {}", crate::text::gpus(nameless)));
+        notes.push(format!(
+            "the driver shows no UUID yet for {}",
+            crate::text::gpus(nameless)
+        ));
     }
     let mut check = |holder: String, gpus: &[GpuView]| {
         notes.extend(
-            gpus.iter().filter(|gpu| gpu.index.is_none()).map(|gpu| format!("{holder} is for {}", gpu.label())),
+            gpus.iter()
+                .filter(|gpu| gpu.index.is_none())
+                .map(|gpu| format!("{holder} is for {}", gpu.label())),
         );
     };
-    grants.iter().for_each(|grant| check(format!("grant {}", grant.id), &grant.gpus));
-    jobs.iter().for_each(|job| check(format!("job {}", job.id), &job.gpus));
+    grants
+        .iter()
+        .for_each(|grant| check(format!("grant {}", grant.id), &grant.gpus));
+    jobs.iter()
+        .for_each(|job| check(format!("job {}", job.id), &job.gpus));
     for rule in &world.config.access {
-        let ids = world.standing.gpu_lists.get(&rule.gpus.text).into_iter().flatten();
+        let ids = world
+            .resolved
+            .gpu_lists
+            .get(&rule.gpus.text)
+            .into_iter()
+            .flatten();
         check(
             format!("the [[access]] rule at line {}", rule.line),
-            &ids.map(|id| GpuView::of_id(id, inventory)).collect::<Vec<_>>(),
+            &ids.map(|id| GpuView::of_id(id, inventory))
+                .collect::<Vec<_>>(),
         );
     }
-    notes.extend(store::GRANTS.load().err().into_iter().chain(store::STANDING.load().err()).map(|error| error.message));
+    notes.extend(
+        store::GRANTS
+            .load()
+            .err()
+            .into_iter()
+            .chain(store::STANDING.load().err())
+            .map(|error| error.message),
+    );
     notes
 }
 
 impl GpuStatus {
-    fn of(unit: Unit, world: &World, readings: &[Reading], holders: Option<&[Holder]>) -> Self {
+    fn of(
+        unit: GpuUnit,
+        world: &World,
+        readings: &[Reading],
+        holders: Option<&[GpuProcess]>,
+    ) -> Self {
         let inventory = &world.inventory;
         let reading = nvml::reading_of(readings, unit, inventory);
         let is_here = |ids: &[_]| inventory.resolve_all(ids).contains(&unit);
         let grants = world.live_grants().filter(|grant| is_here(&grant.gpus));
         let is_placeholder = |job| world.live_grants().any(|grant| grant.is_held_by(job));
-        let jobs = world.jobs.iter().filter(|job| is_here(&job.gpus) && !is_placeholder(job));
+        let jobs = world
+            .jobs
+            .iter()
+            .filter(|job| is_here(&job.gpus) && !is_placeholder(job));
         let jobs = jobs.map(|job| HolderView {
             kind: "job".to_owned(),
             scheduler: Some(job.key.scheduler.clone()),
@@ -230,7 +285,9 @@ impl GpuStatus {
             gpu: GpuView::of(unit, inventory),
             model: inventory.gpu(unit).model.clone(),
             idle: !held_by.is_empty()
-                && load_percent.map_or(processes.as_ref().is_some_and(Vec::is_empty), |load| load == 0),
+                && load_percent.map_or(processes.as_ref().is_some_and(Vec::is_empty), |load| {
+                    load == 0
+                }),
             used_without_right: processes.iter().flatten().any(|process| !process.has_right),
             holders: held_by,
             load_percent,
@@ -242,7 +299,7 @@ impl GpuStatus {
 }
 
 impl ProcessView {
-    fn of(holder: &Holder, unit: Unit) -> Self {
+    fn of(holder: &GpuProcess, unit: GpuUnit) -> Self {
         let has_right = !holder.refused.contains(&unit);
         Self {
             pid: holder.process.id.pid,

@@ -9,10 +9,10 @@ use crate::gate::config_file::CONFIG;
 use crate::gate::grants::term_of;
 use crate::host::process::Process;
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
-use crate::policy::inventory::Unit;
+use crate::policy::inventory::GpuUnit;
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::rules::{Rules, Source};
-use crate::policy::verdict::{Caller, Reason, Verdict};
+use crate::policy::verdict::{Opener, Reason, Verdict};
 use crate::policy::world::World;
 
 #[derive(Debug, Serialize)]
@@ -42,10 +42,10 @@ pub struct Answer {
 
 impl Why {
     pub fn of(process: &Process, user: &Account, state: State, world: &World) -> Self {
-        let (caller, rules) = (process.caller(), Rules::of(world));
+        let (opener, rules) = (process.opener(), Rules::of(world));
         let answer = |unit| {
-            let verdict = rules.decide_unit(&caller, unit, &world.inventory, world.now.since_boot);
-            let (rule, explanation) = explain(&verdict, &caller, unit, world);
+            let verdict = rules.decide_unit(&opener, unit, &world.inventory, world.now.since_boot);
+            let (rule, explanation) = explain(&verdict, &opener, unit, world);
             let allowed = verdict.allowed;
             Answer {
                 gpu: GpuView::of(unit, &world.inventory),
@@ -66,77 +66,118 @@ impl Why {
             advice: if gpus.iter().all(|answer| answer.allowed) {
                 Vec::new()
             } else {
-                advise(&caller, user, &rules, world)
+                advise(&opener, user, &rules, world)
             },
             gpus,
         }
     }
 }
 
-fn explain(verdict: &Verdict, caller: &Caller, unit: Unit, world: &World) -> (&'static str, String) {
+fn explain(
+    verdict: &Verdict,
+    opener: &Opener,
+    unit: GpuUnit,
+    world: &World,
+) -> (&'static str, String) {
     let job = |key: &JobKey| world.job(key).map(ToString::to_string).unwrap_or_default();
-    let title = |name: &String| world.standing.trees.get(name).map_or(name.clone(), |tree| tree.title.clone());
+    let title = |name: &String| {
+        world
+            .resolved
+            .trees
+            .get(name)
+            .map_or(name.clone(), |tree| tree.title.clone())
+    };
     let not = if verdict.allowed { "" } else { "not " };
     match &verdict.reason {
-        Reason::Rule(Source::Job(key)) if world.job(key).is_some_and(Job::is_unconfined) => {
-            ("job", format!("{} began while the gate was not enforcing, and stays unconfined", job(key)))
-        }
+        Reason::Rule(Source::Job(key)) if world.job(key).is_some_and(Job::is_unconfined) => (
+            "job",
+            format!(
+                "{} began while the gate was not enforcing, and stays unconfined",
+                job(key)
+            ),
+        ),
         Reason::Rule(Source::Job(key)) => ("job", format!("{not}allocated to {}", job(key))),
-        Reason::Rule(Source::Tree(name)) => {
-            ("scheduler_tree", format!("in {}'s cgroups, but in no job that was given GPUs", title(name)))
-        }
-        Reason::Rule(Source::LeftTo(name)) if verdict.allowed => {
-            ("left_to_scheduler", format!("left to {}, whose own filter decides", title(name)))
-        }
-        Reason::Rule(Source::LeftTo(name)) => ("left_to_scheduler", format!("not one that {} manages", title(name))),
-        Reason::Rule(Source::Access(line)) => {
-            ("access", format!("{not}named by the [[access]] rule at line {line} of the config"))
-        }
+        Reason::Rule(Source::Tree(name)) => (
+            "scheduler_tree",
+            format!(
+                "in {}'s cgroups, but in no job that was given GPUs",
+                title(name)
+            ),
+        ),
+        Reason::Rule(Source::LeftTo(name)) if verdict.allowed => (
+            "left_to_scheduler",
+            format!("left to {}, whose own filter decides", title(name)),
+        ),
+        Reason::Rule(Source::LeftTo(name)) => (
+            "left_to_scheduler",
+            format!("not one that {} manages", title(name)),
+        ),
+        Reason::Rule(Source::Access(line)) => (
+            "access",
+            format!("{not}named by the [[access]] rule at line {line} of the config"),
+        ),
         Reason::Rule(Source::Grant(id)) => {
-            let term = world.grants.iter().find(|grant| grant.id == *id).map(|grant| term_of(grant, world));
+            let term = world
+                .grants
+                .iter()
+                .find(|grant| grant.id == *id)
+                .map(|grant| term_of(grant, world));
             ("grant", format!("grant {id}, {}", term.unwrap_or_default()))
         }
         Reason::Rule(Source::SharedJob(key)) => ("shared_job", format!("shared from {}", job(key))),
-        Reason::SystemUser | Reason::NotGated => {
-            ("system_user", "root and system accounts may open every GPU".to_owned())
-        }
+        Reason::SystemUser | Reason::NotGated => (
+            "system_user",
+            "root and system accounts may open every GPU".to_owned(),
+        ),
         Reason::NoRule => {
-            let mut own =
-                world.grants_on(unit).filter(|grant| grant.user.uid == caller.uid && !world.is_orphaned(grant));
+            let mut own = world
+                .grants_on(unit)
+                .filter(|grant| grant.user.uid == opener.uid && !world.is_orphaned(grant));
             let suspended = own.find_map(|grant| {
-                Some(format!("grant {} is suspended while {} runs", grant.id, world.suspended_by(grant, unit)?))
+                Some(format!(
+                    "grant {} is suspended while {} runs",
+                    grant.id,
+                    world.suspended_by(grant, unit)?
+                ))
             });
             (
                 "default",
-                suspended.unwrap_or_else(|| "outside a job, a GPU needs a grant or an [[access]] rule".to_owned()),
+                suspended.unwrap_or_else(|| {
+                    "outside a job, a GPU needs a grant or an [[access]] rule".to_owned()
+                }),
             )
         }
     }
 }
 
-fn advise(caller: &Caller, user: &Account, rules: &Rules, world: &World) -> Vec<String> {
-    match rules.cgroup_rule(&caller.cgroup).map(|rule| &rule.source) {
+fn advise(opener: &Opener, user: &Account, rules: &Rules, world: &World) -> Vec<String> {
+    match rules.cgroup_rule(&opener.cgroup).map(|rule| &rule.source) {
         Some(Source::Job(_) | Source::LeftTo(_)) => {
-            let example = ways_to_a_gpu(world).into_iter().filter(|_| !world.standing.trees.is_empty());
-            ["a job has exactly the GPUs that it asked for, whatever its owner was granted".to_owned()]
+            let example = ways_to_a_gpu(world)
                 .into_iter()
-                .chain(example)
-                .collect()
+                .filter(|_| !world.resolved.trees.is_empty());
+            [
+                "a job has exactly the GPUs that it asked for, whatever its owner was granted"
+                    .to_owned(),
+            ]
+            .into_iter()
+            .chain(example)
+            .collect()
         }
         Some(Source::Tree(_)) => {
             vec!["the scheduler's hook has not run for this job; ask an admin to run `gpu-gate check`".to_owned()]
         }
         Some(_) => vec![format!("an admin can change that rule in {CONFIG}")],
-        None if unit_of(&caller.cgroup).starts_with("slurmd") => {
+        None if unit_of(&opener.cgroup).starts_with("slurmd") => {
             vec![format!(
                 "Slurm's Prolog or Epilog started this process, outside any job. With share_job_gpus = true under \
                  [logins] in {CONFIG}, it would have the GPUs of {user}'s jobs; ask an admin"
             )]
         }
-        None if is_service(&caller.cgroup) => {
+        None if is_service(&opener.cgroup) => {
             vec![format!(
                 "an admin can add this to {CONFIG}:\n{}",
-                access_rule("", &unit_path(&caller.cgroup), &Default::default())
+                access_rule("", &unit_path(&opener.cgroup), &Default::default())
             )]
         }
         None => {
@@ -147,14 +188,20 @@ fn advise(caller: &Caller, user: &Account, rules: &Rules, world: &World) -> Vec<
                         .to_owned(),
                 );
             }
-            if !world.standing.trees.is_empty() {
-                advice.push(format!("or ask an admin for a loan: gpu-gate grant {user} --count 1 --for 2h"));
+            if !world.resolved.trees.is_empty() {
+                advice.push(format!(
+                    "or ask an admin for a loan: gpu-gate grant {user} --count 1 --for 2h"
+                ));
             }
-            if let Some(job) = world.jobs.iter().find(|job| job.user.uid == caller.uid && !job.gpus.is_empty()) {
+            if let Some(job) = world
+                .jobs
+                .iter()
+                .find(|job| job.user.uid == opener.uid && !job.gpus.is_empty())
+            {
                 advice.push(format!(
                     "{job} has GPUs, but this process is outside it; start your program from within the job"
                 ));
-                if caller.cgroup.contains("podman") || caller.cgroup.contains("libpod") {
+                if opener.cgroup.contains("podman") || opener.cgroup.contains("libpod") {
                     advice.push(
                         "podman leaves a job's cgroup unless it is run as `podman run --cgroups=disabled`".to_owned(),
                     );

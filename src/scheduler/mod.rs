@@ -8,7 +8,7 @@
 pub mod htcondor;
 pub mod pbs;
 pub mod slurm;
-mod trial;
+mod test_job;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -21,7 +21,7 @@ use crate::host::journal::OrWarn;
 use crate::host::process::Process;
 use crate::policy::cgroup::{Pattern, unit_of, unit_path};
 use crate::policy::config::Config;
-use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 use crate::wiring::Change;
@@ -78,7 +78,7 @@ pub trait Scheduler {
 
     /// The GPUs that its own device filter manages, or why jobs cannot be left to that filter. The
     /// error is of the kind `InvalidArgument` if the filter is known to be off.
-    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<Unit>>;
+    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>>;
 
     /// Looks only. Where its jobs cannot be gated with certainty, the error says what the admin must change.
     fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring>;
@@ -109,7 +109,7 @@ pub trait Scheduler {
     }
 
     /// Runs a program in a job with one GPU on this host, and returns what it printed.
-    fn run_trial(&self, program: &[&str]) -> Result<String>;
+    fn run_test_job(&self, program: &[&str]) -> Result<String>;
 
     /// What the admin must still take out before our hooks may be deleted.
     fn leftovers(&self) -> Option<Error> {
@@ -136,7 +136,13 @@ pub trait Controller {
 
     /// Starts a job that does nothing but keep GPUs out of the queue, and returns its record. If it
     /// fails, nothing is left queued.
-    fn start_placeholder(&self, gpus: usize, length: Duration, for_user: &str, world: &World) -> Result<Job>;
+    fn start_placeholder(
+        &self,
+        gpus: usize,
+        length: Duration,
+        for_user: &str,
+        world: &World,
+    ) -> Result<Job>;
 
     fn set_time_left(&self, placeholder: &Job, left: Duration) -> Result<()>;
 
@@ -168,14 +174,20 @@ pub struct Pace {
 /// none, since it shares its unit with what is not the scheduler's.
 fn unit_tree(daemon: Option<Process>, name: &str) -> Result<Option<Pattern>> {
     let path = match daemon {
-        Some(daemon) => unit_of(&daemon.cgroup).contains(name).then(|| unit_path(&daemon.cgroup)),
+        Some(daemon) => unit_of(&daemon.cgroup)
+            .contains(name)
+            .then(|| unit_path(&daemon.cgroup)),
         None => Some(format!("system.slice/{name}.service")),
     };
     path.as_deref().map(Pattern::parse).transpose()
 }
 
 pub fn all(config: &Config) -> Vec<Box<dyn Scheduler>> {
-    vec![Box::new(slurm::Slurm(config.slurm.clone())), Box::new(htcondor::HtCondor), Box::new(pbs::Pbs)]
+    vec![
+        Box::new(slurm::Slurm(config.slurm.clone())),
+        Box::new(htcondor::HtCondor),
+        Box::new(pbs::Pbs),
+    ]
 }
 
 pub fn names() -> Vec<&'static str> {
@@ -183,11 +195,16 @@ pub fn names() -> Vec<&'static str> {
 }
 
 pub fn named(name: &str, config: &Config) -> Option<Box<dyn Scheduler>> {
-    all(config).into_iter().find(|scheduler| scheduler.name() == name)
+    all(config)
+        .into_iter()
+        .find(|scheduler| scheduler.name() == name)
 }
 
 pub fn in_use(config: &Config) -> Vec<Box<dyn Scheduler>> {
-    all(config).into_iter().filter(|scheduler| scheduler.is_in_use()).collect()
+    all(config)
+        .into_iter()
+        .filter(|scheduler| scheduler.is_in_use())
+        .collect()
 }
 
 pub fn hooks() -> impl Iterator<Item = &'static Hook> {
@@ -216,31 +233,52 @@ pub fn forget() -> Result<()> {
 
 /// Asks each scheduler where its jobs are. A tree that cannot be left to its scheduler, as the
 /// config wants, is gated, and that is the error.
-pub fn update_trees(trees: &mut BTreeMap<String, Tree>, config: &Config, inventory: &Inventory) -> Result<()> {
+pub fn update_trees(
+    trees: &mut BTreeMap<String, Tree>,
+    config: &Config,
+    inventory: &Inventory,
+) -> Result<()> {
     let mut outcome = Ok(());
     for scheduler in all(config) {
         let name = scheduler.name();
         let old = trees.remove(name);
         if !scheduler.is_in_use() {
             // Its jobs may outlive its daemon.
-            let has_cgroup =
-                |tree: &Tree| tree.cgroup.as_ref().is_some_and(|top| crate::host::cgroups::exists(top.as_str()));
-            let kept = old.filter(has_cgroup).map(|tree| Tree { left_to_scheduler: None, ..tree });
+            let has_cgroup = |tree: &Tree| {
+                tree.cgroup
+                    .as_ref()
+                    .is_some_and(|top| crate::host::cgroups::exists(top.as_str()))
+            };
+            let kept = old.filter(has_cgroup).map(|tree| Tree {
+                enforced_by_scheduler: None,
+                ..tree
+            });
             trees.extend(kept.map(|tree| (name.to_owned(), tree)));
             continue;
         }
-        let Some(mut tree) = scheduler.tree().or_warn().or(old.clone()) else { continue };
-        let (old_cgroup, old_gpus) = old.map(|old| (old.cgroup, old.left_to_scheduler)).unwrap_or_default();
+        let Some(mut tree) = scheduler.tree().or_warn().or(old.clone()) else {
+            continue;
+        };
+        let (old_cgroup, old_gpus) = old
+            .map(|old| (old.cgroup, old.enforced_by_scheduler))
+            .unwrap_or_default();
         tree.cgroup = tree.cgroup.or(old_cgroup);
-        tree.left_to_scheduler = None;
-        if config.left_to_scheduler.contains(name) {
+        tree.enforced_by_scheduler = None;
+        if config.enforced_by_scheduler.contains(name) {
             match scheduler.own_filter(inventory) {
-                Ok(units) => tree.left_to_scheduler = Some(units.into_iter().map(|unit| inventory.id(unit)).collect()),
+                Ok(units) => {
+                    tree.enforced_by_scheduler =
+                        Some(units.into_iter().map(|unit| inventory.id(unit)).collect())
+                }
                 // It could not say, as while the driver is away.
                 Err(error) if error.kind != Kind::InvalidArgument && old_gpus.is_some() => {
-                    tree.left_to_scheduler = old_gpus
+                    tree.enforced_by_scheduler = old_gpus
                 }
-                Err(error) => outcome = Err(error.within(format!("[{name}] cannot have enforced_by = \"scheduler\""))),
+                Err(error) => {
+                    outcome =
+                        Err(error
+                            .context(format!("[{name}] cannot have enforced_by = \"scheduler\"")))
+                }
             }
         }
         trees.insert(name.to_owned(), tree);
@@ -258,8 +296,12 @@ mod tests {
     fn a_hook_is_known_through_links_of_any_name() {
         let directory = tempfile::tempdir().unwrap();
         let at = |name: &str| directory.path().join(name);
-        let links =
-            [("slurm-epilog", "gpu-gate"), ("ours", "slurm-epilog"), ("10-gate", "./ours"), ("circle", "circle")];
+        let links = [
+            ("slurm-epilog", "gpu-gate"),
+            ("ours", "slurm-epilog"),
+            ("10-gate", "./ours"),
+            ("circle", "circle"),
+        ];
         for (name, target) in links {
             symlink(target, at(name)).unwrap();
         }

@@ -37,9 +37,14 @@ pub fn under(root: &Path) -> Result<Vec<Change>> {
     let place = |path: &str| -> PathBuf { root.join(path.trim_start_matches('/')) };
     let own_binary = fs::read("/proc/self/exe").cannot(|| "read gpu-gate's own binary")?;
     let mut changes = vec![Change::file(place(BINARY), own_binary, 0o755)];
-    changes.extend(FILES.iter().map(|(path, content)| Change::file(place(path), *content, 0o644)));
     changes.extend(
-        scheduler::hooks().map(|hook| Change::Link { path: place(&hook.path()), target: "../../bin/gpu-gate".into() }),
+        FILES
+            .iter()
+            .map(|(path, content)| Change::file(place(path), *content, 0o644)),
     );
+    changes.extend(scheduler::hooks().map(|hook| Change::Link {
+        path: place(&hook.path()),
+        target: "../../bin/gpu-gate".into(),
+    }));
     Ok(changes)
 }

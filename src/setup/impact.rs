@@ -14,28 +14,48 @@ use crate::text::{list, printable};
 
 /// One paragraph for each service and each user.
 pub fn describe(world: &World) -> Vec<String> {
-    let mut groups: BTreeMap<(u32, String), Vec<holders::Holder>> = BTreeMap::new();
+    let mut groups: BTreeMap<(u32, String), Vec<holders::GpuProcess>> = BTreeMap::new();
     for holder in holders::reclaimable(world) {
         let process = &holder.process;
-        let service = if is_service(&process.cgroup) { unit_path(&process.cgroup) } else { String::new() };
-        groups.entry((process.uid, service)).or_default().push(holder);
+        let service = if is_service(&process.cgroup) {
+            unit_path(&process.cgroup)
+        } else {
+            String::new()
+        };
+        groups
+            .entry((process.uid, service))
+            .or_default()
+            .push(holder);
     }
     let mut paragraphs = Vec::new();
     for ((uid, service), holders) in &groups {
         let user = users::by_uid(*uid);
-        let gpus: std::collections::BTreeSet<_> =
-            holders.iter().flat_map(|holder| &holder.refused).map(|unit| unit.gpu.0).collect();
-        let programs = list(
-            holders.iter().map(|holder| format!("{} (pid {})", printable(&holder.process.name), holder.process.id.pid)),
-        );
-        let place = if service.is_empty() { String::new() } else { format!(" in {}", printable(unit_of(service))) };
+        let gpus: std::collections::BTreeSet<_> = holders
+            .iter()
+            .flat_map(|holder| &holder.refused)
+            .map(|unit| unit.gpu.0)
+            .collect();
+        let programs = list(holders.iter().map(|holder| {
+            format!(
+                "{} (pid {})",
+                printable(&holder.process.name),
+                holder.process.id.pid
+            )
+        }));
+        let place = if service.is_empty() {
+            String::new()
+        } else {
+            format!(" in {}", printable(unit_of(service)))
+        };
         paragraphs.push(format!(
             "{programs} of {user}{place}, on {}. To keep access:\n{}",
             crate::text::gpus(&gpus),
             access_rule(&user.name, service, &gpus)
         ));
     }
-    let idle = idle_services(world).into_iter().filter(|service| !groups.keys().any(|(_, busy)| busy == service));
+    let idle = idle_services(world)
+        .into_iter()
+        .filter(|service| !groups.keys().any(|(_, busy)| busy == service));
     let idle: Vec<String> = idle.map(|service| printable(&service)).collect();
     if !idle.is_empty() {
         let example = access_rule("", &idle[0], &Default::default());
@@ -56,7 +76,9 @@ fn idle_services(world: &World) -> std::collections::BTreeSet<String> {
         .filter(|process| is_service(&process.cgroup));
     let refused = processes.filter(|process| {
         rules.cgroup_rule(&process.cgroup).is_none()
-            && !rules.decide(&process.caller(), MODESET, world.now.since_boot).allowed
+            && !rules
+                .decide(&process.opener(), MODESET, world.now.since_boot)
+                .allowed
     });
     refused.map(|process| unit_path(&process.cgroup)).collect()
 }

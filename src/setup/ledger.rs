@@ -44,12 +44,17 @@ impl Ledger {
 
 pub fn schedulers_of(entries: &[Entry], config: &Config) -> Vec<Box<dyn Scheduler>> {
     let mut schedulers = scheduler::all(config);
-    schedulers.retain(|scheduler| entries.iter().any(|entry| entry.part == scheduler.name()) && scheduler.is_in_use());
+    schedulers.retain(|scheduler| {
+        entries.iter().any(|entry| entry.part == scheduler.name()) && scheduler.is_in_use()
+    });
     schedulers
 }
 
 pub fn reload_shown(scheduler: &dyn Scheduler) -> String {
-    format!("have {} reread its configuration, by a restart if need be; running jobs go on\n", scheduler.title())
+    format!(
+        "have {} reread its configuration, by a restart if need be; running jobs go on\n",
+        scheduler.title()
+    )
 }
 
 /// Undoes entries, last first. A scheduler rereads its configuration before any file that it may
@@ -63,7 +68,11 @@ pub fn undo(entries: &[Entry], config: &Config) -> Result<Vec<Error>> {
             (outcome, _) => outcome?,
         }
     }
-    schedulers_of(entries, config).iter().try_for_each(|scheduler| scheduler.reload())?;
-    steps().filter(|step| matches!(step, Undo::Remove(_))).try_for_each(Undo::run)?;
+    schedulers_of(entries, config)
+        .iter()
+        .try_for_each(|scheduler| scheduler.reload())?;
+    steps()
+        .filter(|step| matches!(step, Undo::Remove(_)))
+        .try_for_each(Undo::run)?;
     Ok(warnings)
 }

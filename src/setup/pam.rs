@@ -17,9 +17,17 @@ const SERVICES: [&str; 2] = ["sshd", "login"];
 
 /// Whether the module lies among those that this host's own libpam loads.
 pub fn module_is_installed() -> bool {
-    let directories = ["/usr/lib/*/security", "/lib/*/security", "/usr/lib*/security", "/lib*/security"];
-    let mut modules =
-        directories.iter().flat_map(|directory| glob::glob(&format!("{directory}/{MODULE}"))).flatten().flatten();
+    let directories = [
+        "/usr/lib/*/security",
+        "/lib/*/security",
+        "/usr/lib*/security",
+        "/lib*/security",
+    ];
+    let mut modules = directories
+        .iter()
+        .flat_map(|directory| glob::glob(&format!("{directory}/{MODULE}")))
+        .flatten()
+        .flatten();
     modules.any(|module| is_among_its_kind(&module))
 }
 
@@ -27,7 +35,9 @@ pub fn module_is_installed() -> bool {
 fn is_among_its_kind(module: &Path) -> bool {
     let class_and_machine = |path: &Path| {
         let mut header = [0; 20];
-        File::open(path).and_then(|mut file| file.read_exact(&mut header)).ok()?;
+        File::open(path)
+            .and_then(|mut file| file.read_exact(&mut header))
+            .ok()?;
         Some([header[4], header[18], header[19]])
     };
     let own = class_and_machine(module);
@@ -48,15 +58,23 @@ fn read(path: &Path) -> String {
 
 impl Stacks {
     pub fn of_host() -> Self {
-        Self { own: "/etc/pam.d".into(), vendors: vec!["/usr/lib/pam.d".into(), "/usr/etc/pam.d".into()] }
+        Self {
+            own: "/etc/pam.d".into(),
+            vendors: vec!["/usr/lib/pam.d".into(), "/usr/etc/pam.d".into()],
+        }
     }
 
     fn vendors_file(&self, name: &str) -> Option<PathBuf> {
-        self.vendors.iter().map(|directory| directory.join(name)).find(|path| path.exists())
+        self.vendors
+            .iter()
+            .map(|directory| directory.join(name))
+            .find(|path| path.exists())
     }
 
     fn file(&self, name: &str) -> Option<PathBuf> {
-        Some(self.own.join(name)).filter(|path| path.exists()).or_else(|| self.vendors_file(name))
+        Some(self.own.join(name))
+            .filter(|path| path.exists())
+            .or_else(|| self.vendors_file(name))
     }
 
     fn text(&self, name: &str) -> String {
@@ -66,11 +84,19 @@ impl Stacks {
     /// Whether a service's sessions run the module, here or in a file that it includes.
     fn runs_module(&self, text: &str, nesting: usize) -> bool {
         text.lines().any(|line| {
-            match line.split('#').next().unwrap_or_default().split_whitespace().collect::<Vec<_>>()[..] {
+            match line
+                .split('#')
+                .next()
+                .unwrap_or_default()
+                .split_whitespace()
+                .collect::<Vec<_>>()[..]
+            {
                 ["@include", name] | ["session" | "-session", "include" | "substack", name] => {
                     nesting < 8 && self.runs_module(&self.text(name), nesting + 1)
                 }
-                ["session" | "-session", ref rest @ ..] => rest.iter().any(|word| word.ends_with(MODULE)),
+                ["session" | "-session", ref rest @ ..] => {
+                    rest.iter().any(|word| word.ends_with(MODULE))
+                }
                 _ => false,
             }
         })
@@ -78,11 +104,17 @@ impl Stacks {
 
     /// The login services that this host has.
     pub fn services(&self) -> Vec<&'static str> {
-        SERVICES.into_iter().filter(|name| self.file(name).is_some()).collect()
+        SERVICES
+            .into_iter()
+            .filter(|name| self.file(name).is_some())
+            .collect()
     }
 
     pub fn unwired_services(&self) -> Vec<&'static str> {
-        self.services().into_iter().filter(|name| !self.runs_module(&self.text(name), 0)).collect()
+        self.services()
+            .into_iter()
+            .filter(|name| !self.runs_module(&self.text(name), 0))
+            .collect()
     }
 
     pub fn changes(&self) -> Vec<Change> {
@@ -111,28 +143,52 @@ impl Stacks {
             }
             if !self.runs_module(&stack, 0) {
                 lines.push(format!("-session optional {MODULE}"));
-                edits.push(Change::Edit { path, block: Block { lines, ..Block::default() } });
+                edits.push(Change::Edit {
+                    path,
+                    block: Block {
+                        lines,
+                        ..Block::default()
+                    },
+                });
             }
         }
         edits
     }
 
     fn through_pam_auth_update(self, common: &str) -> Change {
-        let update =
-            |verb: &str| Undo::Run(["pam-auth-update", "--package", verb, "gpu-gate"].map(str::to_owned).to_vec());
+        let update = |verb: &str| {
+            Undo::Run(
+                ["pam-auth-update", "--package", verb, "gpu-gate"]
+                    .map(str::to_owned)
+                    .to_vec(),
+            )
+        };
         let path = self.own.join("common-session");
-        let expected = common.replace(MANAGED_END, &format!("session\toptional\t{MODULE}\n{MANAGED_END}"));
+        let expected = common.replace(
+            MANAGED_END,
+            &format!("session\toptional\t{MODULE}\n{MANAGED_END}"),
+        );
         // pam-auth-update leaves a stack alone once the admin has edited it. So the service files get
         // the line if it does not add it, and the line is dropped if it does not remove it.
-        let mut undo =
-            vec![update("--remove"), Undo::DropLines(path.clone(), MODULE.to_owned()), Undo::Remove(PROFILE.into())];
+        let mut undo = vec![
+            update("--remove"),
+            Undo::DropLines(path.clone(), MODULE.to_owned()),
+            Undo::Remove(PROFILE.into()),
+        ];
         undo.extend(SERVICES.map(|name| Undo::Unedit(self.own.join(name))));
         Change::Action(Action {
-            shown: format!("install {PROFILE}, and run pam-auth-update:\n{}", diff(&path, common, &expected)),
+            shown: format!(
+                "install {PROFILE}, and run pam-auth-update:\n{}",
+                diff(&path, common, &expected)
+            ),
             is_done: self.unwired_services().is_empty(),
             writes: vec![PROFILE.into(), path],
             run: Box::new(move || -> Result<()> {
-                disk::replace(Path::new(PROFILE), include_bytes!("../../config/pam-profile"), 0o644)?;
+                disk::replace(
+                    Path::new(PROFILE),
+                    include_bytes!("../../config/pam-profile"),
+                    0o644,
+                )?;
                 update("--enable").run()?;
                 self.service_edits().iter().try_for_each(Change::make)
             }),
@@ -148,15 +204,27 @@ mod tests {
     use super::*;
 
     const STACK: [(&str, &str); 3] = [
-        ("sshd", "#%PAM-1.0\nauth substack password-auth\nsession include password-auth\nsession include postlogin\n"),
-        ("login", "#%PAM-1.0\nsession include system-auth\n#session optional pam_gpu_gate.so\n"),
-        ("password-auth", "-session optional pam_systemd.so\nsession required pam_unix.so\n"),
+        (
+            "sshd",
+            "#%PAM-1.0\nauth substack password-auth\nsession include password-auth\nsession include postlogin\n",
+        ),
+        (
+            "login",
+            "#%PAM-1.0\nsession include system-auth\n#session optional pam_gpu_gate.so\n",
+        ),
+        (
+            "password-auth",
+            "-session optional pam_systemd.so\nsession required pam_unix.so\n",
+        ),
     ];
 
     /// Puts the stack in `etc` or `vendor`, wires it, and undoes that. Returns sshd's wired file.
     fn wire_and_undo(place: &str) -> String {
         let top = tempfile::tempdir().unwrap();
-        let stacks = Stacks { own: top.path().join("etc"), vendors: vec![top.path().join("vendor")] };
+        let stacks = Stacks {
+            own: top.path().join("etc"),
+            vendors: vec![top.path().join("vendor")],
+        };
         for (name, text) in STACK {
             disk::replace(&top.path().join(place).join(name), text.as_bytes(), 0o644).unwrap();
         }
@@ -165,10 +233,18 @@ mod tests {
         let wiring = stacks.changes();
         wiring.iter().for_each(|change| change.make().unwrap());
         assert!(stacks.unwired_services().is_empty());
-        assert!(stacks.changes().iter().all(|change| change.pending().unwrap().is_none()));
+        assert!(
+            stacks
+                .changes()
+                .iter()
+                .all(|change| change.pending().unwrap().is_none())
+        );
         let wired = stacks.text("sshd");
 
-        wiring.iter().flat_map(Change::undo).for_each(|step| step.run().unwrap());
+        wiring
+            .iter()
+            .flat_map(Change::undo)
+            .for_each(|step| step.run().unwrap());
         assert!(STACK.iter().all(|(name, text)| stacks.text(name) == *text));
         assert_eq!(stacks.own.join("sshd").exists(), place == "etc");
         wired

@@ -15,13 +15,26 @@ const RETRY_EVERY: Duration = Duration::from_secs(10);
 
 /// If that fails, a service is left to do it, since no daemon will. The error says so.
 pub(super) fn cancel(world: &World) -> Result<()> {
-    let Err(error) = gate::queue::release_all(world) else { return Ok(()) };
-    let error = error.within("cannot cancel placeholder jobs");
+    let Err(error) = gate::queue::release_all(world) else {
+        return Ok(());
+    };
+    let error = error.context("cannot cancel placeholder jobs");
     // With `exec`, it has started before a removal of the package deletes the binary.
-    let options = ["--quiet", "--collect", "--service-type=exec", "--property=RuntimeMaxSec=7d", "--unit", UNIT];
-    let service = Program::new("systemd-run").args(options).args([BINARY, "cancel-placeholders"]);
+    let options = [
+        "--quiet",
+        "--collect",
+        "--service-type=exec",
+        "--property=RuntimeMaxSec=7d",
+        "--unit",
+        UNIT,
+    ];
+    let service = Program::new("systemd-run")
+        .args(options)
+        .args([BINARY, "cancel-placeholders"]);
     if systemd::is_active(UNIT) || service.run().is_ok() {
-        return Err(error.fix(format!("{UNIT} will cancel any once Slurm answers, unless this host reboots first")));
+        return Err(error.fix(format!(
+            "{UNIT} will cancel any once Slurm answers, unless this host reboots first"
+        )));
     }
     Err(error.fix("once Slurm answers, cancel those in `squeue -u root` named gpu-gate:USER"))
 }

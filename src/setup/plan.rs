@@ -39,29 +39,63 @@ pub struct Plan {
 fn config_change(audit: bool) -> Result<(Loaded, Option<Change>)> {
     let current = Loaded::from_host()?;
     let sets_mode = |line: &str| {
-        line.split('=').next().is_some_and(|key| key.trim().trim_matches(['"', '\'']).eq_ignore_ascii_case("mode"))
+        line.split('=').next().is_some_and(|key| {
+            key.trim()
+                .trim_matches(['"', '\''])
+                .eq_ignore_ascii_case("mode")
+        })
     };
-    let (text, present) = take_apart(&Text::read(Path::new(CONFIG))?.map(|file| file.text).unwrap_or_default());
-    if let Some(line) = present.lines.iter().find(|line| !line.is_empty() && !sets_mode(line)) {
-        return Err(Error::failed(format!("{CONFIG} has {line:?} inside setup's own block, where it would be lost"))
-            .fix("move your lines below `# END gpu-gate`"));
+    let (text, present) = take_apart(
+        &Text::read(Path::new(CONFIG))?
+            .map(|file| file.text)
+            .unwrap_or_default(),
+    );
+    if let Some(line) = present
+        .lines
+        .iter()
+        .find(|line| !line.is_empty() && !sets_mode(line))
+    {
+        return Err(Error::failed(format!(
+            "{CONFIG} has {line:?} inside setup's own block, where it would be lost"
+        ))
+        .fix("move your lines below `# END gpu-gate`"));
     }
     let own = Loaded::from_text(text.clone()).unwrap_or(current);
     if !audit || own.config.mode == Mode::Audit {
         return Ok((own, None));
     }
-    let before_tables =
-        text.trim_start_matches('\u{feff}').lines().take_while(|line| !line.trim_start().starts_with('['));
+    let before_tables = text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .take_while(|line| !line.trim_start().starts_with('['));
     let block = Block {
-        lines: vec!["mode = \"audit\"  # `gpu-gate setup` without --audit starts enforcing".to_owned()],
-        disabled: before_tables.enumerate().filter(|(_, line)| sets_mode(line)).map(|(number, _)| number).collect(),
+        lines: vec![
+            "mode = \"audit\"  # `gpu-gate setup` without --audit starts enforcing".to_owned(),
+        ],
+        disabled: before_tables
+            .enumerate()
+            .filter(|(_, line)| sets_mode(line))
+            .map(|(number, _)| number)
+            .collect(),
         at_top: true,
     };
-    Ok((Loaded::from_text(block.put_into(&text))?, Some(Change::Edit { path: CONFIG.into(), block })))
+    Ok((
+        Loaded::from_text(block.put_into(&text))?,
+        Some(Change::Edit {
+            path: CONFIG.into(),
+            block,
+        }),
+    ))
 }
 
 fn unit_change() -> Change {
-    let command = |verb: &str| ["systemctl", verb, "--no-reload"].into_iter().chain(UNITS).map(str::to_owned).collect();
+    let command = |verb: &str| {
+        ["systemctl", verb, "--no-reload"]
+            .into_iter()
+            .chain(UNITS)
+            .map(str::to_owned)
+            .collect()
+    };
     Change::Action(Action {
         shown: format!("run systemctl enable {}", UNITS.join(" ")),
         is_done: UNITS.into_iter().all(systemd::is_enabled),
@@ -78,11 +112,21 @@ impl Plan {
         let (config, config_change) = config_change(audit)?;
         let world = config.preview()?;
         let ledger = Ledger::load()?;
-        let is_ours = |change: &Change| ledger.entries.iter().any(|entry| entry.undo == change.undo());
+        let is_ours = |change: &Change| {
+            ledger
+                .entries
+                .iter()
+                .any(|entry| entry.undo == change.undo())
+        };
 
         // Files that a package put there are the package's to change and to remove.
         let mut files = assets::under(Path::new("/"))?;
-        files.retain(|change| is_ours(change) || change.path().is_some_and(|path| path.symlink_metadata().is_err()));
+        files.retain(|change| {
+            is_ours(change)
+                || change
+                    .path()
+                    .is_some_and(|path| path.symlink_metadata().is_err())
+        });
         let mut parts = vec![(FILES, files), (AUDIT, config_change.into_iter().collect())];
         let schedulers = scheduler::in_use(&world.config);
         let mut notes = Vec::new();
@@ -97,23 +141,45 @@ impl Plan {
         parts.push((ENABLING, vec![unit_change()]));
 
         // A config that was copied from another host can have the audit block, with no entry for it here.
-        let audit_block = Entry { part: AUDIT.to_owned(), undo: vec![Undo::Unedit(CONFIG.into())] };
-        let is_copied = !ledger.entries.contains(&audit_block) && !audit_block.undo[0].shown()?.is_empty();
-        let made = ledger.entries.iter().cloned().chain(is_copied.then_some(audit_block));
-        let obsolete =
-            made.filter(|entry| parts.iter().any(|(part, wanted)| entry.is_obsolete(part, wanted))).collect();
+        let audit_block = Entry {
+            part: AUDIT.to_owned(),
+            undo: vec![Undo::Unedit(CONFIG.into())],
+        };
+        let is_copied =
+            !ledger.entries.contains(&audit_block) && !audit_block.undo[0].shown()?.is_empty();
+        let made = ledger
+            .entries
+            .iter()
+            .cloned()
+            .chain(is_copied.then_some(audit_block));
+        let obsolete = made
+            .filter(|entry| {
+                parts
+                    .iter()
+                    .any(|(part, wanted)| entry.is_obsolete(part, wanted))
+            })
+            .collect();
         let mut pending = Vec::new();
-        for (part, change) in
-            parts.into_iter().flat_map(|(part, wanted)| wanted.into_iter().map(move |change| (part, change)))
+        for (part, change) in parts
+            .into_iter()
+            .flat_map(|(part, wanted)| wanted.into_iter().map(move |change| (part, change)))
         {
             pending.extend(change.pending()?.map(|shown| (part, change, shown)));
         }
-        let is_shut = store::PAUSED.is_set() || Filter::of_host()?.is_attached();
+        let is_attached_or_paused = store::PAUSED.is_set() || Filter::of_host()?.is_attached();
         let is_running = store::ENABLED.is_set()
-            && is_shut
+            && is_attached_or_paused
             && config.is_in_force(&gate::surroundings())
             && systemd::is_active(UNITS[1]);
-        let plan = Self { pending, obsolete, ledger, is_running, world, schedulers, notes };
+        let plan = Self {
+            pending,
+            obsolete,
+            ledger,
+            is_running,
+            world,
+            schedulers,
+            notes,
+        };
         if !plan.is_empty() {
             preflight::check_changes(plan.pending.iter().map(|(_, change, _)| change))?;
             for scheduler in plan.to_reload() {
@@ -135,8 +201,13 @@ impl Plan {
     /// The schedulers that must reread their configuration. Before the first attach that is all of
     /// them, since lines that the admin added may not be in force yet.
     fn to_reload(&self) -> Vec<&dyn Scheduler> {
-        let is_affected = |scheduler: &&dyn Scheduler| !store::ENABLED.is_set() || self.changes(scheduler.name());
-        self.schedulers.iter().map(Box::as_ref).filter(is_affected).collect()
+        let is_affected =
+            |scheduler: &&dyn Scheduler| !store::ENABLED.is_set() || self.changes(scheduler.name());
+        self.schedulers
+            .iter()
+            .map(Box::as_ref)
+            .filter(is_affected)
+            .collect()
     }
 
     fn changes(&self, name: &str) -> bool {
@@ -144,33 +215,50 @@ impl Plan {
     }
 
     pub fn shown(&self) -> Result<String> {
-        let mut shown: Vec<String> = self.pending.iter().map(|(.., shown)| shown.clone()).collect();
+        let mut shown: Vec<String> = self
+            .pending
+            .iter()
+            .map(|(.., shown)| shown.clone())
+            .collect();
         for step in self.obsolete.iter().flat_map(|entry| &entry.undo) {
             shown.push(step.shown()?);
         }
         let undoing = ledger::schedulers_of(&self.obsolete, &self.world.config);
-        let rereading = self.to_reload().into_iter().chain(undoing.iter().map(Box::as_ref));
+        let rereading = self
+            .to_reload()
+            .into_iter()
+            .chain(undoing.iter().map(Box::as_ref));
         shown.extend(rereading.map(ledger::reload_shown).collect::<BTreeSet<_>>());
         let how = if self.mode() == Mode::Audit {
             "in audit mode, refusing nothing"
         } else {
             "refusing GPUs to all but jobs and grants"
         };
-        shown.push(format!("attach the filter, {how}, and start {}\n", UNITS[1]));
+        shown.push(format!(
+            "attach the filter, {how}, and start {}\n",
+            UNITS[1]
+        ));
         Ok(shown.concat())
     }
 
     /// Who would be refused, and the rule that would spare each.
-    pub fn losers(&self) -> Vec<String> {
+    pub fn affected_processes(&self) -> Vec<String> {
         impact::describe(&self.world)
     }
 
     /// What the admin should know, though nothing stops the setup.
     pub fn notes(&self) -> Vec<String> {
-        let mut notes: Vec<String> = config_file::unknown_names(&self.world).iter().map(as_note).collect();
+        let mut notes: Vec<String> = config_file::unknown_names(&self.world)
+            .iter()
+            .map(as_note)
+            .collect();
         notes.extend_from_slice(&self.notes);
-        notes.extend(coverage::gaps(&self.world, &self.schedulers).iter().map(|(_, gap)| as_note(gap)));
-        if self.mode() == Mode::Audit && !gate::is_lifted(&gate::config_in_force()) {
+        notes.extend(
+            coverage::gaps(&self.world, &self.schedulers)
+                .iter()
+                .map(|(_, gap)| as_note(gap)),
+        );
+        if self.mode() == Mode::Audit && !gate::is_open_to_all(&gate::config_in_force()) {
             notes.extend(advice::disturbed_jobs(&self.world));
         }
         if !pam::module_is_installed() {
@@ -181,7 +269,10 @@ impl Plan {
             ));
         }
         if self.world.inventory.gpus.is_empty() {
-            notes.push("No GPU was found. NVIDIA's are gated from the moment that their driver loads.".to_owned());
+            notes.push(
+                "No GPU was found. NVIDIA's are gated from the moment that their driver loads."
+                    .to_owned(),
+            );
         }
         if self.schedulers.is_empty() {
             notes.push(
@@ -199,8 +290,16 @@ impl Plan {
     /// Makes every change, or if one fails, leaves the host as it was.
     pub fn apply(&self) -> Result<()> {
         let was_enabled = store::ENABLED.is_set();
-        let touched = self.pending.iter().filter_map(|(_, change, _)| change.path());
-        let touched = touched.chain(self.obsolete.iter().flat_map(|entry| &entry.undo).filter_map(Undo::path));
+        let touched = self
+            .pending
+            .iter()
+            .filter_map(|(_, change, _)| change.path());
+        let touched = touched.chain(
+            self.obsolete
+                .iter()
+                .flat_map(|entry| &entry.undo)
+                .filter_map(Undo::path),
+        );
         let backups: Vec<_> = touched.flat_map(backups_of).collect();
         let mut ledger = self.ledger.clone();
         let outcome = self.make_changes(&mut ledger);
@@ -215,10 +314,19 @@ impl Plan {
             for backup in &backups {
                 backup.pending()?.map_or(Ok(()), |_| backup.make())?;
             }
-            ledger.entries.retain(|entry| !self.ledger.entries.contains(entry));
+            ledger
+                .entries
+                .retain(|entry| !self.ledger.entries.contains(entry));
             // An entry with no steps has its scheduler reread the files that were put back.
-            let parts = self.pending.iter().map(|(part, ..)| *part).chain(self.obsolete.iter().map(|old| &*old.part));
-            let changed = parts.filter(|_| was_enabled).map(|part| Entry { part: part.to_owned(), undo: Vec::new() });
+            let parts = self
+                .pending
+                .iter()
+                .map(|(part, ..)| *part)
+                .chain(self.obsolete.iter().map(|old| &*old.part));
+            let changed = parts.filter(|_| was_enabled).map(|part| Entry {
+                part: part.to_owned(),
+                undo: Vec::new(),
+            });
             ledger.entries.extend(changed);
             ledger::undo(&ledger.entries, &self.world.config)?;
             // An interrupted setup leaves entries, and no gate.
@@ -226,20 +334,30 @@ impl Plan {
                 return forget();
             }
             LEDGER.save(&self.ledger)?;
-            if was_enabled { gate::standing::reload().map(drop) } else { Ok(()) }
+            if was_enabled {
+                gate::standing::reload().map(drop)
+            } else {
+                Ok(())
+            }
         };
         let state = match roll_back() {
             Ok(()) => "everything that setup had changed is as it was".to_owned(),
-            Err(second) => format!("rolling back failed too ({}); run `gpu-gate setup --undo`", second.message),
+            Err(second) => format!(
+                "rolling back failed too ({}); run `gpu-gate setup --undo`",
+                second.message
+            ),
         };
-        Err(error.also(state))
+        Err(error.add_hint(state))
     }
 
     fn make_changes(&self, ledger: &mut Ledger) -> Result<()> {
         let schedulers = self.to_reload();
         let _setting_up = store::SettingUp::begin()?;
         for (part, change, _) in &self.pending {
-            let entry = Entry { part: (*part).to_owned(), undo: change.undo() };
+            let entry = Entry {
+                part: (*part).to_owned(),
+                undo: change.undo(),
+            };
             if !ledger.entries.contains(&entry) {
                 ledger.entries.push(entry);
                 LEDGER.save(ledger)?;
@@ -247,7 +365,9 @@ impl Plan {
             change.make()?;
         }
         ledger::undo(&self.obsolete, &self.world.config)?;
-        ledger.entries.retain(|entry| !self.obsolete.contains(entry));
+        ledger
+            .entries
+            .retain(|entry| !self.obsolete.contains(entry));
         LEDGER.save(ledger)?;
 
         // From here every new job gets its record from a hook. The older ones get theirs now.
@@ -271,7 +391,9 @@ impl Plan {
             systemctl(&["reload", "dbus.service"])?;
         }
         let _ = systemctl(&["reset-failed", UNITS[1]]);
-        systemctl(&["restart", UNITS[1]]).map(drop).map_err(|error| error.fix("see `journalctl -u gpu-gate`"))
+        systemctl(&["restart", UNITS[1]])
+            .map(drop)
+            .map_err(|error| error.fix("see `journalctl -u gpu-gate`"))
     }
 }
 
@@ -287,9 +409,19 @@ fn as_note(warning: &Error) -> String {
 fn backups_of(path: &Path) -> impl Iterator<Item = Change> {
     let file = || {
         let path = fs::canonicalize(path).ok()?;
-        let (content, mode) = (fs::read(&path).ok()?, fs::metadata(&path).ok()?.permissions().mode());
-        Some(Change::File { path, content, mode })
+        let (content, mode) = (
+            fs::read(&path).ok()?,
+            fs::metadata(&path).ok()?.permissions().mode(),
+        );
+        Some(Change::File {
+            path,
+            content,
+            mode,
+        })
     };
-    let link = fs::read_link(path).ok().map(|target| Change::Link { path: path.to_owned(), target });
+    let link = fs::read_link(path).ok().map(|target| Change::Link {
+        path: path.to_owned(),
+        target,
+    });
     link.into_iter().chain(file())
 }

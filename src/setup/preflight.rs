@@ -22,26 +22,33 @@ pub fn check_host() -> Result<()> {
     if !filter.is_attached() {
         support::check_room_at_root()?;
     }
-    let version =
-        systemd::property("Version", None).map_err(|error| error.fix("run setup on a host that systemd has booted"))?;
+    let version = systemd::property("Version", None)
+        .map_err(|error| error.fix("run setup on a host that systemd has booted"))?;
     check_systemd(&version)?;
     for unit in UNITS {
         if systemd::property("LoadState", Some(unit))? == "masked" {
-            return Err(Error::failed(format!("{unit} is masked")).fix(format!("run `systemctl unmask {unit}`")));
+            return Err(Error::failed(format!("{unit} is masked"))
+                .fix(format!("run `systemctl unmask {unit}`")));
         }
     }
     let bus = zbus::block_on(systemd::bus().build());
-    bus.map(drop).cannot(|| "reach the system bus").map_err(|error| error.fix("see `systemctl status dbus`"))
+    bus.map(drop)
+        .cannot(|| "reach the system bus")
+        .map_err(|error| error.fix("see `systemctl status dbus`"))
 }
 
 /// Takes `257.5-2`, `245.4-4ubuntu3` or `v255`.
 fn check_systemd(version: &str) -> Result<()> {
-    let number = version.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse::<u32>().ok());
+    let number = version
+        .split(|c: char| !c.is_ascii_digit())
+        .find_map(|digits| digits.parse::<u32>().ok());
     match number {
-        Some(number) if number < OLDEST_SYSTEMD => {
-            Err(Error::failed(format!("systemd {number} cannot give the daemon the right to use BPF"))
-                .fix(format!("use a distribution with systemd {OLDEST_SYSTEMD} or later")))
-        }
+        Some(number) if number < OLDEST_SYSTEMD => Err(Error::failed(format!(
+            "systemd {number} cannot give the daemon the right to use BPF"
+        ))
+        .fix(format!(
+            "use a distribution with systemd {OLDEST_SYSTEMD} or later"
+        ))),
         _ => Ok(()),
     }
 }
@@ -52,7 +59,10 @@ pub fn check_changes<'a>(changes: impl Iterator<Item = &'a Change>) -> Result<()
     }
     for change in changes {
         match change {
-            Change::Action(action) => action.writes.iter().try_for_each(|path| disk::check_replaceable(path))?,
+            Change::Action(action) => action
+                .writes
+                .iter()
+                .try_for_each(|path| disk::check_replaceable(path))?,
             _ => change.path().map_or(Ok(()), disk::check_replaceable)?,
         }
     }
@@ -66,7 +76,8 @@ mod tests {
     #[test]
     fn only_a_systemd_that_knows_cap_bpf_is_taken() {
         assert_eq!(
-            ["245.4-4ubuntu3", "239 (239-78.el8)", "246", "v257.5-2"].map(|version| check_systemd(version).is_ok()),
+            ["245.4-4ubuntu3", "239 (239-78.el8)", "246", "v257.5-2"]
+                .map(|version| check_systemd(version).is_ok()),
             [false, false, true, true]
         );
     }

@@ -40,7 +40,10 @@ pub(super) fn forget() -> Result<()> {
 pub fn check_unwired(config: &Config) -> Result<()> {
     let ledger = Ledger::load()?;
     for scheduler in scheduler::in_use(config) {
-        let is_ours_to_undo = ledger.entries.iter().any(|entry| entry.part == scheduler.name());
+        let is_ours_to_undo = ledger
+            .entries
+            .iter()
+            .any(|entry| entry.part == scheduler.name());
         if !is_ours_to_undo && let Some(leftover) = scheduler.leftovers() {
             return Err(leftover);
         }
@@ -71,7 +74,7 @@ impl Removal {
     }
 
     pub fn notes(&self) -> Vec<String> {
-        if gate::is_lifted(&self.world.config) {
+        if gate::is_open_to_all(&self.world.config) {
             Vec::new()
         } else {
             advice::disturbed_jobs(&self.world).into_iter().collect()
@@ -79,24 +82,44 @@ impl Removal {
     }
 
     pub fn shown(&self) -> Result<String> {
-        let steps = self.ledger.entries.iter().rev().flat_map(|entry| &entry.undo).map(Undo::shown);
+        let steps = self
+            .ledger
+            .entries
+            .iter()
+            .rev()
+            .flat_map(|entry| &entry.undo)
+            .map(Undo::shown);
         let schedulers = ledger::schedulers_of(&self.ledger.entries, &self.world.config);
-        let reloads = schedulers.iter().map(|scheduler| Ok(ledger::reload_shown(scheduler.as_ref())));
+        let reloads = schedulers
+            .iter()
+            .map(|scheduler| Ok(ledger::reload_shown(scheduler.as_ref())));
         let rest = steps.chain(reloads).collect::<Result<String>>()?;
-        Ok(format!("stop {}, detach the filter, and cancel any placeholder jobs\n{rest}", UNITS[1]))
+        Ok(format!(
+            "stop {}, detach the filter, and cancel any placeholder jobs\n{rest}",
+            UNITS[1]
+        ))
     }
 
     /// Returns what went wrong without stopping it.
     pub fn apply(&self) -> Result<Vec<Error>> {
         switch_off()?;
         let config = &self.world.config;
-        let mut warnings: Vec<Error> = super::placeholders::cancel(&self.world).err().into_iter().collect();
+        let mut warnings: Vec<Error> = super::placeholders::cancel(&self.world)
+            .err()
+            .into_iter()
+            .collect();
         // The hooks must stay for as long as lines that the admin added run them.
-        let (files, others): (Vec<Entry>, Vec<Entry>) =
-            self.ledger.entries.iter().cloned().partition(|entry| entry.part == FILES);
+        let (files, others): (Vec<Entry>, Vec<Entry>) = self
+            .ledger
+            .entries
+            .iter()
+            .cloned()
+            .partition(|entry| entry.part == FILES);
         warnings.extend(ledger::undo(&others, config)?);
         if !files.is_empty() {
-            LEDGER.save(&Ledger { entries: files.clone() })?;
+            LEDGER.save(&Ledger {
+                entries: files.clone(),
+            })?;
             check_unwired(config)?;
             ledger::undo(&files, config)?;
         }

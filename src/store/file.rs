@@ -39,7 +39,10 @@ fn find<T: DeserializeOwned>(path: &Path) -> Result<Found<T>> {
         other => other.cannot(|| format!("read {}", path.display()))?,
     };
     Ok(match serde_json::from_slice::<Envelope<T>>(&bytes) {
-        Ok(Envelope { format: ..=FORMAT, content }) => Found::Good(content),
+        Ok(Envelope {
+            format: ..=FORMAT,
+            content,
+        }) => Found::Good(content),
         Ok(Envelope { format, .. }) => Found::Newer(format),
         Err(error) => match serde_json::from_slice::<Header>(&bytes) {
             Ok(Header { format }) if format > FORMAT => Found::Newer(format),
@@ -54,14 +57,12 @@ impl<T> Found<T> {
         match self {
             Self::Good(content) => Ok(Some(content)),
             Self::Absent => Ok(None),
-            Self::Damaged(error) => {
-                Err(Error::failed(format!("{path} is damaged: {error}"))
-                    .fix("`systemctl restart gpu-gate` sets it aside"))
-            }
-            Self::Newer(format) => {
-                Err(Error::failed(format!("{path} has format {format}, and this gpu-gate reads up to {FORMAT}"))
-                    .fix("install the newer gpu-gate again, or move the file away to start afresh"))
-            }
+            Self::Damaged(error) => Err(Error::failed(format!("{path} is damaged: {error}"))
+                .fix("`systemctl restart gpu-gate` sets it aside")),
+            Self::Newer(format) => Err(Error::failed(format!(
+                "{path} has format {format}, and this gpu-gate reads up to {FORMAT}"
+            ))
+            .fix("install the newer gpu-gate again, or move the file away to start afresh")),
         }
     }
 }
@@ -80,8 +81,12 @@ pub fn write<T: Serialize>(path: &Path, content: &T) -> Result<()> {
 }
 
 pub fn encode<T: Serialize>(path: &Path, content: &T) -> Result<Vec<u8>> {
-    let envelope = Envelope { format: FORMAT, content };
-    let mut bytes = serde_json::to_vec_pretty(&envelope).cannot(|| format!("write {}", path.display()))?;
+    let envelope = Envelope {
+        format: FORMAT,
+        content,
+    };
+    let mut bytes =
+        serde_json::to_vec_pretty(&envelope).cannot(|| format!("write {}", path.display()))?;
     bytes.push(b'\n');
     Ok(bytes)
 }
@@ -92,9 +97,17 @@ fn set_aside_if_damaged<T: DeserializeOwned>(path: &Path) -> Result<()> {
         Found::Damaged(error) => error,
         other => return other.require_sound(path).map(drop),
     };
-    let aside = format!("{}{DAMAGED}{}", path.display(), jiff::Timestamp::now().as_nanosecond());
+    let aside = format!(
+        "{}{DAMAGED}{}",
+        path.display(),
+        jiff::Timestamp::now().as_nanosecond()
+    );
     fs::rename(path, &aside).cannot(|| format!("set the damaged {} aside", path.display()))?;
-    tracing::error!(event = "damaged", "{} was damaged ({error}), and is now {aside}", path.display());
+    tracing::error!(
+        event = "damaged",
+        "{} was damaged ({error}), and is now {aside}",
+        path.display()
+    );
     Ok(())
 }
 
@@ -122,7 +135,8 @@ impl<T: Serialize + DeserializeOwned + Default> Stored<T> {
 
     /// A damaged file is set aside and counts as none.
     pub fn load_or_set_aside(&self) -> Result<Option<T>> {
-        load(self.path()).or_else(|_| set_aside_if_damaged::<T>(self.path()).and_then(|()| load(self.path())))
+        load(self.path())
+            .or_else(|_| set_aside_if_damaged::<T>(self.path()).and_then(|()| load(self.path())))
     }
 
     pub fn save(&self, content: &T) -> Result<()> {
@@ -147,26 +161,53 @@ mod tests {
     fn a_damaged_file_is_set_aside_and_never_overwritten() {
         let (directory, grants) = stored("{\"format\": 1, \"last_");
         assert!(grants.load().unwrap_err().message.contains("damaged"));
-        grants.save(&Grants { last_id: 3, grants: Vec::new() }).unwrap();
+        grants
+            .save(&Grants {
+                last_id: 3,
+                grants: Vec::new(),
+            })
+            .unwrap();
         assert_eq!(grants.load().unwrap().last_id, 3);
-        let files =
-            fs::read_dir(directory.path()).unwrap().map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
-        assert!(files.into_iter().any(|content| content.ends_with("\"last_")));
+        let files = fs::read_dir(directory.path())
+            .unwrap()
+            .map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
+        assert!(
+            files
+                .into_iter()
+                .any(|content| content.ends_with("\"last_"))
+        );
     }
 
     #[test]
     fn a_file_that_cannot_be_read_is_not_taken_for_a_damaged_one() {
         let (_directory, grants) = stored("{");
         assert_eq!(grants.load_if_sound(), Ok(None));
-        fs::remove_file(grants.path()).and_then(|()| fs::create_dir(grants.path())).unwrap();
-        assert!(grants.load_if_sound().unwrap_err().message.contains("cannot read"));
+        fs::remove_file(grants.path())
+            .and_then(|()| fs::create_dir(grants.path()))
+            .unwrap();
+        assert!(
+            grants
+                .load_if_sound()
+                .unwrap_err()
+                .message
+                .contains("cannot read")
+        );
     }
 
     #[test]
     fn a_newer_format_is_refused_untouched() {
-        for newer in ["{\"format\": 2}", "{\"format\": 2, \"last_id\": 1, \"grants\": []}"] {
+        for newer in [
+            "{\"format\": 2}",
+            "{\"format\": 2, \"last_id\": 1, \"grants\": []}",
+        ] {
             let (_directory, grants) = stored(newer);
-            assert!(grants.load_or_set_aside().unwrap_err().message.contains("has format 2"));
+            assert!(
+                grants
+                    .load_or_set_aside()
+                    .unwrap_err()
+                    .message
+                    .contains("has format 2")
+            );
             assert!(grants.save(&Grants::default()).is_err());
             assert_eq!(fs::read_to_string(grants.path()).unwrap(), newer);
         }

@@ -12,7 +12,11 @@ pub const DIRECTORY: &str = "/run/gpu-gate/jobs";
 
 fn path(key: &JobKey) -> PathBuf {
     let escape = |text: &str| text.replace('%', "%25").replace('/', "%2f");
-    Path::new(DIRECTORY).join(format!("{}.{}.json", escape(&key.scheduler), escape(&key.id)))
+    Path::new(DIRECTORY).join(format!(
+        "{}.{}.json",
+        escape(&key.scheduler),
+        escape(&key.id)
+    ))
 }
 
 pub fn load(key: &JobKey) -> Option<Job> {
@@ -21,7 +25,11 @@ pub fn load(key: &JobKey) -> Option<Job> {
 
 /// Oldest first. A damaged record gives its job no GPU.
 pub fn read_all() -> Result<Vec<Job>> {
-    let list = || fs::read_dir(DIRECTORY)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>();
+    let list = || {
+        fs::read_dir(DIRECTORY)?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<std::io::Result<Vec<_>>>()
+    };
     let mut paths = match list() {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
         other => other.cannot(|| format!("list {DIRECTORY}"))?,
@@ -29,8 +37,13 @@ pub fn read_all() -> Result<Vec<Job>> {
     paths.extend(spill::list(Path::new(DIRECTORY))?);
     paths.sort();
     paths.dedup();
-    let records = paths.iter().filter(|path| path.extension().is_some_and(|extension| extension == "json"));
-    let mut jobs: Vec<Job> = records.filter_map(|path| file::load_if_sound(path).transpose()).collect::<Result<_>>()?;
+    let records = paths.iter().filter(|path| {
+        path.extension()
+            .is_some_and(|extension| extension == "json")
+    });
+    let mut jobs: Vec<Job> = records
+        .filter_map(|path| file::load_if_sound(path).transpose())
+        .collect::<Result<_>>()?;
     jobs.sort_by(|a, b| (a.started, &a.key).cmp(&(b.started, &b.key)));
     Ok(jobs)
 }

@@ -17,7 +17,7 @@ pub use self::file::Stored;
 use crate::error::{Cannot, Error, Result};
 use crate::host;
 use crate::host::disk::{make_directory, remove, replace};
-use crate::policy::records::{Grants, Standing};
+use crate::policy::records::{Grants, ResolvedConfig};
 
 /// What outlasts a reboot.
 pub const STATE: &str = "/var/lib/gpu-gate";
@@ -25,7 +25,7 @@ pub const STATE: &str = "/var/lib/gpu-gate";
 pub const RUNTIME: &str = "/run/gpu-gate";
 
 pub const GRANTS: Stored<Grants> = Stored::at("/var/lib/gpu-gate/grants.json");
-pub const STANDING: Stored<Standing> = Stored::at("/var/lib/gpu-gate/standing.json");
+pub const STANDING: Stored<ResolvedConfig> = Stored::at("/var/lib/gpu-gate/standing.json");
 
 /// Nothing is attached until `setup` has set this.
 pub const ENABLED: Flag = Flag("/var/lib/gpu-gate/enabled");
@@ -40,7 +40,11 @@ impl Flag {
     }
 
     pub fn set(&self, on: bool) -> Result<()> {
-        if on { replace(Path::new(self.0), b"", 0o644) } else { remove(Path::new(self.0)) }
+        if on {
+            replace(Path::new(self.0), b"", 0o644)
+        } else {
+            remove(Path::new(self.0))
+        }
     }
 }
 
@@ -59,13 +63,15 @@ impl SettingUp {
             let file = File::open(Self::PATH)?;
             file.lock()?;
             // A job's wrapper must be able to ask, but no user may get in first.
-            file.set_permissions(Permissions::from_mode(0o644)).map(|()| Self { _locked: file })
+            file.set_permissions(Permissions::from_mode(0o644))
+                .map(|()| Self { _locked: file })
         };
         lock().cannot(|| format!("lock {}", Self::PATH))
     }
 
     fn is_under_way() -> bool {
-        File::open(Self::PATH).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+        File::open(Self::PATH)
+            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
     }
 }
 
@@ -76,7 +82,7 @@ impl Drop for SettingUp {
 }
 
 /// A cluster's configuration also runs our hooks on hosts that are not gated. There they do nothing.
-pub fn keeps_jobs() -> bool {
+pub fn hooks_are_active() -> bool {
     // In this order, since `setup` enables the gate before it lets go.
     SettingUp::is_under_way() || ENABLED.is_set()
 }
@@ -89,7 +95,12 @@ impl Lock {
         let path = Path::new(RUNTIME).join("lock");
         make_directory(Path::new(RUNTIME))?;
         // Whoever can open the file can hold the lock, so only root can open it.
-        let file = OpenOptions::new().create(true).truncate(false).write(true).mode(0o600).open(&path);
+        let file = OpenOptions::new()
+            .create(true)
+            .truncate(false)
+            .write(true)
+            .mode(0o600)
+            .open(&path);
         let file = file.cannot(|| format!("open {}", path.display()))?;
         let mut outcome = Err(TryLockError::WouldBlock);
         host::wait_until(patience, || {
@@ -98,11 +109,14 @@ impl Lock {
         });
         match outcome {
             Ok(()) => Ok(Self(file)),
-            Err(TryLockError::WouldBlock) => {
-                Err(Error::failed(format!("another process has held {} for too long", path.display()))
-                    .fix("find it with `lslocks`; if it is the daemon, `systemctl restart gpu-gate`"))
+            Err(TryLockError::WouldBlock) => Err(Error::failed(format!(
+                "another process has held {} for too long",
+                path.display()
+            ))
+            .fix("find it with `lslocks`; if it is the daemon, `systemctl restart gpu-gate`")),
+            Err(TryLockError::Error(error)) => {
+                Err(error).cannot(|| format!("lock {}", path.display()))
             }
-            Err(TryLockError::Error(error)) => Err(error).cannot(|| format!("lock {}", path.display())),
         }
     }
 }
@@ -117,5 +131,8 @@ impl Drop for Lock {
 /// State files that were damaged and have been set aside.
 pub fn damaged_files() -> Vec<String> {
     let entries = fs::read_dir(STATE).into_iter().flatten().flatten();
-    entries.map(|entry| entry.path().display().to_string()).filter(|path| path.contains(file::DAMAGED)).collect()
+    entries
+        .map(|entry| entry.path().display().to_string())
+        .filter(|path| path.contains(file::DAMAGED))
+        .collect()
 }

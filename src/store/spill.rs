@@ -44,7 +44,9 @@ pub fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
 /// Leaves a record that is there.
 pub fn create(path: &Path, bytes: &[u8]) -> Result<()> {
     match (disk::create(path, bytes, MODE), spill_path(path)) {
-        (Err(error), Some(spill)) if !path.exists() => disk::create(&spill, bytes, MODE).map_err(|_| error),
+        (Err(error), Some(spill)) if !path.exists() => {
+            disk::create(&spill, bytes, MODE).map_err(|_| error)
+        }
         (created, _) => created,
     }
 }
@@ -55,7 +57,11 @@ pub fn remove(path: &Path) -> Result<()> {
 }
 
 fn names() -> Result<Vec<String>> {
-    let list = || fs::read_dir(STATE)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect();
+    let list = || {
+        fs::read_dir(STATE)?
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()))
+            .collect()
+    };
     match list() {
         Err::<_, io::Error>(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         names => names.cannot(|| format!("list {STATE}")),
@@ -64,8 +70,16 @@ fn names() -> Result<Vec<String>> {
 
 /// The paths in one directory of `/run/gpu-gate` whose records have spilled.
 pub fn list(directory: &Path) -> Result<Vec<PathBuf>> {
-    let start = format!("{}{}+", this_boots_prefix(), directory.file_name().unwrap_or_default().display());
-    Ok(names()?.iter().filter_map(|name| name.strip_prefix(&start)).map(|name| directory.join(name)).collect())
+    let start = format!(
+        "{}{}+",
+        this_boots_prefix(),
+        directory.file_name().unwrap_or_default().display()
+    );
+    Ok(names()?
+        .iter()
+        .filter_map(|name| name.strip_prefix(&start))
+        .map(|name| directory.join(name))
+        .collect())
 }
 
 pub fn remove_those_of_earlier_boots() -> Result<()> {
@@ -77,7 +91,10 @@ pub fn remove_all() -> Result<()> {
 }
 
 fn remove_where(is_unwanted: impl Fn(&str) -> bool) -> Result<()> {
-    for name in names()?.iter().filter(|name| name.starts_with(PREFIX) && is_unwanted(name)) {
+    for name in names()?
+        .iter()
+        .filter(|name| name.starts_with(PREFIX) && is_unwanted(name))
+    {
         disk::remove(&Path::new(STATE).join(name))?;
     }
     Ok(())

@@ -29,20 +29,32 @@ pub fn take_apart(text: &str) -> (String, Block) {
     let (mut kept, mut block, mut at) = (Vec::new(), Block::default(), 0);
     while let Some(line) = lines.get(at) {
         // A block whose end has been deleted is no longer ours to remove.
-        let next_mark =
-            || 1 + lines[at + 1..].iter().take_while(|line| !line.starts_with(END) && line.trim_end() != BEGIN).count();
-        let length = (line.trim_end() == BEGIN)
-            .then(next_mark)
-            .filter(|length| lines.get(at + length).is_some_and(|line| line.starts_with(END)));
+        let next_mark = || {
+            1 + lines[at + 1..]
+                .iter()
+                .take_while(|line| !line.starts_with(END) && line.trim_end() != BEGIN)
+                .count()
+        };
+        let length = (line.trim_end() == BEGIN).then(next_mark).filter(|length| {
+            lines
+                .get(at + length)
+                .is_some_and(|line| line.starts_with(END))
+        });
         if let Some(length) = length {
-            block.lines.extend(lines[at + 1..at + length].iter().map(|line| line.trim_end().to_owned()));
+            block.lines.extend(
+                lines[at + 1..at + length]
+                    .iter()
+                    .map(|line| line.trim_end().to_owned()),
+            );
             at += length + 1;
             if at == lines.len() && lines[at - 1].trim_end() == END_UNTERMINATED {
                 let last = kept.pop();
                 kept.extend(last.map(|last: &str| last.strip_suffix('\n').unwrap_or(last)));
             }
         } else {
-            block.disabled.extend(line.starts_with(DISABLED).then_some(kept.len()));
+            block
+                .disabled
+                .extend(line.starts_with(DISABLED).then_some(kept.len()));
             kept.push(line.strip_prefix(DISABLED).unwrap_or(line));
             at += 1;
         }
@@ -62,8 +74,21 @@ impl Block {
             return text.to_owned();
         }
         let (bom, original) = split_bom(&original);
-        let mark = |(number, line)| format!("{}{line}", if self.disabled.contains(&number) { DISABLED } else { "" });
-        let body: String = original.split_inclusive('\n').enumerate().map(mark).collect();
+        let mark = |(number, line)| {
+            format!(
+                "{}{line}",
+                if self.disabled.contains(&number) {
+                    DISABLED
+                } else {
+                    ""
+                }
+            )
+        };
+        let body: String = original
+            .split_inclusive('\n')
+            .enumerate()
+            .map(mark)
+            .collect();
         let block = |end| format!("{BEGIN}\n{}\n{end}\n", self.lines.join("\n"));
         if self.lines.is_empty() {
             format!("{bom}{body}")
@@ -100,13 +125,20 @@ mod tests {
     #[test]
     fn a_stray_begin_takes_none_of_the_admins_lines_along() {
         let text = format!("{BEGIN}\nA=1\n");
-        let block = Block { lines: vec!["B=ours".into()], ..Block::default() };
+        let block = Block {
+            lines: vec!["B=ours".into()],
+            ..Block::default()
+        };
         assert_eq!(without_ours(&block.put_into(&text)), text);
     }
 
     #[test]
     fn later_edits_are_kept() {
-        let block = Block { lines: vec!["B=ours".into()], disabled: [1].into(), at_top: false };
+        let block = Block {
+            lines: vec!["B=ours".into()],
+            disabled: [1].into(),
+            at_top: false,
+        };
         let edited = block.put_into("A=1\nB=2").replace("A=1", "A=3") + "C=4\n";
         assert!(edited.contains("#gpu-gate: B=2\n"));
         assert_eq!(block.put_into(&edited), edited);

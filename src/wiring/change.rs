@@ -70,25 +70,47 @@ impl Text {
             other => other.cannot(|| format!("read {}", path.display()))?,
         };
         Ok(Some(match String::from_utf8(bytes) {
-            Ok(text) => Self { text, is_utf8: true },
-            Err(error) => {
-                Self { text: error.as_bytes().iter().map(|&byte| char::from(byte)).collect(), is_utf8: false }
-            }
+            Ok(text) => Self {
+                text,
+                is_utf8: true,
+            },
+            Err(error) => Self {
+                text: error
+                    .as_bytes()
+                    .iter()
+                    .map(|&byte| char::from(byte))
+                    .collect(),
+                is_utf8: false,
+            },
         }))
     }
 
     /// Changes a file through any link to it, keeping its owner and mode.
     fn rewrite(path: &Path, change: impl FnOnce(&str) -> String) -> Result<()> {
-        let old = Self::read(path)?.unwrap_or(Self { text: String::new(), is_utf8: true });
+        let old = Self::read(path)?.unwrap_or(Self {
+            text: String::new(),
+            is_utf8: true,
+        });
         let new = change(&old.text);
-        let (is_link, path) = (path.is_symlink(), fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()));
+        let (is_link, path) = (
+            path.is_symlink(),
+            fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()),
+        );
         if new == old.text {
             Ok(())
         } else if new.is_empty() && !is_link {
             remove_with_our_directories(&path)
         } else {
-            let bytes = if old.is_utf8 { new.into_bytes() } else { new.chars().map(|c| c as u8).collect() };
-            disk::replace(&path, &bytes, fs::metadata(&path).map_or(0o644, |file| file.permissions().mode()))
+            let bytes = if old.is_utf8 {
+                new.into_bytes()
+            } else {
+                new.chars().map(|c| c as u8).collect()
+            };
+            disk::replace(
+                &path,
+                &bytes,
+                fs::metadata(&path).map_or(0o644, |file| file.permissions().mode()),
+            )
         }
     }
 }
@@ -98,26 +120,46 @@ fn text_of(path: &Path) -> Result<String> {
 }
 
 pub fn diff(path: &Path, old: &str, new: &str) -> String {
-    let name = |text: &str| if text.is_empty() { "/dev/null".to_owned() } else { path.display().to_string() };
-    similar::TextDiff::from_lines(old, new).unified_diff().context_radius(2).header(&name(old), &name(new)).to_string()
+    let name = |text: &str| {
+        if text.is_empty() {
+            "/dev/null".to_owned()
+        } else {
+            path.display().to_string()
+        }
+    };
+    similar::TextDiff::from_lines(old, new)
+        .unified_diff()
+        .context_radius(2)
+        .header(&name(old), &name(new))
+        .to_string()
 }
 
 fn remove_with_our_directories(path: &Path) -> Result<()> {
     disk::remove(path)?;
     let is_ours = |directory: &&Path| directory.iter().any(|name| name == "gpu-gate");
     // This stops at the first that is not empty.
-    let _ = path.ancestors().skip(1).take_while(is_ours).try_for_each(fs::remove_dir);
+    let _ = path
+        .ancestors()
+        .skip(1)
+        .take_while(is_ours)
+        .try_for_each(fs::remove_dir);
     Ok(())
 }
 
 impl Change {
     pub fn file(path: impl Into<PathBuf>, content: impl Into<Vec<u8>>, mode: u32) -> Self {
-        Self::File { path: path.into(), content: content.into(), mode }
+        Self::File {
+            path: path.into(),
+            content: content.into(),
+            mode,
+        }
     }
 
     pub fn path(&self) -> Option<&Path> {
         match self {
-            Self::Edit { path, .. } | Self::File { path, .. } | Self::Link { path, .. } => Some(path),
+            Self::Edit { path, .. } | Self::File { path, .. } | Self::Link { path, .. } => {
+                Some(path)
+            }
             Self::Action(_) => None,
         }
     }
@@ -129,21 +171,29 @@ impl Change {
                 let old = text_of(path)?;
                 Some(diff(path, &old, &block.put_into(&old))).filter(|diff| !diff.is_empty())
             }
-            Self::File { path, content, .. } if fs::read(path).is_ok_and(|old| old == *content) => None,
+            Self::File { path, content, .. } if fs::read(path).is_ok_and(|old| old == *content) => {
+                None
+            }
             Self::File { path, content, .. } => Some(match str::from_utf8(content) {
                 Ok(new) if path.starts_with("/etc") => diff(path, &text_of(path)?, new),
                 _ => format!("install {}\n", path.display()),
             }),
             Self::Link { path, target } => (fs::read_link(path).ok().as_ref() != Some(target))
                 .then(|| format!("link {} to {}\n", path.display(), target.display())),
-            Self::Action(action) => (!action.is_done).then(|| format!("{}\n", action.shown.trim_end())),
+            Self::Action(action) => {
+                (!action.is_done).then(|| format!("{}\n", action.shown.trim_end()))
+            }
         })
     }
 
     pub fn make(&self) -> Result<()> {
         match self {
             Self::Edit { path, block } => Text::rewrite(path, |old| block.put_into(old)),
-            Self::File { path, content, mode } => disk::replace(path, content, *mode),
+            Self::File {
+                path,
+                content,
+                mode,
+            } => disk::replace(path, content, *mode),
             Self::Link { path, target } => {
                 path.parent().map_or(Ok(()), disk::make_directory)?;
                 disk::remove(path)?;
@@ -165,9 +215,10 @@ impl Change {
 impl Undo {
     fn rewritten(&self, old: &str) -> String {
         match self {
-            Self::DropLines(_, word) => {
-                old.split_inclusive('\n').filter(|line| !line.contains(word.as_str())).collect()
-            }
+            Self::DropLines(_, word) => old
+                .split_inclusive('\n')
+                .filter(|line| !line.contains(word.as_str()))
+                .collect(),
             _ => without_ours(old),
         }
     }
@@ -185,7 +236,9 @@ impl Undo {
             Self::Unedit(path) | Self::DropLines(path, _) => {
                 text_of(path).map(|old| diff(path, &old, &self.rewritten(&old)))?
             }
-            Self::Remove(path) if path.symlink_metadata().is_ok() => format!("remove {}\n", path.display()),
+            Self::Remove(path) if path.symlink_metadata().is_ok() => {
+                format!("remove {}\n", path.display())
+            }
             Self::Remove(_) => String::new(),
             Self::Run(words) => format!("run {}\n", words.join(" ")),
         })
@@ -193,12 +246,16 @@ impl Undo {
 
     pub fn run(&self) -> Result<()> {
         match self {
-            Self::Unedit(path) | Self::DropLines(path, _) => Text::rewrite(path, |old| self.rewritten(old)),
+            Self::Unedit(path) | Self::DropLines(path, _) => {
+                Text::rewrite(path, |old| self.rewritten(old))
+            }
             Self::Remove(path) => remove_with_our_directories(path),
             Self::Run(words) => match words.split_first() {
-                Some((program, arguments)) => {
-                    Program::new(program).env("DEBIAN_FRONTEND", "noninteractive").args(arguments).run().map(drop)
-                }
+                Some((program, arguments)) => Program::new(program)
+                    .env("DEBIAN_FRONTEND", "noninteractive")
+                    .args(arguments)
+                    .run()
+                    .map(drop),
                 None => Ok(()),
             },
         }
@@ -214,8 +271,13 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let (file, link) = (directory.path().join("file"), directory.path().join("link"));
         symlink(&file, &link).unwrap();
-        let change =
-            Change::Edit { path: link.clone(), block: Block { lines: vec!["A=1".into()], ..Block::default() } };
+        let change = Change::Edit {
+            path: link.clone(),
+            block: Block {
+                lines: vec!["A=1".into()],
+                ..Block::default()
+            },
+        };
         for bytes in [&b"# caf\xe9\r\n"[..], b""] {
             disk::replace(&file, bytes, 0o640).unwrap();
             assert!(change.pending().unwrap().unwrap().contains("\n+A=1\n"));
@@ -223,7 +285,10 @@ mod tests {
             assert!(change.pending().unwrap().is_none());
             change.undo()[0].run().unwrap();
             assert_eq!(fs::read(&file).unwrap(), bytes);
-            assert!(link.is_symlink() && fs::metadata(&file).unwrap().permissions().mode() & 0o777 == 0o640);
+            assert!(
+                link.is_symlink()
+                    && fs::metadata(&file).unwrap().permissions().mode() & 0o777 == 0o640
+            );
         }
     }
 }

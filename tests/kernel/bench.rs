@@ -19,10 +19,15 @@ const NODE: &str = "BENCH_NODE";
 #[test]
 #[ignore = "a child of the benchmark"]
 fn time_checks() {
-    let Ok(node) = std::env::var(NODE).map(|node| CString::new(node).unwrap()) else { return };
+    let Ok(node) = std::env::var(NODE).map(|node| CString::new(node).unwrap()) else {
+        return;
+    };
     let start = Instant::now();
     (0..CHECKS).for_each(|_| access(&node, Access::READ_OK).unwrap());
-    println!("\nns={}", start.elapsed().as_secs_f64() * 1e9 / f64::from(CHECKS));
+    println!(
+        "\nns={}",
+        start.elapsed().as_secs_f64() * 1e9 / f64::from(CHECKS)
+    );
 }
 
 /// A scratch cgroup with the rules of this many jobs, each three levels deep as Slurm's are.
@@ -32,7 +37,12 @@ fn with_jobs(count: usize) -> Scratch {
     fixtures::start(&mut world, "0", ALICE, "0");
     let job = |n| Job {
         cgroups: vec![
-            Pattern::parse(&format!("{}/gpu01_slurmstepd.scope/job_{}", scratch.cgroup, 100_000 + n)).unwrap(),
+            Pattern::parse(&format!(
+                "{}/gpu01_slurmstepd.scope/job_{}",
+                scratch.cgroup,
+                100_000 + n
+            ))
+            .unwrap(),
         ],
         ..world.jobs[0].clone()
     };
@@ -46,8 +56,14 @@ fn with_jobs(count: usize) -> Scratch {
 
 fn time_in(scratch: &Scratch) -> f64 {
     let mut child = scratch.enter("gpu01_slurmstepd.scope/job_100000/step_0/user/task_0/seventh");
-    child.arg(std::env::current_exe().unwrap()).args(["--ignored", "--nocapture", "time_checks"]);
-    let printed = child.env(NODE, scratch.node(fixtures::inventory().gpus[0].device)).output().unwrap().stdout;
+    child
+        .arg(std::env::current_exe().unwrap())
+        .args(["--ignored", "--nocapture", "time_checks"]);
+    let printed = child
+        .env(NODE, scratch.node(fixtures::inventory().gpus[0].device))
+        .output()
+        .unwrap()
+        .stdout;
     String::from_utf8(printed)
         .unwrap()
         .lines()
@@ -60,8 +76,13 @@ fn time_in(scratch: &Scratch) -> f64 {
 fn a_jobs_permission_check() {
     let setups = [0, 1, 10_000].map(with_jobs);
     // In turns, so that a drift in the machine's speed touches all three alike.
-    let rounds: Vec<[f64; 3]> = (0..ROUNDS).map(|_| setups.each_ref().map(time_in)).collect();
-    for (what, ours, beside) in [("a job's GPU, seven deep / no filter", 1, 0), ("among 10,000 jobs / 1 job", 2, 1)] {
+    let rounds: Vec<[f64; 3]> = (0..ROUNDS)
+        .map(|_| setups.each_ref().map(time_in))
+        .collect();
+    for (what, ours, beside) in [
+        ("a job's GPU, seven deep / no filter", 1, 0),
+        ("among 10,000 jobs / 1 job", 2, 1),
+    ] {
         let quartiles = |value: &dyn Fn(&[f64; 3]) -> f64| {
             let mut values: Vec<f64> = rounds.iter().map(value).collect();
             values.sort_by(f64::total_cmp);
@@ -69,6 +90,8 @@ fn a_jobs_permission_check() {
         };
         let [low, median, high] = quartiles(&|round| round[ours] / round[beside]);
         let [ours, beside] = [ours, beside].map(|which| quartiles(&|round| round[which])[1]);
-        println!("bench: {what}: {median:.2}x (quartiles {low:.2} to {high:.2}; {ours:.0} ns / {beside:.0} ns)");
+        println!(
+            "bench: {what}: {median:.2}x (quartiles {low:.2} to {high:.2}; {ours:.0} ns / {beside:.0} ns)"
+        );
     }
 }

@@ -11,9 +11,9 @@ use crate::policy::cgroup::Pattern;
 use crate::policy::config::{Config, Mode};
 use crate::policy::fixtures::{self, ALICE, BOB, CAPS_MAJOR, HOUR, account, seeded};
 use crate::policy::inventory::Device;
-use crate::policy::records::{End, Grant, Job, JobKey};
+use crate::policy::records::{Deadline, Grant, Job, JobKey};
 use crate::policy::rules::Rules;
-use crate::policy::verdict::Caller;
+use crate::policy::verdict::Opener;
 use crate::policy::world::World;
 
 const UIDS: [u32; 7] = [0, 999, ALICE, BOB, 100_000, 165_536, 3_000_000_000];
@@ -22,7 +22,17 @@ const CALLERS_PER_STEP: usize = 4;
 /// Cgroups below the scratch one that jobs and rules name: neighbours, and the longest that fit.
 fn places() -> Vec<String> {
     let long = "n".repeat(126);
-    ["tree/job_1", "tree/job_12", "tree", "svc-a", "svc-ab", "1/2/3/4/5/6/7", &long].map(str::to_owned).to_vec()
+    [
+        "tree/job_1",
+        "tree/job_12",
+        "tree",
+        "svc-a",
+        "svc-ab",
+        "1/2/3/4/5/6/7",
+        &long,
+    ]
+    .map(str::to_owned)
+    .to_vec()
 }
 
 /// What a caller's path adds to one of those: a longer name, or more than the filter reads.
@@ -39,29 +49,54 @@ fn suffixes() -> Vec<String> {
 
 #[derive(Clone, Debug)]
 enum Step {
-    StartJob { place: String, uid: u32, units: Vec<usize>, bound: Option<bool> },
+    StartJob {
+        place: String,
+        uid: u32,
+        units: Vec<usize>,
+        bound: Option<bool>,
+    },
     EndJob(usize),
-    Grant { uid: u32, units: Vec<usize>, has_ended: bool },
+    Grant {
+        uid: u32,
+        units: Vec<usize>,
+        has_ended: bool,
+    },
     Revoke(usize),
-    Configure { text: String, cgroup: String, left_to_scheduler: bool },
-    ReloadDriver { minors: Vec<u32>, gpus: usize, caps_major: u32 },
+    Configure {
+        text: String,
+        cgroup: String,
+        enforced_by_scheduler: bool,
+    },
+    ReloadDriver {
+        minors: Vec<u32>,
+        gpus: usize,
+        caps_major: u32,
+    },
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let (uid, units) = (|| select(UIDS.to_vec()), || subsequence((0..6).collect::<Vec<_>>(), 0..4));
+    let (uid, units) = (
+        || select(UIDS.to_vec()),
+        || subsequence((0..6).collect::<Vec<_>>(), 0..4),
+    );
     let lines = vec![
         "mode = 'audit'",
         "allow_system_users = false",
         "[logins]\nshare_job_gpus = true",
         "[[access]]\ngroups = 'lab'\ngpus = '1,3'",
     ];
-    let config = (subsequence(lines, 0..3), select(places()), select(vec!["", "*"]), any::<bool>());
+    let config = (
+        subsequence(lines, 0..3),
+        select(places()),
+        select(vec!["", "*"]),
+        any::<bool>(),
+    );
     prop_oneof![
         3 => (select(places()), uid(), units(), any::<Option<bool>>()).prop_map(|(place, uid, units, bound)| Step::StartJob { place, uid, units, bound }),
         1 => (0..3usize).prop_map(Step::EndJob),
         3 => (uid(), units(), prop::bool::weighted(0.2)).prop_map(|(uid, units, has_ended)| Step::Grant { uid, units, has_ended }),
         1 => (0..3usize).prop_map(Step::Revoke),
-        2 => config.prop_map(|(lines, place, star, left_to_scheduler)| Step::Configure { text: lines.join("\n"), cgroup: place + star, left_to_scheduler }),
+        2 => config.prop_map(|(lines, place, star, enforced_by_scheduler)| Step::Configure { text: lines.join("\n"), cgroup: place + star, enforced_by_scheduler }),
         1 => (Just(vec![0, 1, 2, 247]).prop_shuffle(), 0..=4usize, CAPS_MAJOR..CAPS_MAJOR + 2)
             .prop_map(|(minors, gpus, caps_major)| Step::ReloadDriver { minors, gpus, caps_major }),
     ]
@@ -70,25 +105,50 @@ fn step() -> impl Strategy<Value = Step> {
 fn take(step: Step, world: &mut World, scratch: &Scratch) {
     let all = fixtures::inventory();
     let ids = |units: Vec<usize>| {
-        units.into_iter().filter_map(|n| all.units().nth(n)).map(|unit| all.lasting_id(unit)).collect()
+        units
+            .into_iter()
+            .filter_map(|n| all.units().nth(n))
+            .map(|unit| all.id_with_slice_uuid(unit))
+            .collect()
     };
     let path = |place: &str| format!("{}/{place}", scratch.cgroup);
     match step {
-        Step::StartJob { place, uid, units, bound } => {
+        Step::StartJob {
+            place,
+            uid,
+            units,
+            bound,
+        } => {
             drop(scratch.enter(&place));
             let own_id = *cgroups::ids(&path(&place)).last().unwrap();
             world.jobs.push(Job {
                 cgroups: vec![Pattern::parse(&path(&place)).unwrap()],
                 gpus: ids(units),
                 cgroup_id: bound.map(|is_current| if is_current { own_id } else { 1 }),
-                ..Job::new(JobKey::new("slurm", &place), "Slurm", account(uid), world.now.since_boot)
+                ..Job::new(
+                    JobKey::new("slurm", &place),
+                    "Slurm",
+                    account(uid),
+                    world.now.since_boot,
+                )
             });
         }
-        Step::Grant { uid, units, has_ended } => world.grants.push(Grant {
+        Step::Grant {
+            uid,
+            units,
+            has_ended,
+        } => world.grants.push(Grant {
             id: 1,
             user: account(uid),
             gpus: ids(units),
-            end: End::after(if has_ended { Duration::from_nanos(1) } else { HOUR }, &world.now),
+            end: Deadline::after(
+                if has_ended {
+                    Duration::from_nanos(1)
+                } else {
+                    HOUR
+                },
+                &world.now,
+            ),
             granted_by: account(0),
             granted_at: world.now.utc,
             reason: String::new(),
@@ -99,18 +159,36 @@ fn take(step: Step, world: &mut World, scratch: &Scratch) {
         Step::EndJob(n) if n < world.jobs.len() => drop(world.jobs.remove(n)),
         Step::Revoke(n) if n < world.grants.len() => drop(world.grants.remove(n)),
         Step::EndJob(_) | Step::Revoke(_) => {}
-        Step::Configure { text, cgroup, left_to_scheduler } => {
-            let rule = format!("[[access]]\ncgroups = '{}'\ngpus = '0,MIG-a'", path(cgroup.trim_start_matches('n')));
+        Step::Configure {
+            text,
+            cgroup,
+            enforced_by_scheduler,
+        } => {
+            let rule = format!(
+                "[[access]]\ncgroups = '{}'\ngpus = '0,MIG-a'",
+                path(cgroup.trim_start_matches('n'))
+            );
             world.config = Config::parse(&format!("{text}\n{rule}"), &[]).unwrap();
-            world.standing.trees.get_mut("slurm").unwrap().left_to_scheduler =
-                left_to_scheduler.then(|| ids(vec![1, 2]));
+            world
+                .resolved
+                .trees
+                .get_mut("slurm")
+                .unwrap()
+                .enforced_by_scheduler = enforced_by_scheduler.then(|| ids(vec![1, 2]));
         }
-        Step::ReloadDriver { minors, gpus, caps_major } => {
+        Step::ReloadDriver {
+            minors,
+            gpus,
+            caps_major,
+        } => {
             world.inventory = fixtures::inventory();
             world.inventory.caps_major = Some(caps_major);
             for (gpu, minor) in world.inventory.gpus.iter_mut().zip(minors) {
                 gpu.device.minor = minor;
-                gpu.slices.iter_mut().flat_map(|slice| &mut slice.caps).for_each(|cap| cap.major = caps_major);
+                gpu.slices
+                    .iter_mut()
+                    .flat_map(|slice| &mut slice.caps)
+                    .for_each(|cap| cap.major = caps_major);
             }
             world.inventory.gpus.drain(..4 - gpus);
         }
@@ -123,22 +201,39 @@ fn devices() -> Vec<Device> {
     let caps = [CAPS_MAJOR, CAPS_MAJOR + 1]
         .into_iter()
         .flat_map(|major| [2, 3, 147, 148, 157, 4322, 4323].map(|minor| (major, minor)));
-    nvidia.into_iter().chain(others).chain(caps).map(|(major, minor)| Device { major, minor }).collect()
+    nvidia
+        .into_iter()
+        .chain(others)
+        .chain(caps)
+        .map(|(major, minor)| Device { major, minor })
+        .collect()
 }
 
 #[test]
 #[ignore = "needs root: make test-kernel"]
 fn the_kernel_allows_just_what_the_policy_allows() {
     let scratch = Scratch::below("", "model").unwrap();
-    assert_eq!(scratch.may_read("", ALICE, true, &devices()), vec![true; devices().len()], "without the filter");
+    assert_eq!(
+        scratch.may_read("", ALICE, true, &devices()),
+        vec![true; devices().len()],
+        "without the filter"
+    );
     scratch.filter.attach().unwrap();
 
-    let caller = (select(places()), select(suffixes()), select(UIDS.to_vec()), any::<bool>());
-    let history = prop::collection::vec((step(), prop::collection::vec(caller, CALLERS_PER_STEP)), 12);
+    let caller = (
+        select(places()),
+        select(suffixes()),
+        select(UIDS.to_vec()),
+        any::<bool>(),
+    );
+    let history = prop::collection::vec(
+        (step(), prop::collection::vec(caller, CALLERS_PER_STEP)),
+        12,
+    );
     let compared = std::cell::Cell::new([0; 2]);
     proptest!(ProptestConfig { cases: 40, max_shrink_iters: 50, ..seeded() }, |(history in history)| {
         let mut world = fixtures::world("");
-        let tree = world.standing.trees.get_mut("slurm").unwrap();
+        let tree = world.resolved.trees.get_mut("slurm").unwrap();
         (tree.cgroup, tree.exempt_uid) = (Pattern::parse(&format!("{}/tree", scratch.cgroup)).ok(), 999);
         for (step, callers) in history {
             world.now.since_boot = host::since_boot();
@@ -148,7 +243,7 @@ fn the_kernel_allows_just_what_the_policy_allows() {
             for (place, suffix, uid, in_namespaces) in callers {
                 let seen = scratch.may_read(&format!("{place}{suffix}"), uid, in_namespaces, &devices());
                 let cgroup = format!("/{}/{place}{suffix}", scratch.cgroup);
-                let caller = Caller { uid, cgroup_ids: cgroups::ids(&cgroup), cgroup };
+                let caller = Opener { uid, cgroup_ids: cgroups::ids(&cgroup), cgroup };
                 for (device, opened) in devices().into_iter().zip(seen) {
                     let verdict = rules.decide(&caller, device, host::since_boot());
                     prop_assert_eq!(opened, verdict.allowed || world.config.mode == Mode::Audit, "{:?} {:?} {:?}", caller, device, verdict);

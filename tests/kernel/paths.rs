@@ -7,12 +7,20 @@ use crate::policy::rules::Rules;
 
 /// Puts the rules in force, each for the GPU of that index.
 fn write(scratch: &Scratch, rules: &[(String, usize)]) {
-    let rule = |(cgroup, gpu): &(String, usize)| format!("[[access]]\ncgroups = '{cgroup}'\ngpus = '{gpu}'\n");
-    scratch.write(&Rules::of(&fixtures::world(&rules.iter().map(rule).collect::<String>())));
+    let rule = |(cgroup, gpu): &(String, usize)| {
+        format!("[[access]]\ncgroups = '{cgroup}'\ngpus = '{gpu}'\n")
+    };
+    scratch.write(&Rules::of(&fixtures::world(
+        &rules.iter().map(rule).collect::<String>(),
+    )));
 }
 
 fn opens(scratch: &Scratch, place: &str) -> Vec<usize> {
-    let gpus: Vec<_> = fixtures::inventory().gpus.iter().map(|gpu| gpu.device).collect();
+    let gpus: Vec<_> = fixtures::inventory()
+        .gpus
+        .iter()
+        .map(|gpu| gpu.device)
+        .collect();
     let opened = scratch.may_read(place, ALICE, false, &gpus);
     (0..gpus.len()).filter(|&gpu| opened[gpu]).collect()
 }
@@ -27,7 +35,11 @@ fn a_whole_name_outranks_a_star_and_a_star_its_parent_at_every_depth() {
     let mut rules = Vec::new();
     for depth in 0..MAX_DEPTH {
         let cgroup = scratch.cgroup.clone() + &"/name".repeat(depth);
-        for longer in [format!("{}*", &cgroup[..cgroup.len() - 1]), format!("{cgroup}*"), cgroup] {
+        for longer in [
+            format!("{}*", &cgroup[..cgroup.len() - 1]),
+            format!("{cgroup}*"),
+            cgroup,
+        ] {
             let gpu = rules.len() % 4;
             rules.push((longer, gpu));
             write(&scratch, &rules);
@@ -45,7 +57,14 @@ fn a_rule_that_fills_the_key_is_matched_to_its_last_byte() {
     let above = format!("{}/{parent}", scratch.cgroup);
     let name = "n".repeat(KEY_BYTES - 2 - above.len());
     let shorter = &name[1..];
-    write(&scratch, &[(above.clone(), 0), (format!("{above}/{shorter}*"), 1), (format!("{above}/{name}"), 2)]);
+    write(
+        &scratch,
+        &[
+            (above.clone(), 0),
+            (format!("{above}/{shorter}*"), 1),
+            (format!("{above}/{name}"), 2),
+        ],
+    );
     for (last, gpu) in [
         (name.clone(), 2),
         (format!("{name}/{}", "below".repeat(50)), 2),
@@ -55,6 +74,10 @@ fn a_rule_that_fills_the_key_is_matched_to_its_last_byte() {
         (shorter.to_owned(), 1),
         (name[2..].to_owned(), 0),
     ] {
-        assert_eq!(opens(&scratch, &format!("{parent}/{last}")), [gpu], "{last}");
+        assert_eq!(
+            opens(&scratch, &format!("{parent}/{last}")),
+            [gpu],
+            "{last}"
+        );
     }
 }

@@ -30,9 +30,23 @@ pub struct Seen {
 impl Seen {
     pub fn by_child_in(scratch: &Scratch) -> Self {
         let mut command = Command::new("/proc/self/exe");
-        command.args(["--ignored", "--exact", "--nocapture", "kernel_tests::probe_child::child"]);
-        command.env(IS_CHILD, "1").env_remove("CUDA_VISIBLE_DEVICES").current_dir("/").uid(UID).gid(UID);
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        command.args([
+            "--ignored",
+            "--exact",
+            "--nocapture",
+            "kernel_tests::probe_child::child",
+        ]);
+        command
+            .env(IS_CHILD, "1")
+            .env_remove("CUDA_VISIBLE_DEVICES")
+            .current_dir("/")
+            .uid(UID)
+            .gid(UID);
+        let child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
         scratch.adopt(child.id());
         let printed = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
         let answer = printed.lines().find(|line| line.starts_with('{'));
@@ -40,7 +54,12 @@ impl Seen {
     }
 
     pub fn narrowed_to(&self, gpus: &[&str]) -> Self {
-        let narrow = |all: &Vec<String>| all.iter().filter(|gpu| gpus.contains(&gpu.as_str())).cloned().collect();
+        let narrow = |all: &Vec<String>| {
+            all.iter()
+                .filter(|gpu| gpus.contains(&gpu.as_str()))
+                .cloned()
+                .collect()
+        };
         Self {
             opened: narrow(&self.opened),
             nvml: self.nvml.as_ref().map(narrow),
@@ -52,10 +71,16 @@ impl Seen {
     /// Names those that find `gpu`, and reports the others, whose silence will prove nothing.
     pub fn witnesses_of(&self, gpu: &String) -> String {
         let mut names = vec!["open(2)"];
-        for (name, found) in [("NVML", &self.nvml), ("`nvidia-smi -L`", &self.nvidia_smi), ("CUDA", &self.cuda)] {
+        for (name, found) in [
+            ("NVML", &self.nvml),
+            ("`nvidia-smi -L`", &self.nvidia_smi),
+            ("CUDA", &self.cuda),
+        ] {
             match found {
                 Some(found) if found.contains(gpu) => names.push(name),
-                Some(_) => println!("SKIPPED: {name}, which does not find {gpu} even with no filter"),
+                Some(_) => {
+                    println!("SKIPPED: {name}, which does not find {gpu} even with no filter")
+                }
                 None => println!("SKIPPED: {name}, which is not installed"),
             }
         }
@@ -74,21 +99,46 @@ fn child() {
     let gpus = gpu::discover(&Config::default()).gpus;
     let nvml = match list_by_nvml() {
         Err(NvmlError::LibloadingError(_)) => None,
-        listed => Some(listed.unwrap_or_default().into_iter().map(|(uuid, _)| uuid).collect()),
+        listed => Some(
+            listed
+                .unwrap_or_default()
+                .into_iter()
+                .map(|(uuid, _)| uuid)
+                .collect(),
+        ),
     };
     let nvidia_smi = command::find("nvidia-smi").map(|program| {
         let printed = Program::new(program).args(["-L"]).finish().unwrap().stdout;
-        printed.split([' ', ')']).filter(|word| word.starts_with("GPU-")).map(Into::into).collect()
+        printed
+            .split([' ', ')'])
+            .filter(|word| word.starts_with("GPU-"))
+            .map(Into::into)
+            .collect()
     });
-    let opened = gpus.iter().filter(|gpu| std::fs::File::open(gpu.node()).is_ok()).map(|gpu| gpu.name()).collect();
-    println!("\n{}", serde_json::to_string(&Seen { opened, nvml, nvidia_smi, cuda: list_by_cuda() }).unwrap());
+    let opened = gpus
+        .iter()
+        .filter(|gpu| std::fs::File::open(gpu.node()).is_ok())
+        .map(|gpu| gpu.name())
+        .collect();
+    println!(
+        "\n{}",
+        serde_json::to_string(&Seen {
+            opened,
+            nvml,
+            nvidia_smi,
+            cuda: list_by_cuda()
+        })
+        .unwrap()
+    );
 }
 
 /// The UUID and minor of each GPU that this process may use, in NVML's order.
 pub fn list_by_nvml() -> Result<Vec<(String, u32)>, NvmlError> {
     let nvml = Nvml::init()?;
     let devices = (0..nvml.device_count()?).filter_map(|index| nvml.device_by_index(index).ok());
-    devices.map(|device| Ok((device.uuid()?, device.minor_number()?))).collect()
+    devices
+        .map(|device| Ok((device.uuid()?, device.minor_number()?)))
+        .collect()
 }
 
 #[allow(unsafe_code)]
@@ -98,9 +148,14 @@ fn list_by_cuda() -> Option<Vec<String>> {
     type GetUuid = extern "C" fn(&mut [u8; 16], c_int) -> c_int;
     // SAFETY: the library is never closed, the pointers are checked, and the types are cuda.h's.
     let (init, get, get_uuid) = unsafe {
-        let library = Some(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW)).filter(|found| !found.is_null())?;
-        let symbols = [c"cuInit", c"cuDeviceGet", c"cuDeviceGetUuid"].map(|name| libc::dlsym(library, name.as_ptr()));
-        assert!(!symbols.iter().any(|symbol| symbol.is_null()), "libcuda.so.1 lacks a function");
+        let library = Some(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW))
+            .filter(|found| !found.is_null())?;
+        let symbols = [c"cuInit", c"cuDeviceGet", c"cuDeviceGetUuid"]
+            .map(|name| libc::dlsym(library, name.as_ptr()));
+        assert!(
+            !symbols.iter().any(|symbol| symbol.is_null()),
+            "libcuda.so.1 lacks a function"
+        );
         (
             std::mem::transmute::<*mut c_void, Init>(symbols[0]),
             std::mem::transmute::<*mut c_void, Get>(symbols[1]),
@@ -115,7 +170,14 @@ fn list_by_cuda() -> Option<Vec<String>> {
         let (mut device, mut uuid) = (0, [0; 16]);
         (get(&mut device, ordinal) == 0 && get_uuid(&mut uuid, device) == 0).then(|| {
             let hex = format!("{:032x}", u128::from_be_bytes(uuid));
-            format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+            format!(
+                "GPU-{}-{}-{}-{}-{}",
+                &hex[..8],
+                &hex[8..12],
+                &hex[12..16],
+                &hex[16..20],
+                &hex[20..]
+            )
         })
     };
     Some((0..).map_while(uuid_at).collect())

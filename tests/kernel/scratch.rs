@@ -7,7 +7,9 @@ use std::process::Command;
 use std::time::Duration;
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, makedev, mkdirat, mknodat, openat};
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
+use rustix::mount::{
+    MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount,
+};
 use rustix::thread::{UnshareFlags, unshare_unsafe};
 
 use crate::error::{Cannot, Error, Result};
@@ -36,13 +38,25 @@ impl Scratch {
             return Err(Error::failed("this kernel has no BTF"));
         }
         cgroups::root()?;
-        let cgroup = format!("{parent}/gpu-gate-{purpose}-{}", std::process::id()).trim_start_matches('/').to_owned();
+        let cgroup = format!("{parent}/gpu-gate-{purpose}-{}", std::process::id())
+            .trim_start_matches('/')
+            .to_owned();
         let directory = tempfile::tempdir().cannot(|| "make a directory")?;
-        let filter = Filter::at(&cgroups::directory(&cgroup), &directory.path().join("pins/filter"));
-        let scratch = Self { cgroup, filter, directory };
+        let filter = Filter::at(
+            &cgroups::directory(&cgroup),
+            &directory.path().join("pins/filter"),
+        );
+        let scratch = Self {
+            cgroup,
+            filter,
+            directory,
+        };
         mount_privately(scratch.directory.path()).cannot(|| "mount a BPF file system")?;
         fs::create_dir(cgroups::directory(&scratch.cgroup)).cannot(|| "make a cgroup")?;
-        scratch.filter.load().inspect_err(|error| assert!(error.message.contains("maps"), "{error}"))?;
+        scratch
+            .filter
+            .load()
+            .inspect_err(|error| assert!(error.message.contains("maps"), "{error}"))?;
         Ok(scratch)
     }
 
@@ -56,39 +70,94 @@ impl Scratch {
     pub fn node(&self, Device { major, minor }: Device) -> PathBuf {
         let path = self.directory.path().join(format!("nodes/{major}.{minor}"));
         if !path.exists() {
-            mknodat(CWD, &path, FileType::CharacterDevice, Mode::empty(), makedev(major, minor)).unwrap();
+            mknodat(
+                CWD,
+                &path,
+                FileType::CharacterDevice,
+                Mode::empty(),
+                makedev(major, minor),
+            )
+            .unwrap();
             fs::set_permissions(&path, fs::Permissions::from_mode(0o666)).unwrap();
         }
         path
     }
 
     /// Which devices a new process may read. `test -r` asks the kernel, which runs the filter.
-    pub fn may_read(&self, cgroup: &str, uid: u32, in_namespaces: bool, devices: &[Device]) -> Vec<bool> {
+    pub fn may_read(
+        &self,
+        cgroup: &str,
+        uid: u32,
+        in_namespaces: bool,
+        devices: &[Device],
+    ) -> Vec<bool> {
         let mut command = self.enter(cgroup);
-        command.args(["setpriv", "--reuid", &uid.to_string(), "--regid", "65534", "--clear-groups"]);
-        command.args(["unshare", "--user", "--map-root-user", "--cgroup"].iter().filter(|_| in_namespaces));
-        command.args(["sh", "-c", "for node; do test -r $node; printf $?; done", "sh"]);
-        let output = command.args(devices.iter().map(|&device| self.node(device))).output().unwrap();
+        command.args([
+            "setpriv",
+            "--reuid",
+            &uid.to_string(),
+            "--regid",
+            "65534",
+            "--clear-groups",
+        ]);
+        command.args(
+            ["unshare", "--user", "--map-root-user", "--cgroup"]
+                .iter()
+                .filter(|_| in_namespaces),
+        );
+        command.args([
+            "sh",
+            "-c",
+            "for node; do test -r $node; printf $?; done",
+            "sh",
+        ]);
+        let output = command
+            .args(devices.iter().map(|&device| self.node(device)))
+            .output()
+            .unwrap();
         assert!(output.status.success(), "{output:?}");
         output.stdout.iter().map(|&status| status == b'0').collect()
     }
 
     pub fn adopt(&self, pid: u32) {
-        fs::write(cgroups::directory(&self.cgroup).join("cgroup.procs"), pid.to_string()).unwrap();
+        fs::write(
+            cgroups::directory(&self.cgroup).join("cgroup.procs"),
+            pid.to_string(),
+        )
+        .unwrap();
     }
 
     /// A command that runs its arguments in a cgroup below the scratch one, which is made if need be.
     pub fn enter(&self, cgroup: &str) -> Command {
         // Step by step, since the whole path may be longer than a path can be.
-        let mut directory =
-            openat(CWD, cgroups::directory(&self.cgroup), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).unwrap();
+        let mut directory = openat(
+            CWD,
+            cgroups::directory(&self.cgroup),
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+        .unwrap();
         for name in cgroup.split('/').filter(|name| !name.is_empty()) {
             let _ = mkdirat(&directory, name, Mode::from(0o755));
-            directory = openat(&directory, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).unwrap();
+            directory = openat(
+                &directory,
+                name,
+                OFlags::PATH | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+            .unwrap();
         }
-        let procs = openat(&directory, "cgroup.procs", OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty()).unwrap();
+        let procs = openat(
+            &directory,
+            "cgroup.procs",
+            OFlags::WRONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        )
+        .unwrap();
         let mut command = Command::new("sh");
-        command.args(["-ec", "echo $$ >&0; exec \"$@\" </dev/null", "sh"]).stdin(procs);
+        command
+            .args(["-ec", "echo $$ >&0; exec \"$@\" </dev/null", "sh"])
+            .stdin(procs);
         command
     }
 }
@@ -98,7 +167,10 @@ impl Scratch {
 fn mount_privately(directory: &Path) -> std::io::Result<()> {
     // SAFETY: the call is unsafe only with the flag that splits the table of descriptors.
     unsafe { unshare_unsafe(UnshareFlags::NEWNS) }?;
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )?;
     fs::set_permissions(directory, fs::Permissions::from_mode(0o755))?;
     for (place, kind) in MOUNTS {
         fs::create_dir(directory.join(place))?;
@@ -115,9 +187,16 @@ impl Drop for Scratch {
         }
         let top = cgroups::directory(&self.cgroup);
         let is_gone = host::wait_until(Duration::from_secs(10), || {
-            let _ = Command::new("find").arg(&top).args(["-depth", "-type", "d", "-delete"]).output();
+            let _ = Command::new("find")
+                .arg(&top)
+                .args(["-depth", "-type", "d", "-delete"])
+                .output();
             !top.exists()
         });
-        assert!(is_gone || std::thread::panicking(), "{} is left behind", top.display());
+        assert!(
+            is_gone || std::thread::panicking(),
+            "{} is left behind",
+            top.display()
+        );
     }
 }

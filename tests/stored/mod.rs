@@ -7,14 +7,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::policy::records::{Grants, Job, Standing};
+use crate::policy::records::{Grants, Job, ResolvedConfig};
 use crate::report::denials::Tally;
 use crate::setup::ledger::Ledger;
 
 /// Whether `read` has all that `stored` has. It may have gained fields.
 fn is_kept(stored: &Value, read: &Value) -> bool {
     match (stored, read) {
-        (Value::Object(fields), _) => fields.iter().all(|(key, value)| key == "format" || is_kept(value, &read[key])),
+        (Value::Object(fields), _) => fields
+            .iter()
+            .all(|(key, value)| key == "format" || is_kept(value, &read[key])),
         (Value::Array(stored), Value::Array(read)) => {
             stored.len() == read.len() && stored.iter().zip(read).all(|(a, b)| is_kept(a, b))
         }
@@ -24,15 +26,24 @@ fn is_kept(stored: &Value, read: &Value) -> bool {
 
 #[track_caller]
 fn assert_opens_whole<T: Serialize + DeserializeOwned>(name: &str) {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored").join(name);
-    let read = serde_json::to_value(crate::store::file::load::<T>(&path).unwrap().unwrap()).unwrap();
-    assert!(is_kept(&serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap(), &read), "{read}");
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/stored")
+        .join(name);
+    let read =
+        serde_json::to_value(crate::store::file::load::<T>(&path).unwrap().unwrap()).unwrap();
+    assert!(
+        is_kept(
+            &serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap(),
+            &read
+        ),
+        "{read}"
+    );
 }
 
 #[test]
 fn format_1_opens_whole() {
     assert_opens_whole::<Grants>("1/grants.json");
-    assert_opens_whole::<Standing>("1/standing.json");
+    assert_opens_whole::<ResolvedConfig>("1/standing.json");
     assert_opens_whole::<Ledger>("1/setup.json");
     assert_opens_whole::<Tally>("1/denials.json");
     assert_opens_whole::<Job>("1/job.json");

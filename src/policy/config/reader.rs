@@ -9,22 +9,35 @@ use crate::error::{Error, Result};
 use crate::text::{list, nearest, printable, quoted};
 
 fn line_at(text: &str, offset: usize) -> usize {
-    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
+    1 + text
+        .bytes()
+        .take(offset)
+        .filter(|&byte| byte == b'\n')
+        .count()
 }
 
 pub fn parse(text: &str) -> Result<DeTable<'_>> {
-    DeTable::parse(text).map(Spanned::into_inner).map_err(|error| {
-        let line = line_at(text, error.span().map_or(0, |span| span.start));
-        let found = text.lines().nth(line - 1).unwrap_or_default().trim();
-        let fix = if found.contains(['“', '”', '‘', '’']) {
-            "replace the curly quotes with straight ones".to_owned()
-        } else if found.contains('\u{a0}') {
-            "replace the no-break space in this line with a plain one".to_owned()
-        } else {
-            format!("this is not TOML: {}", crate::text::shorten(&printable(found), 80))
-        };
-        Error::invalid(format!("line {line}: {}", printable(error.message().trim()))).fix(fix)
-    })
+    DeTable::parse(text)
+        .map(Spanned::into_inner)
+        .map_err(|error| {
+            let line = line_at(text, error.span().map_or(0, |span| span.start));
+            let found = text.lines().nth(line - 1).unwrap_or_default().trim();
+            let fix = if found.contains(['“', '”', '‘', '’']) {
+                "replace the curly quotes with straight ones".to_owned()
+            } else if found.contains('\u{a0}') {
+                "replace the no-break space in this line with a plain one".to_owned()
+            } else {
+                format!(
+                    "this is not TOML: {}",
+                    crate::text::shorten(&printable(found), 80)
+                )
+            };
+            Error::invalid(format!(
+                "line {line}: {}",
+                printable(error.message().trim())
+            ))
+            .fix(fix)
+        })
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +49,9 @@ impl Value<'_> {
     }
 
     pub fn boolean(self) -> Result<bool> {
-        self.0.as_bool().ok_or_else(|| self.mismatch("true or false without quotes"))
+        self.0
+            .as_bool()
+            .ok_or_else(|| self.mismatch("true or false without quotes"))
     }
 
     /// A string, or a number as it was written.
@@ -51,15 +66,23 @@ impl Value<'_> {
     /// An array of strings, or a single one.
     pub fn texts(self) -> Result<Vec<String>> {
         match self.0 {
-            DeValue::Array(items) => items.iter().map(|item| Value(item.get_ref()).text()).collect(),
+            DeValue::Array(items) => items
+                .iter()
+                .map(|item| Value(item.get_ref()).text())
+                .collect(),
             _ => Ok(vec![self.text()?]),
         }
     }
 
     pub fn one_of<T, const N: usize>(self, choices: [(&str, T); N]) -> Result<T> {
         let text = self.text()?;
-        let fix = format!("the choices are {}", list(choices.iter().map(|(name, _)| quoted(name))));
-        let chosen = choices.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(&text));
+        let fix = format!(
+            "the choices are {}",
+            list(choices.iter().map(|(name, _)| quoted(name)))
+        );
+        let chosen = choices
+            .into_iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(&text));
         chosen
             .map(|(_, choice)| choice)
             .ok_or_else(|| Error::invalid(format!("{} is not a choice", quoted(&text))).fix(fix))
@@ -75,11 +98,19 @@ pub struct Table<'a> {
 
 impl<'a> Table<'a> {
     pub fn top(document: &'a DeTable<'a>, text: &'a str, keys: &[&str]) -> Result<Self> {
-        let mut table = Self { line: 1, text, entries: Vec::new() };
+        let mut table = Self {
+            line: 1,
+            text,
+            entries: Vec::new(),
+        };
         for (key, value) in document {
             let name = key.get_ref().to_lowercase();
             let refuse = |why| {
-                Error::invalid(format!("line {}: {why} key {}", line_at(text, key.span().start), quoted(key.get_ref())))
+                Error::invalid(format!(
+                    "line {}: {why} key {}",
+                    line_at(text, key.span().start),
+                    quoted(key.get_ref())
+                ))
             };
             if !keys.contains(&name.as_str()) {
                 let fix = match nearest(&name, keys.iter().copied()) {
@@ -89,10 +120,9 @@ impl<'a> Table<'a> {
                 return Err(refuse("unknown").fix(fix));
             }
             // Arrays of tables that differ in case alone are one array.
-            if table
-                .all(&name)
-                .any(|other| !(other.get_ref().is_array() && value.get_ref().is_array() && name == "access"))
-            {
+            if table.all(&name).any(|other| {
+                !(other.get_ref().is_array() && value.get_ref().is_array() && name == "access")
+            }) {
                 return Err(refuse("repeated").fix("keep one of the two"));
             }
             table.entries.push((name, value));
@@ -101,17 +131,29 @@ impl<'a> Table<'a> {
     }
 
     fn all(&self, key: &str) -> impl Iterator<Item = &'a Spanned<DeValue<'a>>> {
-        self.entries.iter().filter(move |(name, _)| name == key).map(|(_, value)| *value)
+        self.entries
+            .iter()
+            .filter(move |(name, _)| name == key)
+            .map(|(_, value)| *value)
     }
 
     fn at(&self, key: &str, value: &Spanned<DeValue>, error: Error) -> Error {
-        error.within(format!("line {}: {key}", line_at(self.text, value.span().start)))
+        error.context(format!(
+            "line {}: {key}",
+            line_at(self.text, value.span().start)
+        ))
     }
 
     /// Overwrites `target` if `key` is present.
-    pub fn read<T>(&self, key: &str, target: &mut T, convert: impl FnOnce(Value<'a>) -> Result<T>) -> Result<()> {
+    pub fn read<T>(
+        &self,
+        key: &str,
+        target: &mut T,
+        convert: impl FnOnce(Value<'a>) -> Result<T>,
+    ) -> Result<()> {
         if let Some(value) = self.all(key).next() {
-            *target = convert(Value(value.get_ref())).map_err(|error| self.at(key, value, error))?;
+            *target =
+                convert(Value(value.get_ref())).map_err(|error| self.at(key, value, error))?;
         }
         Ok(())
     }
@@ -120,14 +162,20 @@ impl<'a> Table<'a> {
         let Some(table) = value.get_ref().as_table() else {
             return Err(self.at(key, value, Value(value.get_ref()).mismatch("a table")));
         };
-        Ok(Self { line: line_at(self.text, value.span().start), ..Self::top(table, self.text, keys)? })
+        Ok(Self {
+            line: line_at(self.text, value.span().start),
+            ..Self::top(table, self.text, keys)?
+        })
     }
 
     /// `[key]`, which is empty if it is absent.
     pub fn table(&self, key: &str, keys: &[&str]) -> Result<Self> {
         match self.all(key).next() {
             Some(value) => self.nested(key, value, keys),
-            None => Ok(Self { entries: Vec::new(), ..*self }),
+            None => Ok(Self {
+                entries: Vec::new(),
+                ..*self
+            }),
         }
     }
 
@@ -137,7 +185,9 @@ impl<'a> Table<'a> {
             DeValue::Array(items) => items.iter().collect(),
             _ => vec![value],
         });
-        let mut tables = items.map(|item| self.nested(key, item, keys)).collect::<Result<Vec<_>>>()?;
+        let mut tables = items
+            .map(|item| self.nested(key, item, keys))
+            .collect::<Result<Vec<_>>>()?;
         tables.sort_by_key(|table| table.line);
         Ok(tables)
     }

@@ -14,24 +14,52 @@ fn parse(text: &str) -> Result<Config> {
 fn the_shipped_example_states_the_defaults() {
     let example = include_str!("../../../config/config.toml");
     assert_eq!(parse(example), Ok(Config::default()));
-    let is_setting = |line: &&str| line.starts_with('#') && !line.starts_with("# ") && line.len() > 1;
-    let uncommented: Vec<&str> =
-        example.lines().map(|line| Some(line).filter(is_setting).map_or(line, |l| &l[1..])).collect();
+    let is_setting =
+        |line: &&str| line.starts_with('#') && !line.starts_with("# ") && line.len() > 1;
+    let uncommented: Vec<&str> = example
+        .lines()
+        .map(|line| Some(line).filter(is_setting).map_or(line, |l| &l[1..]))
+        .collect();
     let config = parse(&uncommented.join("\n")).unwrap();
     assert!(!config.access.is_empty());
     assert_eq!(config.naming(), Config::default().naming());
     // These have no default to show, so the example has a value for each.
     assert!(config.slurm.conf.is_some() && !config.slurm.reserve_options.is_empty());
-    let slurm = SlurmConfig { conf: None, reserve_options: Vec::new(), ..config.slurm };
-    assert_eq!(Config { access: Vec::new(), visible_devices: None, slurm, ..config }, Config::default());
+    let slurm = SlurmConfig {
+        conf: None,
+        reserve_options: Vec::new(),
+        ..config.slurm
+    };
+    assert_eq!(
+        Config {
+            access: Vec::new(),
+            visible_devices: None,
+            slurm,
+            ..config
+        },
+        Config::default()
+    );
 }
 
 #[test]
 fn files_as_people_save_them_read_like_clean_ones() {
     let clean = parse(SAMPLE).unwrap();
-    assert_eq!((clean.mode, clean.grace.as_secs(), clean.left_to_scheduler.len()), (Mode::Audit, 60, 1));
-    let shouting = SAMPLE.replace("mode = \"audit\"", "Mode = \"AUDIT\"").replace("[[access", "[[Access");
-    for variant in [SAMPLE.replace('\n', "\r\n"), format!("\u{feff}{SAMPLE}\n\n"), shouting] {
+    assert_eq!(
+        (
+            clean.mode,
+            clean.grace.as_secs(),
+            clean.enforced_by_scheduler.len()
+        ),
+        (Mode::Audit, 60, 1)
+    );
+    let shouting = SAMPLE
+        .replace("mode = \"audit\"", "Mode = \"AUDIT\"")
+        .replace("[[access", "[[Access");
+    for variant in [
+        SAMPLE.replace('\n', "\r\n"),
+        format!("\u{feff}{SAMPLE}\n\n"),
+        shouting,
+    ] {
         assert_eq!(parse(&variant).as_ref(), Ok(&clean), "{variant}");
     }
 }
@@ -39,28 +67,70 @@ fn files_as_people_save_them_read_like_clean_ones() {
 #[test]
 fn each_refusal_names_its_line_and_its_cause() {
     for (text, expected) in [
-        ("\nmdoe = 'audit'", "line 2: unknown key \"mdoe\"\n  did you mean \"mode\"?"),
-        ("[grants]\nmax_duraton = '1d'", "line 2: unknown key \"max_duraton\"\n  did you mean \"max_duration\"?"),
-        ("[logins]\nmode = 'audit'", "the keys at this place are share_job_gpus"),
+        (
+            "\nmdoe = 'audit'",
+            "line 2: unknown key \"mdoe\"\n  did you mean \"mode\"?",
+        ),
+        (
+            "[grants]\nmax_duraton = '1d'",
+            "line 2: unknown key \"max_duraton\"\n  did you mean \"max_duration\"?",
+        ),
+        (
+            "[logins]\nmode = 'audit'",
+            "the keys at this place are share_job_gpus",
+        ),
         ("mode = 'off'", "line 1: mode: \"off\" is not a choice"),
         ("mode = 'audit'\nMODE = 'enforce'", "repeated key"),
         ("mode = “audit”", "curly quotes"),
         ("mode\u{a0}= 'audit'", "no-break space"),
         ("\n\nmode = audit", "line 3: "),
         ("allow_system_users = 'no'", "expected true or false"),
-        ("[jobs]\nvisible_devices = 'index'", "the choices are \"numbers\", \"uuid\""),
-        ("[slurm]\nconf = 'slurm.conf'", "line 2: conf: \"slurm.conf\" is not a full path"),
-        ("[slurm]\nreserve_options = ['-A', 'admin']", "\"-A\" is not one long option"),
-        ("[slurm]\nreserve_options = '--account=a --qos=b'", "is not one long option"),
+        (
+            "[jobs]\nvisible_devices = 'index'",
+            "the choices are \"numbers\", \"uuid\"",
+        ),
+        (
+            "[slurm]\nconf = 'slurm.conf'",
+            "line 2: conf: \"slurm.conf\" is not a full path",
+        ),
+        (
+            "[slurm]\nreserve_options = ['-A', 'admin']",
+            "\"-A\" is not one long option",
+        ),
+        (
+            "[slurm]\nreserve_options = '--account=a --qos=b'",
+            "is not one long option",
+        ),
         ("[pbs]\nconf = '/etc/pbs.conf'", "unknown key \"conf\""),
-        ("[grants]\ngrace = 30", "line 2: grace: the duration \"30\" is ambiguous"),
-        ("\n[[access]]\nusers = ['a']", "line 2: this [[access]] rule has no gpus"),
+        (
+            "[grants]\ngrace = 30",
+            "line 2: grace: the duration \"30\" is ambiguous",
+        ),
+        (
+            "\n[[access]]\nusers = ['a']",
+            "line 2: this [[access]] rule has no gpus",
+        ),
         ("[[access]]\ngpus = 0", "is for nobody"),
-        ("[[access]]\nusers = ['a']\ngpus = 'none'", "changes nothing"),
-        ("[[access]]\nusers = ['a']\ncgroups = ['b']\ngpus = 0", "mixes"),
-        ("[[access]]\nusers = ['a']\ngpus = '3-1'", "line 3: gpus: the GPU range"),
-        ("[[access]]\ncgroups = ['ollama.service']\ngpus = 0", "system.slice/ollama.service"),
-        ("[[access]]\ncgroups = ['user.slice/user-1.slice/user@1.service/x']\ngpus = 0", "a user can give"),
+        (
+            "[[access]]\nusers = ['a']\ngpus = 'none'",
+            "changes nothing",
+        ),
+        (
+            "[[access]]\nusers = ['a']\ncgroups = ['b']\ngpus = 0",
+            "mixes",
+        ),
+        (
+            "[[access]]\nusers = ['a']\ngpus = '3-1'",
+            "line 3: gpus: the GPU range",
+        ),
+        (
+            "[[access]]\ncgroups = ['ollama.service']\ngpus = 0",
+            "system.slice/ollama.service",
+        ),
+        (
+            "[[access]]\ncgroups = ['user.slice/user-1.slice/user@1.service/x']\ngpus = 0",
+            "a user can give",
+        ),
     ] {
         let refusal = parse(text).unwrap_err().to_string();
         assert!(refusal.contains(expected), "{text}\n{refusal}");

@@ -9,24 +9,44 @@ const NONE: [usize; 0] = [];
 const ALL: [usize; 4] = [0, 1, 2, 3];
 
 fn may(world: &World, uid: u32, cgroup: &str, major: u32, minor: u32) -> bool {
-    let caller = Caller { uid, cgroup: cgroup.to_owned(), cgroup_ids: vec![1, 2, 3] };
-    Rules::of(world).decide(&caller, Device { major, minor }, world.now.since_boot).allowed
+    let opener = Opener {
+        uid,
+        cgroup: cgroup.to_owned(),
+        cgroup_ids: vec![1, 2, 3],
+    };
+    Rules::of(world)
+        .decide(&opener, Device { major, minor }, world.now.since_boot)
+        .allowed
 }
 
 /// The indexes of the GPUs that open.
 fn opens(world: &World, uid: u32, cgroup: &str) -> Vec<usize> {
     let gpus = world.inventory.gpus.iter().enumerate();
-    gpus.filter(|(_, gpu)| may(world, uid, cgroup, 195, gpu.device.minor)).map(|(index, _)| index).collect()
+    gpus.filter(|(_, gpu)| may(world, uid, cgroup, 195, gpu.device.minor))
+        .map(|(index, _)| index)
+        .collect()
 }
 
 #[test]
 fn a_login_gets_no_gpu_and_every_other_device() {
     let world = world("");
     assert_eq!(opens(&world, ALICE, LOGIN), NONE);
-    for (major, minor) in [(195, 200), (195, 254), (226, 1), (226, 128), (CAPS_MAJOR, 300)] {
+    for (major, minor) in [
+        (195, 200),
+        (195, 254),
+        (226, 1),
+        (226, 128),
+        (CAPS_MAJOR, 300),
+    ] {
         assert!(!may(&world, ALICE, LOGIN, major, minor), "{major}:{minor}");
     }
-    for (major, minor) in [(195, 255), (226, 0), (10, 229), (CAPS_MAJOR, 2), (CAPS_MAJOR + 1, 147)] {
+    for (major, minor) in [
+        (195, 255),
+        (226, 0),
+        (10, 229),
+        (CAPS_MAJOR, 2),
+        (CAPS_MAJOR + 1, 147),
+    ] {
         assert!(may(&world, ALICE, LOGIN, major, minor), "{major}:{minor}");
     }
 }
@@ -56,7 +76,10 @@ fn a_bound_rule_is_void_in_a_later_cgroup_of_the_same_name() {
     let mut world = world("");
     let task = start(&mut world, "1", ALICE, "1");
     world.jobs[0].cgroup_id = Some(3);
-    assert_eq!((opens(&world, ALICE, &task), opens(&world, 0, &task)), (vec![1], vec![1]));
+    assert_eq!(
+        (opens(&world, ALICE, &task), opens(&world, 0, &task)),
+        (vec![1], vec![1])
+    );
     world.jobs[0].cgroup_id = Some(4);
     assert_eq!(opens(&world, ALICE, &task), NONE);
 }
@@ -65,7 +88,13 @@ fn a_bound_rule_is_void_in_a_later_cgroup_of_the_same_name() {
 fn a_grant_covers_its_user_and_their_subuids_until_it_ends() {
     let mut world = world("");
     lend(&mut world, ALICE, "0");
-    for (uid, expected) in [(ALICE, &[0][..]), (100_000, &[0]), (165_535, &[0]), (165_536, &[]), (BOB, &[])] {
+    for (uid, expected) in [
+        (ALICE, &[0][..]),
+        (100_000, &[0]),
+        (165_535, &[0]),
+        (165_536, &[]),
+        (BOB, &[]),
+    ] {
         assert_eq!(opens(&world, uid, LOGIN), expected, "uid {uid}");
     }
     assert!(may(&world, ALICE, LOGIN, 226, 128) && may(&world, ALICE, LOGIN, 195, 254));
@@ -100,7 +129,15 @@ fn a_grant_follows_its_uuid_to_another_minor() {
 fn a_later_job_suspends_a_grant_but_one_that_it_was_forced_on_does_not() {
     let mut world = world("");
     start(&mut world, "1", BOB, "0");
-    let forced = lending::grant(&Request { force: true, ..request(ALICE, "0-1") }, 1, &world).unwrap();
+    let forced = lending::grant(
+        &Request {
+            force: true,
+            ..request(ALICE, "0-1")
+        },
+        1,
+        &world,
+    )
+    .unwrap();
     world.grants.push(forced);
     assert_eq!(opens(&world, ALICE, LOGIN), [0, 1]);
     start(&mut world, "2", BOB, "1");
@@ -112,7 +149,15 @@ fn a_reserved_grant_lives_and_ends_with_its_placeholder() {
     let mut world = world("");
     start(&mut world, "1", 0, "2");
     let wanted = lending::Wanted::HeldBy(JobKey::new("slurm", "1"));
-    let reserved = lending::grant(&Request { wanted, ..request(ALICE, "0") }, 1, &world).unwrap();
+    let reserved = lending::grant(
+        &Request {
+            wanted,
+            ..request(ALICE, "0")
+        },
+        1,
+        &world,
+    )
+    .unwrap();
     world.grants.push(reserved);
     assert_eq!(opens(&world, ALICE, LOGIN), [2]);
     world.jobs.clear();
@@ -121,7 +166,9 @@ fn a_reserved_grant_lives_and_ends_with_its_placeholder() {
 
 #[test]
 fn a_slice_opens_its_parent_and_its_own_caps_and_a_whole_gpu_all_of_them() {
-    let caps = |world: &World, uid| [147, 148, 156, 157].map(|minor| may(world, uid, LOGIN, CAPS_MAJOR, minor));
+    let caps = |world: &World, uid| {
+        [147, 148, 156, 157].map(|minor| may(world, uid, LOGIN, CAPS_MAJOR, minor))
+    };
     let mut world = world("[[access]]\nusers = ['bob']\ngpus = '3'");
     lend(&mut world, ALICE, "MIG-a");
     assert_eq!(opens(&world, ALICE, LOGIN), [3]);
@@ -147,7 +194,10 @@ fn access_rules_add_up_for_users_and_are_exact_for_cgroups() {
 fn logins_share_their_jobs_gpus_only_if_the_config_says_so() {
     let mut world = world("[logins]\nshare_job_gpus = true");
     start(&mut world, "1", ALICE, "1");
-    assert_eq!((opens(&world, ALICE, LOGIN), opens(&world, BOB, LOGIN)), (vec![1], vec![]));
+    assert_eq!(
+        (opens(&world, ALICE, LOGIN), opens(&world, BOB, LOGIN)),
+        (vec![1], vec![])
+    );
     world.config.share_job_gpus = false;
     assert_eq!(opens(&world, ALICE, LOGIN), NONE);
 }
@@ -156,17 +206,30 @@ fn logins_share_their_jobs_gpus_only_if_the_config_says_so() {
 fn a_tree_left_to_its_scheduler_gets_the_gpus_that_it_manages() {
     let mut world = world("");
     let task = start(&mut world, "1", ALICE, "1");
-    let managed = world.inventory.whole_gpus().take(3).map(|unit| world.inventory.id(unit)).collect();
-    world.standing.trees.get_mut("slurm").unwrap().left_to_scheduler = Some(managed);
+    let managed = world
+        .inventory
+        .whole_gpus()
+        .take(3)
+        .map(|unit| world.inventory.id(unit))
+        .collect();
+    world
+        .resolved
+        .trees
+        .get_mut("slurm")
+        .unwrap()
+        .enforced_by_scheduler = Some(managed);
     assert_eq!(opens(&world, ALICE, &task), [0, 1, 2]);
 }
 
 #[test]
 fn a_raised_uid_min_makes_nobody_a_system_user_and_a_lowered_one_counts() {
     let mut world = world("");
-    world.standing.uid_min = Some(5000);
-    assert_eq!((opens(&world, ALICE, LOGIN), opens(&world, 999, LOGIN)), (vec![], ALL.to_vec()));
-    world.standing.uid_min = Some(500);
+    world.resolved.uid_min = Some(5000);
+    assert_eq!(
+        (opens(&world, ALICE, LOGIN), opens(&world, 999, LOGIN)),
+        (vec![], ALL.to_vec())
+    );
+    world.resolved.uid_min = Some(500);
     assert_eq!(opens(&world, 600, LOGIN), NONE);
 }
 
@@ -174,16 +237,22 @@ fn a_raised_uid_min_makes_nobody_a_system_user_and_a_lowered_one_counts() {
 fn an_orphaned_grant_gives_nothing_to_its_uid_or_its_subuids() {
     let mut world = world("");
     lend(&mut world, ALICE, "0");
-    world.standing.orphans.insert(account(ALICE));
-    assert_eq!((opens(&world, ALICE, LOGIN), opens(&world, 100_000, LOGIN)), (vec![], vec![]));
+    world.resolved.orphans.insert(account(ALICE));
+    assert_eq!(
+        (opens(&world, ALICE, LOGIN), opens(&world, 100_000, LOGIN)),
+        (vec![], vec![])
+    );
 }
 
 #[test]
 fn a_real_account_among_a_holders_subuids_has_only_its_own_rights() {
     let mut world = world("");
     lend(&mut world, ALICE, "0");
-    world.standing.among_subuids.insert(account(123_456));
-    assert_eq!([123_455, 123_456, 123_457].map(|uid| opens(&world, uid, LOGIN)), [vec![0], vec![], vec![0]]);
+    world.resolved.among_subuids.insert(account(123_456));
+    assert_eq!(
+        [123_455, 123_456, 123_457].map(|uid| opens(&world, uid, LOGIN)),
+        [vec![0], vec![], vec![0]]
+    );
 }
 
 #[test]
@@ -191,7 +260,10 @@ fn a_job_with_host_wide_numbers_is_unconfined() {
     let mut world = world("");
     let task = start(&mut world, "1", ALICE, "2");
     world.jobs[0].numbering = Some(crate::policy::visible::Numbering::HostWide);
-    assert_eq!((opens(&world, ALICE, &task), opens(&world, ALICE, LOGIN)), (ALL.to_vec(), vec![]));
+    assert_eq!(
+        (opens(&world, ALICE, &task), opens(&world, ALICE, LOGIN)),
+        (ALL.to_vec(), vec![])
+    );
 }
 
 #[test]
@@ -199,7 +271,10 @@ fn a_job_can_exempt_its_schedulers_root_helper_and_not_its_owner() {
     let mut world = world("");
     let task = start(&mut world, "1", ALICE, "2");
     world.jobs[0].exempts_root = true;
-    assert_eq!((opens(&world, 0, &task), opens(&world, ALICE, &task)), (ALL.to_vec(), vec![2]));
+    assert_eq!(
+        (opens(&world, 0, &task), opens(&world, ALICE, &task)),
+        (ALL.to_vec(), vec![2])
+    );
 }
 
 #[test]
@@ -207,7 +282,17 @@ fn a_later_job_with_the_placeholders_id_does_not_keep_the_grant_alive() {
     let mut world = world("");
     start(&mut world, "1", 0, "2");
     let wanted = lending::Wanted::HeldBy(JobKey::new("slurm", "1"));
-    world.grants.push(lending::grant(&Request { wanted, ..request(ALICE, "0") }, 1, &world).unwrap());
+    world.grants.push(
+        lending::grant(
+            &Request {
+                wanted,
+                ..request(ALICE, "0")
+            },
+            1,
+            &world,
+        )
+        .unwrap(),
+    );
     for owner in [BOB, 0] {
         world.jobs.clear();
         world.now.since_boot += HOUR / 4;

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::host::process::{self, Process};
 use crate::host::{self, cgroups, users};
 use crate::policy::cgroup::Pattern;
-use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, JobKey, ProcessId};
 use crate::policy::visible::{Naming, Numbering, is_uuid_list};
 use crate::policy::world::World;
@@ -32,25 +32,40 @@ impl Member {
     fn of(process: &Process) -> Option<Self> {
         let parent = |process: &Process| Process::read(process.parent).ok();
         let mut uid = process.uid;
-        let starter = std::iter::successors(parent(process), parent).take(MAX_ANCESTORS).find(|ancestor| {
-            uid = if ancestor.uid == 0 { uid } else { ancestor.uid };
-            is_daemon(ancestor, site::STARTER)
-        })?;
+        let starter = std::iter::successors(parent(process), parent)
+            .take(MAX_ANCESTORS)
+            .find(|ancestor| {
+                uid = if ancestor.uid == 0 { uid } else { ancestor.uid };
+                is_daemon(ancestor, site::STARTER)
+            })?;
         // The schedd starts those of the local universe, which have no slot.
         parent(&starter).filter(|startd| is_daemon(startd, site::STARTD))?;
 
         let mut named_by_root = Vec::new();
-        for (name, directory) in process.cgroup.split('/').skip(1).zip(cgroups::along(&process.cgroup)) {
+        for (name, directory) in process
+            .cgroup
+            .split('/')
+            .skip(1)
+            .zip(cgroups::along(&process.cgroup))
+        {
             named_by_root.push((name.to_owned(), directory.ino()));
             if directory.uid() != 0 {
                 break;
             }
         }
-        Some(Self { starter: starter.id, uid, cgroups: named_by_root })
+        Some(Self {
+            starter: starter.id,
+            uid,
+            cgroups: named_by_root,
+        })
     }
 
     fn is_covered_by(&self, job: &Job) -> bool {
-        job.ends_with == Some(self.starter) && self.cgroups.iter().any(|(_, id)| job.cgroup_id == Some(*id))
+        job.ends_with == Some(self.starter)
+            && self
+                .cgroups
+                .iter()
+                .any(|(_, id)| job.cgroup_id == Some(*id))
     }
 
     /// `numbering` says what the variables of a job in that slot, with those GPUs, count.
@@ -58,16 +73,28 @@ impl Member {
         &self,
         slots: &[Slot],
         inventory: &Inventory,
-        numbering: impl Fn(&Slot, &[Unit]) -> Option<Numbering>,
+        numbering: impl Fn(&Slot, &[GpuUnit]) -> Option<Numbering>,
     ) -> Result<Option<Job>> {
-        let found = self.cgroups.iter().enumerate().find_map(|(depth, (name, id))| {
-            let slot = slots.iter().filter(|slot| slot.is_named_by(name)).max_by_key(|slot| slot.name().len())?;
-            Some((depth, *id, slot))
-        });
+        let found = self
+            .cgroups
+            .iter()
+            .enumerate()
+            .find_map(|(depth, (name, id))| {
+                let slot = slots
+                    .iter()
+                    .filter(|slot| slot.is_named_by(name))
+                    .max_by_key(|slot| slot.name().len())?;
+                Some((depth, *id, slot))
+            });
         // With its starter gone, the slot may be another job's already.
-        let Some((depth, id, slot)) = found.filter(|_| process::is_running(self.starter)) else { return Ok(None) };
+        let Some((depth, id, slot)) = found.filter(|_| process::is_running(self.starter)) else {
+            return Ok(None);
+        };
         let names: Vec<&str> = self.cgroups.iter().map(|(name, _)| name.as_str()).collect();
-        let key = JobKey::new(NAME, &record_id(slot.job_id(), slot.name(), &names[depth..]));
+        let key = JobKey::new(
+            NAME,
+            &record_id(slot.job_id(), slot.name(), &names[depth..]),
+        );
         let units = slot.units(inventory)?;
         Ok(Some(Job {
             cgroups: vec![Pattern::parse(&names[..=depth].join("/"))?],
@@ -85,40 +112,72 @@ impl Member {
 fn record_id(job: Option<&str>, slot: &str, from_top: &[&str]) -> String {
     let is_beside = matches!(from_top, [top, "sshd.slice", ..] if !top.ends_with(".slice"));
     let slot = slot.split('@').next().unwrap_or(slot);
-    format!("{}@{slot}{}", job.unwrap_or_default(), if is_beside { "+ssh" } else { "" })
+    format!(
+        "{}@{slot}{}",
+        job.unwrap_or_default(),
+        if is_beside { "+ssh" } else { "" }
+    )
 }
 
 /// For a job that keeps what HTCondor gave it. Only the slot's ad counts, since this may leave it unconfined.
-fn htcondors_numbering(slot: &Slot, units: &[Unit]) -> Option<Numbering> {
-    slot.numbers().filter(|_| !units.is_empty()).map(|numbers| Numbering::of(&numbers, true))
+fn htcondors_numbering(slot: &Slot, units: &[GpuUnit]) -> Option<Numbering> {
+    slot.numbers()
+        .filter(|_| !units.is_empty())
+        .map(|numbers| Numbering::of(&numbers, true))
 }
 
 pub fn of(caller: &Process, world: &World) -> Result<Option<Job>> {
-    let Some(member) = Member::of(caller) else { return Ok(None) };
+    let Some(member) = Member::of(caller) else {
+        return Ok(None);
+    };
     // A job that repeats the call costs the startd nothing.
-    if let Some(job) = store::jobs::load_all().into_iter().find(|job| member.is_covered_by(job)) {
+    if let Some(job) = store::jobs::load_all()
+        .into_iter()
+        .find(|job| member.is_covered_by(job))
+    {
         return Ok(Some(job));
     }
     let slots = slots::ask(&Site::find()?)?;
-    if world.is_lifted() {
+    if world.is_open_to_all() {
         return member.job(&slots, &world.inventory, htcondors_numbering);
     }
     // The job is confined either way, so its environment may say how it names its GPUs.
-    let has_uuids = caller.variable("CUDA_VISIBLE_DEVICES").is_some_and(|value| is_uuid_list(&value));
-    let naming = if has_uuids { Naming::Uuids } else { world.config.naming() };
-    member.job(&slots, &world.inventory, |_, units| Numbering::supplied(units, naming, false))
+    let has_uuids = caller
+        .variable("CUDA_VISIBLE_DEVICES")
+        .is_some_and(|value| is_uuid_list(&value));
+    let naming = if has_uuids {
+        Naming::Uuids
+    } else {
+        world.config.naming()
+    };
+    member.job(&slots, &world.inventory, |_, units| {
+        Numbering::supplied(units, naming, false)
+    })
 }
 
 pub fn running(inventory: &Inventory) -> Result<Vec<Job>> {
-    let starters: Vec<u32> = site::daemons(site::STARTER).map(|starter| starter.id.pid).collect();
-    let processes = process::pids().into_iter().filter_map(|pid| Process::read(pid).ok());
-    let members: Vec<Member> =
-        processes.filter(|process| starters.contains(&process.parent)).filter_map(|child| Member::of(&child)).collect();
+    let starters: Vec<u32> = site::daemons(site::STARTER)
+        .map(|starter| starter.id.pid)
+        .collect();
+    let processes = process::pids()
+        .into_iter()
+        .filter_map(|pid| Process::read(pid).ok());
+    let members: Vec<Member> = processes
+        .filter(|process| starters.contains(&process.parent))
+        .filter_map(|child| Member::of(&child))
+        .collect();
     if members.is_empty() {
         return Ok(Vec::new());
     }
     let slots = slots::ask(&Site::find()?)?;
-    members.iter().filter_map(|member| member.job(&slots, inventory, htcondors_numbering).transpose()).collect()
+    members
+        .iter()
+        .filter_map(|member| {
+            member
+                .job(&slots, inventory, htcondors_numbering)
+                .transpose()
+        })
+        .collect()
 }
 
 #[cfg(test)]

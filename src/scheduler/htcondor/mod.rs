@@ -9,18 +9,20 @@ mod wiring;
 use std::time::Duration;
 
 use self::site::Site;
-use super::trial::Trial;
+use super::test_job::TestJob;
 use super::{Hook, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::process::Process;
 use crate::host::{systemd, users};
 use crate::policy::config::Config;
-use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
 pub const NAME: &str = "htcondor";
-pub static HOOK: Hook = Hook { name: "condor-wrapper" };
+pub static HOOK: Hook = Hook {
+    name: "condor-wrapper",
+};
 /// A link to the wrapper that the site had, if it had one.
 pub const SITE_WRAPPER: &str = "/etc/gpu-gate/htcondor/site-wrapper";
 const TITLE: &str = "HTCondor";
@@ -47,7 +49,8 @@ impl Scheduler for HtCondor {
         }
         let starts_startd = |site: Site| {
             let list = site.value("DAEMON_LIST").ok().flatten().unwrap_or_default();
-            list.split([',', ' ', '\t']).any(|daemon| daemon.eq_ignore_ascii_case("STARTD"))
+            list.split([',', ' ', '\t'])
+                .any(|daemon| daemon.eq_ignore_ascii_case("STARTD"))
         };
         site::daemons(site::STARTD).next().is_some() || Site::find().is_ok_and(starts_startd)
     }
@@ -59,22 +62,29 @@ impl Scheduler for HtCondor {
             queue_command: "condor_submit -interactive request_gpus=1".to_owned(),
             cgroup: super::unit_tree(site::daemons(site::MASTER).next(), "condor")?,
             exempt_uid: users::find("condor")?.map_or(0, |account| account.uid),
-            left_to_scheduler: None,
+            enforced_by_scheduler: None,
         })
     }
 
-    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<Unit>> {
+    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let site = Site::find()?;
         if !site.hides_gpus()? {
             return Err(Error::invalid("HTCondor's own device filter is off")
                 .fix("set STARTER_HIDE_GPU_DEVICES = true, which takes HTCondor 23.9 or later"));
         }
         let slots = slots::ask(&site)?;
-        Ok(slots.iter().map(|slot| slot.units(inventory)).collect::<Result<Vec<_>>>()?.concat())
+        Ok(slots
+            .iter()
+            .map(|slot| slot.units(inventory))
+            .collect::<Result<Vec<_>>>()?
+            .concat())
     }
 
     fn wiring(&self, config: &Config, _inventory: &Inventory) -> Result<Wiring> {
-        Ok(Wiring { changes: wiring::changes(&Site::find()?, config)?, ..Wiring::default() })
+        Ok(Wiring {
+            changes: wiring::changes(&Site::find()?, config)?,
+            ..Wiring::default()
+        })
     }
 
     fn runs_docker_jobs(&self) -> bool {
@@ -97,10 +107,10 @@ impl Scheduler for HtCondor {
         jobs::running(&world.inventory)
     }
 
-    fn run_trial(&self, program: &[&str]) -> Result<String> {
+    fn run_test_job(&self, program: &[&str]) -> Result<String> {
         let site = Site::find()?;
         let machine = site.required("FULL_HOSTNAME")?;
-        let trial = Trial::with_file("job", |directory| {
+        let test_job = TestJob::with_file("job", |directory| {
             format!(
                 "executable = {}\narguments = {}\ntransfer_executable = false\nshould_transfer_files = yes\n\
                  initialdir = {directory}\noutput = out\nlog = log\nrequest_gpus = 1\n\
@@ -109,13 +119,19 @@ impl Scheduler for HtCondor {
                 program[1..].join(" ")
             )
         })?;
-        let submitted = trial.run(site.tool("condor_submit"), &["-terse", &trial.path("job")])?;
-        let wait = site.tool("condor_wait").within(Duration::from_secs(150));
-        if let Err(error) = trial.run(wait, &["-wait", "120", &trial.path("log")]) {
-            trial.run(site.tool("condor_rm"), &[submitted.split_whitespace().next().unwrap_or_default()])?;
+        let submitted = test_job.run(
+            site.tool("condor_submit"),
+            &["-terse", &test_job.path("job")],
+        )?;
+        let wait = site.tool("condor_wait").timeout(Duration::from_secs(150));
+        if let Err(error) = test_job.run(wait, &["-wait", "120", &test_job.path("log")]) {
+            test_job.run(
+                site.tool("condor_rm"),
+                &[submitted.split_whitespace().next().unwrap_or_default()],
+            )?;
             return Err(error);
         }
-        trial.read("out")
+        test_job.read("out")
     }
 
     fn leftovers(&self) -> Option<Error> {

@@ -17,19 +17,29 @@ const CONFIG_VAL: &str = "condor_config_val";
 /// A user can give any name to a setuid program, so the executable counts too. Only root can see
 /// it, and only root decides anything.
 pub fn is_daemon(process: &Process, name: &str) -> bool {
-    let is_the_program = || process.executable().is_some_and(|path| path.ends_with(name));
+    let is_the_program = || {
+        process
+            .executable()
+            .is_some_and(|path| path.ends_with(name))
+    };
     process.uid == 0 && process.name == name && (!crate::host::is_root() || is_the_program())
 }
 
 pub fn daemons(name: &'static str) -> impl Iterator<Item = Process> {
-    process::named(&[name]).into_iter().filter(move |process| is_daemon(process, name))
+    process::named(&[name])
+        .into_iter()
+        .filter(move |process| is_daemon(process, name))
 }
 
 /// Has a daemon reread its configuration. One too young to catch the signal has yet to read it.
 pub fn reconfigure(daemon: &Process) {
     let status = fs::read_to_string(format!("/proc/{}/status", daemon.id.pid)).unwrap_or_default();
-    let caught = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
-    if let Some(handle) = Handle::of(daemon.id).filter(|_| caught.is_some_and(|signals| signals & 1 != 0)) {
+    let caught = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
+    if let Some(handle) =
+        Handle::of(daemon.id).filter(|_| caught.is_some_and(|signals| signals & 1 != 0))
+    {
         // It may have ended since.
         let _ = handle.signal(Signal::HUP);
     }
@@ -44,18 +54,36 @@ pub struct Site {
 impl Site {
     pub fn find() -> Result<Self> {
         let master = daemons(MASTER).next();
-        let beside_master = || Some(master.as_ref()?.executable()?.parent()?.with_file_name("bin").join(CONFIG_VAL));
-        let tool = beside_master().filter(|path| path.is_file()).or_else(|| command::find(CONFIG_VAL));
-        let tools = tool.and_then(|tool| Some(tool.parent()?.to_owned())).ok_or_else(|| {
-            Error::failed(format!("cannot find {CONFIG_VAL}"))
-                .fix("start HTCondor, or link its tools into /usr/local/bin")
-        })?;
-        Ok(Self { tools, config: master.and_then(|master| master.variable("CONDOR_CONFIG")) })
+        let beside_master = || {
+            Some(
+                master
+                    .as_ref()?
+                    .executable()?
+                    .parent()?
+                    .with_file_name("bin")
+                    .join(CONFIG_VAL),
+            )
+        };
+        let tool = beside_master()
+            .filter(|path| path.is_file())
+            .or_else(|| command::find(CONFIG_VAL));
+        let tools = tool
+            .and_then(|tool| Some(tool.parent()?.to_owned()))
+            .ok_or_else(|| {
+                Error::failed(format!("cannot find {CONFIG_VAL}"))
+                    .fix("start HTCondor, or link its tools into /usr/local/bin")
+            })?;
+        Ok(Self {
+            tools,
+            config: master.and_then(|master| master.variable("CONDOR_CONFIG")),
+        })
     }
 
     pub fn tool(&self, name: &str) -> Program {
         let program = Program::new(self.tools.join(name));
-        self.config.iter().fold(program, |program, config| program.env("CONDOR_CONFIG", config))
+        self.config.iter().fold(program, |program, config| {
+            program.env("CONDOR_CONFIG", config)
+        })
     }
 
     /// `None` if it is unset or empty.
@@ -69,30 +97,45 @@ impl Site {
     }
 
     pub fn required(&self, name: &str) -> Result<String> {
-        let unset = || Error::failed(format!("HTCondor's {name} is not set")).fix("set it, and restart HTCondor");
+        let unset = || {
+            Error::failed(format!("HTCondor's {name} is not set"))
+                .fix("set it, and restart HTCondor")
+        };
         self.value(name)?.ok_or_else(unset)
     }
 
     pub fn hides_gpus(&self) -> Result<bool> {
-        Ok(self.starters_value("STARTER_HIDE_GPU_DEVICES")?.is_some_and(|value| is_true(&value)))
+        Ok(self
+            .starters_value("STARTER_HIDE_GPU_DEVICES")?
+            .is_some_and(|value| is_true(&value)))
     }
 
     /// Whether a file of this name in `LOCAL_CONFIG_DIR` would go unread. HTCondor itself tries the
     /// site's pattern, on a scratch configuration.
     pub fn would_skip(&self, name: &str) -> Result<bool> {
         const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
-        let Some(pattern) = self.value(EXCLUDE)? else { return Ok(false) };
+        let Some(pattern) = self.value(EXCLUDE)? else {
+            return Ok(false);
+        };
         let make = || {
             let scratch = tempfile::tempdir()?;
             let directory = scratch.path().join("local");
             fs::create_dir(&directory)?;
             fs::write(directory.join(name), "IS_READ = true\n")?;
-            let main = format!("{EXCLUDE} = {pattern}\nLOCAL_CONFIG_DIR = {}\n", directory.display());
+            let main = format!(
+                "{EXCLUDE} = {pattern}\nLOCAL_CONFIG_DIR = {}\n",
+                directory.display()
+            );
             fs::write(scratch.path().join("main"), main).map(|()| scratch)
         };
         let scratch = make().cannot(|| "write a scratch configuration for HTCondor")?;
         let config = Some(scratch.path().join("main").display().to_string());
-        Ok(Self { tools: self.tools.clone(), config }.value("IS_READ")?.is_none())
+        Ok(Self {
+            tools: self.tools.clone(),
+            config,
+        }
+        .value("IS_READ")?
+        .is_none())
     }
 
     fn look_up(&self, arguments: &[&str]) -> Result<Option<String>> {
@@ -103,7 +146,10 @@ impl Site {
                 "cannot read HTCondor's configuration: {}",
                 crate::text::printable(said.trim())
             ))
-            .fix(format!("mend it until `{CONFIG_VAL} {}` works", arguments.join(" "))));
+            .fix(format!(
+                "mend it until `{CONFIG_VAL} {}` works",
+                arguments.join(" ")
+            )));
         }
         Ok(Some(found.stdout.trim().to_owned()).filter(|value| found.success && !value.is_empty()))
     }
@@ -111,5 +157,7 @@ impl Site {
 
 /// An expression, which only HTCondor can work out, is taken for true.
 pub fn is_true(value: &str) -> bool {
-    !["false", "f", "no", "0"].iter().any(|word| value.eq_ignore_ascii_case(word))
+    !["false", "f", "no", "0"]
+        .iter()
+        .any(|word| value.eq_ignore_ascii_case(word))
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::site::Site;
 use crate::error::{Cannot, Error, Result};
-use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::select::GpuList;
 
 #[derive(Deserialize)]
@@ -17,18 +17,37 @@ pub struct Slot(Map<String, Value>);
 /// Asks the startd itself, since the collector's ads lag behind.
 pub fn ask(site: &Site) -> Result<Vec<Slot>> {
     let file = site.required("STARTD_ADDRESS_FILE")?;
-    let start_it = |error: Error| error.fix("see whether the startd runs: `systemctl status condor`");
-    let address = fs::read_to_string(&file).cannot(|| format!("read {file}")).map_err(start_it)?;
-    let query = site.tool("condor_status").args(["-direct", address.lines().next().unwrap_or_default(), "-json"]);
+    let start_it =
+        |error: Error| error.fix("see whether the startd runs: `systemctl status condor`");
+    let address = fs::read_to_string(&file)
+        .cannot(|| format!("read {file}"))
+        .map_err(start_it)?;
+    let query = site.tool("condor_status").args([
+        "-direct",
+        address.lines().next().unwrap_or_default(),
+        "-json",
+    ]);
     // It lists the network interfaces, which the sandbox forbids.
-    let printed = query.within(Duration::from_secs(60)).unconfined().run().map_err(start_it)?;
-    let slots: Vec<Slot> = serde_json::from_str(&printed).cannot(|| "read the startd's slots").map_err(start_it)?;
-    if slots.is_empty() { Err(start_it(Error::failed("the startd lists no slot"))) } else { Ok(slots) }
+    let printed = query
+        .timeout(Duration::from_secs(60))
+        .unconfined()
+        .run()
+        .map_err(start_it)?;
+    let slots: Vec<Slot> = serde_json::from_str(&printed)
+        .cannot(|| "read the startd's slots")
+        .map_err(start_it)?;
+    if slots.is_empty() {
+        Err(start_it(Error::failed("the startd lists no slot")))
+    } else {
+        Ok(slots)
+    }
 }
 
 /// The names of attributes have no case.
 fn attribute<'a>(ad: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
-    ad.iter().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    ad.iter()
+        .find(|(key, _)| key.eq_ignore_ascii_case(name))
+        .map(|(_, value)| value)
 }
 
 fn number_in(id: &str) -> Option<&str> {
@@ -45,13 +64,17 @@ impl Slot {
     }
 
     pub fn job_id(&self) -> Option<&str> {
-        self.text("JobId").filter(|id| id.len() <= 24 && id.chars().all(|c| c.is_ascii_digit() || c == '.'))
+        self.text("JobId")
+            .filter(|id| id.len() <= 24 && id.chars().all(|c| c.is_ascii_digit() || c == '.'))
     }
 
     /// Whether HTCondor would give this name to a cgroup of this slot's job. A partitionable slot
     /// lists the GPUs of all its children, and runs no job.
     pub fn is_named_by(&self, cgroup: &str) -> bool {
-        let before = cgroup.strip_suffix(".slice").unwrap_or(cgroup).strip_suffix(self.name());
+        let before = cgroup
+            .strip_suffix(".slice")
+            .unwrap_or(cgroup)
+            .strip_suffix(self.name());
         !self.name().is_empty()
             && before.is_some_and(|before| before.ends_with('_'))
             && self.text("SlotType") != Some("Partitionable")
@@ -62,7 +85,10 @@ impl Slot {
     }
 
     fn ids(&self) -> impl Iterator<Item = &str> {
-        self.text("AssignedGPUs").unwrap_or_default().split([',', ' ']).filter(|id| !id.is_empty())
+        self.text("AssignedGPUs")
+            .unwrap_or_default()
+            .split([',', ' '])
+            .filter(|id| !id.is_empty())
     }
 
     /// The host-wide numbers that HTCondor puts in a job's variables, if its ids are like `CUDA3`.
@@ -70,14 +96,14 @@ impl Slot {
         self.ids().map(|id| number_in(id)?.parse().ok()).collect()
     }
 
-    pub fn units(&self, inventory: &Inventory) -> Result<Vec<Unit>> {
+    pub fn units(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let names: Vec<String> = self.ids().map(|id| self.gpu_name(id)).collect();
         if names.is_empty() {
             return Ok(Vec::new());
         }
         GpuList::parse(&names.join(",")).and_then(|list| list.resolve(inventory)).map_err(|error| {
             error
-                .within(format!("AssignedGPUs of {}", self.name()))
+                .context(format!("AssignedGPUs of {}", self.name()))
                 .fix("compare `condor_gpu_discovery` with `gpu-gate status --wide`, and restart HTCondor")
         })
     }
@@ -85,15 +111,27 @@ impl Slot {
     /// What a GPU list calls one of HTCondor's ids. The number in `CUDA3` is CUDA's, which follows
     /// the PCI order only where the GPUs are alike, so what discovery published comes first.
     fn gpu_name(&self, id: &str) -> String {
-        let Some(number) = number_in(id) else { return id.to_owned() };
+        let Some(number) = number_in(id) else {
+            return id.to_owned();
+        };
         let property = |name: &str| {
-            let nested = attribute(&self.0, &format!("GPUs_{id}")).and_then(|ad| attribute(ad.as_object()?, name));
-            nested.and_then(Value::as_str).or_else(|| self.text(&format!("{id}{name}")))
+            let nested = attribute(&self.0, &format!("GPUs_{id}"))
+                .and_then(|ad| attribute(ad.as_object()?, name));
+            nested
+                .and_then(Value::as_str)
+                .or_else(|| self.text(&format!("{id}{name}")))
         };
         let with_prefix = |uuid: &str| {
-            if uuid.starts_with("GPU-") || uuid.starts_with("MIG-") { uuid.to_owned() } else { format!("GPU-{uuid}") }
+            if uuid.starts_with("GPU-") || uuid.starts_with("MIG-") {
+                uuid.to_owned()
+            } else {
+                format!("GPU-{uuid}")
+            }
         };
-        property("DeviceUuid").map_or_else(|| property("DevicePciBusId").unwrap_or(number).to_owned(), with_prefix)
+        property("DeviceUuid").map_or_else(
+            || property("DevicePciBusId").unwrap_or(number).to_owned(),
+            with_prefix,
+        )
     }
 }
 
@@ -109,13 +147,18 @@ mod tests {
     }
 
     fn gpus(ad: Value) -> String {
-        slot(ad).units(&inventory()).map_or_else(|error| error.message, crate::text::list)
+        slot(ad)
+            .units(&inventory())
+            .map_or_else(|error| error.message, crate::text::list)
     }
 
     #[test]
     fn every_form_of_id_names_its_gpu_once() {
         let uuid = inventory().gpus[2].name();
-        assert_eq!(gpus(json!({ "AssignedGPUs": format!("{uuid},{}, CUDA1", &uuid[..12]) })), "2, 1");
+        assert_eq!(
+            gpus(json!({ "AssignedGPUs": format!("{uuid},{}, CUDA1", &uuid[..12]) })),
+            "2, 1"
+        );
         assert_eq!(gpus(json!({ "Name": "slot1_1@a" })), "none");
         assert!(gpus(json!({ "AssignedGPUs": "GPU-ffffffff" })).contains("there is no GPU"));
     }
@@ -123,16 +166,31 @@ mod tests {
     #[test]
     fn a_published_uuid_comes_before_cudas_number() {
         let uuid = &inventory().gpus[2].name()[4..];
-        assert_eq!(gpus(json!({ "AssignedGPUs": "CUDA0", "GPUs_CUDA0": { "DeviceUuid": uuid } })), "2");
-        assert_eq!(gpus(json!({ "assignedgpus": "CUDA0", "CUDA0DeviceUuid": uuid })), "2");
+        assert_eq!(
+            gpus(json!({ "AssignedGPUs": "CUDA0", "GPUs_CUDA0": { "DeviceUuid": uuid } })),
+            "2"
+        );
+        assert_eq!(
+            gpus(json!({ "assignedgpus": "CUDA0", "CUDA0DeviceUuid": uuid })),
+            "2"
+        );
     }
 
     #[test]
     fn a_cgroup_names_one_slot_in_either_layout() {
         let dynamic = slot(json!({ "Name": "slot1_1@a", "SlotType": "Dynamic" }));
-        assert!(dynamic.is_named_by("condor_var_execute_slot1_1@a") && dynamic.is_named_by("_execute_slot1_1@a.slice"));
-        assert!(!dynamic.is_named_by("_execute_slot1_11@a") && !dynamic.is_named_by("_execute_myslot1_1@a"));
-        assert!(!slot(json!({ "Name": "slot1@a", "SlotType": "Partitionable" })).is_named_by("_execute_slot1@a"));
+        assert!(
+            dynamic.is_named_by("condor_var_execute_slot1_1@a")
+                && dynamic.is_named_by("_execute_slot1_1@a.slice")
+        );
+        assert!(
+            !dynamic.is_named_by("_execute_slot1_11@a")
+                && !dynamic.is_named_by("_execute_myslot1_1@a")
+        );
+        assert!(
+            !slot(json!({ "Name": "slot1@a", "SlotType": "Partitionable" }))
+                .is_named_by("_execute_slot1@a")
+        );
     }
 
     proptest::proptest! {

@@ -18,14 +18,22 @@ const WRAPPER: &str = "USER_JOB_WRAPPER";
 const HIDE: &str = "STARTER_HIDE_GPU_DEVICES";
 
 pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
-    let is_left = config.left_to_scheduler.contains(NAME);
+    let is_left = config.enforced_by_scheduler.contains(NAME);
     check_version(&site.tool("condor_version").run()?)?;
     check_cgroups(site, is_left)?;
     let directories = site.required("LOCAL_CONFIG_DIR")?;
-    let path = Path::new(directories.rsplit([',', ' ']).find(|name| !name.is_empty()).unwrap_or_default()).join(FILE);
+    let path = Path::new(
+        directories
+            .rsplit([',', ' '])
+            .find(|name| !name.is_empty())
+            .unwrap_or_default(),
+    )
+    .join(FILE);
 
     let mut lines = vec![
-        format!("# This runs the plain {WRAPPER} next. After changing that, run `gpu-gate setup` again."),
+        format!(
+            "# This runs the plain {WRAPPER} next. After changing that, run `gpu-gate setup` again."
+        ),
         format!("STARTER.{WRAPPER} = {}", HOOK.path()),
     ];
     if site.value(HIDE)?.is_some_and(|value| is_true(&value)) && hiding_takes_a_jobs_gpus(site)? {
@@ -43,13 +51,25 @@ pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
         return Err(Error::failed(format!("HTCondor's configuration sets STARTER.{WRAPPER}, which the gate needs"))
             .fix(format!("set plain {WRAPPER} instead, and it runs after ours; `condor_config_val -v STARTER.{WRAPPER}` says where")));
     }
-    let link =
-        plain.filter(|own| !is_ours(own)).map(|own| Change::Link { path: SITE_WRAPPER.into(), target: own.into() });
+    let link = plain.filter(|own| !is_ours(own)).map(|own| Change::Link {
+        path: SITE_WRAPPER.into(),
+        target: own.into(),
+    });
     // As a block, the file goes before the starters reread their configuration on undo.
-    let edit = Change::Edit { path: path.clone(), block: Block { lines, ..Block::default() } };
-    if !in_effect.as_ref().is_some_and(is_ours) && (edit.pending()?.is_none() || site.would_skip(FILE)?) {
-        return Err(Error::failed(format!("HTCondor does not read {}", path.display()))
-            .fix("see that LOCAL_CONFIG_DIR_EXCLUDE_REGEXP lets it through"));
+    let edit = Change::Edit {
+        path: path.clone(),
+        block: Block {
+            lines,
+            ..Block::default()
+        },
+    };
+    if !in_effect.as_ref().is_some_and(is_ours)
+        && (edit.pending()?.is_none() || site.would_skip(FILE)?)
+    {
+        return Err(
+            Error::failed(format!("HTCondor does not read {}", path.display()))
+                .fix("see that LOCAL_CONFIG_DIR_EXCLUDE_REGEXP lets it through"),
+        );
     }
     Ok(link.into_iter().chain([edit]).collect())
 }
@@ -57,20 +77,29 @@ pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
 /// Takes `$CondorVersion: 23.9.6 2024-08-08 … $`.
 fn check_version(printed: &str) -> Result<()> {
     let version = printed.split_whitespace().nth(1).unwrap_or_default();
-    match version.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
+    match version
+        .split('.')
+        .next()
+        .and_then(|major| major.parse::<u32>().ok())
+    {
         Some(23..) => Ok(()),
         Some(_) => Err(Error::failed(format!(
             "HTCondor {version} makes no cgroup in the v2 tree, so its jobs would get no GPU"
         ))
         .fix("upgrade to HTCondor 23.0 or later")),
-        None => Err(Error::failed(format!("cannot read HTCondor's version from {}", crate::text::quoted(printed)))),
+        None => Err(Error::failed(format!(
+            "cannot read HTCondor's version from {}",
+            crate::text::quoted(printed)
+        ))),
     }
 }
 
 fn check_cgroups(site: &Site, is_left: bool) -> Result<()> {
     if site.starters_value("BASE_CGROUP")?.is_none() {
-        return Err(Error::failed("HTCondor's BASE_CGROUP is empty, so its jobs have no cgroup to match")
-            .fix("set BASE_CGROUP = htcondor, and restart HTCondor when no job runs"));
+        return Err(Error::failed(
+            "HTCondor's BASE_CGROUP is empty, so its jobs have no cgroup to match",
+        )
+        .fix("set BASE_CGROUP = htcondor, and restart HTCondor when no job runs"));
     }
     if cgroups::is_hybrid() && !is_left {
         return Err(Error::failed(
@@ -90,25 +119,41 @@ fn hiding_takes_a_jobs_gpus(site: &Site) -> Result<bool> {
     if let Some(listed) = site.value("MACHINE_RESOURCE_GPUs")? {
         return Ok(listed != "0");
     }
-    let Some(discovery) = site.value("MACHINE_RESOURCE_INVENTORY_GPUs")? else { return Ok(false) };
-    let mut words = discovery.split_whitespace().map(|word| word.trim_matches('"'));
-    let printed = Program::new(words.next().unwrap_or_default()).args(words).run();
-    Ok(lacks_nested_uuids(
-        &printed.map_err(|error| error.fix("mend MACHINE_RESOURCE_INVENTORY_GPUs in HTCondor's configuration"))?,
-    ))
+    let Some(discovery) = site.value("MACHINE_RESOURCE_INVENTORY_GPUs")? else {
+        return Ok(false);
+    };
+    let mut words = discovery
+        .split_whitespace()
+        .map(|word| word.trim_matches('"'));
+    let printed = Program::new(words.next().unwrap_or_default())
+        .args(words)
+        .run();
+    Ok(lacks_nested_uuids(&printed.map_err(|error| {
+        error.fix("mend MACHINE_RESOURCE_INVENTORY_GPUs in HTCondor's configuration")
+    })?))
 }
 
 fn lacks_nested_uuids(discovered: &str) -> bool {
-    let pairs =
-        || discovered.lines().filter_map(|line| line.split_once('=')).map(|(key, value)| (key.trim(), value.trim()));
-    let has_gpus = pairs().any(|(key, value)| key == "DetectedGPUs" && !["0", "\"\""].contains(&value));
+    let pairs = || {
+        discovered
+            .lines()
+            .filter_map(|line| line.split_once('='))
+            .map(|(key, value)| (key.trim(), value.trim()))
+    };
+    let has_gpus =
+        pairs().any(|(key, value)| key == "DetectedGPUs" && !["0", "\"\""].contains(&value));
     has_gpus && !pairs().any(|(_, value)| value.starts_with('[') && value.contains("DeviceUuid"))
 }
 
 pub fn leftovers(site: &Site) -> Option<Error> {
     (site.starters_value(WRAPPER).ok()?? == HOOK.path()).then(|| {
-        Error::failed(format!("HTCondor still runs {}, and starts no job without it", HOOK.path()))
-            .fix(format!("remove the line that `condor_config_val -v -subsystem STARTER {WRAPPER}` shows"))
+        Error::failed(format!(
+            "HTCondor still runs {}, and starts no job without it",
+            HOOK.path()
+        ))
+        .fix(format!(
+            "remove the line that `condor_config_val -v -subsystem STARTER {WRAPPER}` shows"
+        ))
     })
 }
 
@@ -118,15 +163,27 @@ mod tests {
 
     #[test]
     fn a_version_from_before_cgroup_v2_is_refused() {
-        assert!(check_version("$CondorVersion: 10.0.9 2023-09-28 $").unwrap_err().message.contains("HTCondor 10.0.9"));
-        assert!(check_version("$CondorVersion: 23.0.0 2023-09-29 $").is_ok() && check_version("").is_err());
+        assert!(
+            check_version("$CondorVersion: 10.0.9 2023-09-28 $")
+                .unwrap_err()
+                .message
+                .contains("HTCondor 10.0.9")
+        );
+        assert!(
+            check_version("$CondorVersion: 23.0.0 2023-09-29 $").is_ok()
+                && check_version("").is_err()
+        );
     }
 
     #[test]
     fn hiding_is_safe_only_with_nested_uuids_or_no_gpus() {
         let detected = "DetectedGPUs=\"GPU-a0\"\n";
-        assert!(!lacks_nested_uuids(&format!("{detected}GPU_a0=[ id=\"GPU-a0\"; DeviceUuid=\"a0\"; ]")));
-        assert!(lacks_nested_uuids(&format!("{detected}GPU_a0DeviceUuid=\"a0\"")));
+        assert!(!lacks_nested_uuids(&format!(
+            "{detected}GPU_a0=[ id=\"GPU-a0\"; DeviceUuid=\"a0\"; ]"
+        )));
+        assert!(lacks_nested_uuids(&format!(
+            "{detected}GPU_a0DeviceUuid=\"a0\""
+        )));
         assert!(lacks_nested_uuids(detected));
         assert!(!lacks_nested_uuids("DetectedGPUs=0\n"));
     }

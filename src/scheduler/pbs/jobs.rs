@@ -5,7 +5,7 @@ use crate::error::{Error, Kind, Result};
 use crate::host::{self, systemd};
 use crate::policy::allocation::pick;
 use crate::policy::cgroup::Pattern;
-use crate::policy::inventory::Unit;
+use crate::policy::inventory::GpuUnit;
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::visible::Numbering;
 use crate::policy::world::World;
@@ -18,15 +18,27 @@ fn scope(id: &str) -> String {
         b'.' | b'-' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
         _ => format!("\\x{byte:02x}"),
     };
-    format!("gpu-gate-pbs-{}.scope", id.bytes().map(escape).collect::<String>())
+    format!(
+        "gpu-gate-pbs-{}.scope",
+        id.bytes().map(escape).collect::<String>()
+    )
 }
 
 /// The record of a job that keeps `held` and gets up to `count` GPUs in all.
-pub fn record(id: &str, user: Account, held: Vec<Unit>, count: usize, world: &World) -> Result<Job> {
+pub fn record(
+    id: &str,
+    user: Account,
+    held: Vec<GpuUnit>,
+    count: usize,
+    world: &World,
+) -> Result<Job> {
     let key = JobKey::new(NAME, id);
     Ok(Job {
         cgroups: vec![Pattern::parse(&format!("{SLICE}/{}", scope(id)))?],
-        gpus: pick(&key, held, count, world).into_iter().map(|unit| world.inventory.id(unit)).collect(),
+        gpus: pick(&key, held, count, world)
+            .into_iter()
+            .map(|unit| world.inventory.id(unit))
+            .collect(),
         ..Job::new(key, TITLE, user, host::since_boot())
     })
 }
@@ -35,10 +47,13 @@ pub fn record(id: &str, user: Account, held: Vec<Unit>, count: usize, world: &Wo
 pub fn allocate(id: &str, user: Account, count: usize, world: &World) -> Result<Job> {
     let mut job = record(id, user, Vec::new(), count, world)?;
     let units = world.inventory.resolve_all(&job.gpus);
-    job.numbering = Numbering::supplied(&units, world.config.naming(), world.is_lifted());
+    job.numbering = Numbering::supplied(&units, world.config.naming(), world.is_open_to_all());
     if job.gpus.len() < count {
-        return Err(Error::new(Kind::GpuBusy, format!("{job} needs {count} GPUs, and {} are free", job.gpus.len()))
-            .fix("see `gpu-gate status`, and the node's resources_available.ngpus"));
+        return Err(Error::new(
+            Kind::GpuBusy,
+            format!("{job} needs {count} GPUs, and {} are free", job.gpus.len()),
+        )
+        .fix("see `gpu-gate status`, and the node's resources_available.ngpus"));
     }
     Ok(job)
 }
@@ -54,7 +69,10 @@ mod tests {
 
     #[test]
     fn no_two_ids_share_a_scope() {
-        assert_eq!(scope("5[1].gpu-01"), r"gpu-gate-pbs-5\x5b1\x5d.gpu-01.scope");
+        assert_eq!(
+            scope("5[1].gpu-01"),
+            r"gpu-gate-pbs-5\x5b1\x5d.gpu-01.scope"
+        );
         assert_eq!(scope(r"\x5b/"), r"gpu-gate-pbs-\x5cx5b\x2f.scope");
     }
 }

@@ -9,12 +9,12 @@ mod wiring;
 use std::time::Duration;
 
 use self::site::Site;
-use super::trial::Trial;
+use super::test_job::TestJob;
 use super::{Hook, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::config::Config;
-use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
@@ -41,7 +41,9 @@ impl Scheduler for Pbs {
     }
 
     fn is_in_use(&self) -> bool {
-        Site::find().is_ok_and(|site| site.mom().is_some() || (site.starts_mom && systemd::is_enabled(UNIT)))
+        Site::find().is_ok_and(|site| {
+            site.mom().is_some() || (site.starts_mom && systemd::is_enabled(UNIT))
+        })
     }
 
     /// MoM's own unit, where a job stays if the hook never sees it.
@@ -51,16 +53,19 @@ impl Scheduler for Pbs {
             queue_command: "qsub -I -l select=1:ngpus=1".to_owned(),
             cgroup: super::unit_tree(Site::find()?.mom(), NAME)?,
             exempt_uid: 0,
-            left_to_scheduler: None,
+            enforced_by_scheduler: None,
         })
     }
 
-    fn own_filter(&self, _inventory: &Inventory) -> Result<Vec<Unit>> {
+    fn own_filter(&self, _inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         Err(Error::invalid("OpenPBS has no device filter for cgroup v2").fix("remove the line"))
     }
 
     fn wiring(&self, _config: &Config, _inventory: &Inventory) -> Result<Wiring> {
-        Ok(Wiring { changes: vec![wiring::change(Site::find()?)?], ..Wiring::default() })
+        Ok(Wiring {
+            changes: vec![wiring::change(Site::find()?)?],
+            ..Wiring::default()
+        })
     }
 
     fn reload(&self) -> Result<()> {
@@ -78,29 +83,54 @@ impl Scheduler for Pbs {
     fn finished(&self, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
         let held = Site::find()?.job_ids()?;
         jobs.retain(|job| {
-            let has_processes = job.cgroups.iter().any(|cgroup| cgroups::exists(cgroup.as_str()));
-            !held.contains(&job.key.id) && !has_processes && host::since_boot() > job.started + TIME_TO_SAVE
+            let has_processes = job
+                .cgroups
+                .iter()
+                .any(|cgroup| cgroups::exists(cgroup.as_str()));
+            !held.contains(&job.key.id)
+                && !has_processes
+                && host::since_boot() > job.started + TIME_TO_SAVE
         });
         Ok(jobs)
     }
 
-    fn run_trial(&self, program: &[&str]) -> Result<String> {
+    fn run_test_job(&self, program: &[&str]) -> Result<String> {
         // PBS starts no job of root's, nor of an account with no home.
         if host::users::operator().uid == 0 {
-            return Err(Error::failed("PBS needs an ordinary account to submit the job")
-                .fix("log in as one, and run this with sudo"));
+            return Err(
+                Error::failed("PBS needs an ordinary account to submit the job")
+                    .fix("log in as one, and run this with sudo"),
+            );
         }
         let site = Site::find()?;
-        let trial = Trial::with_file("job", |directory| format!("{} >{directory}/out\n", program.join(" ")))?;
+        let test_job = TestJob::with_file("job", |directory| {
+            format!("{} >{directory}/out\n", program.join(" "))
+        })?;
         let select = format!("select=1:ngpus=1:host={}", site.host);
-        let options = ["-l", &select, "-S", "/bin/sh", "-m", "n", "-o", "/dev/null", "-j", "oe", &trial.path("job")];
-        let id = trial.run(site.tool("qsub"), &options)?;
-        let has_answered = || std::fs::symlink_metadata(trial.path("out")).is_ok_and(|file| file.len() > 0);
+        let options = [
+            "-l",
+            &select,
+            "-S",
+            "/bin/sh",
+            "-m",
+            "n",
+            "-o",
+            "/dev/null",
+            "-j",
+            "oe",
+            &test_job.path("job"),
+        ];
+        let id = test_job.run(site.tool("qsub"), &options)?;
+        let has_answered =
+            || std::fs::symlink_metadata(test_job.path("out")).is_ok_and(|file| file.len() > 0);
         if !host::wait_until(Duration::from_secs(120), has_answered) {
-            trial.run(site.tool("qdel"), &[id.trim()])?;
-            return Err(Error::failed(format!("job {} did not run in 120 s", id.trim())));
+            test_job.run(site.tool("qdel"), &[id.trim()])?;
+            return Err(Error::failed(format!(
+                "job {} did not run in 120 s",
+                id.trim()
+            )));
         }
-        trial.read("out")
+        test_job.read("out")
     }
 
     fn leftovers(&self) -> Option<Error> {

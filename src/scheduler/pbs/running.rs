@@ -8,8 +8,8 @@ use super::{NAME, jobs};
 use crate::error::Result;
 use crate::host::process::{self, Process};
 use crate::host::{journal::OrWarn, users};
-use crate::policy::allocation::countable;
-use crate::policy::inventory::Unit;
+use crate::policy::allocation::allocatable;
+use crate::policy::inventory::GpuUnit;
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::visible::{Numbering, parse_numbers};
 use crate::scheduler::StartJob;
@@ -26,25 +26,39 @@ struct Printed<'a> {
 /// attribute that appears twice is not believed.
 fn parse<'a>(printed: &'a str, host: &str) -> Option<Printed<'a>> {
     let only = |name: &str| {
-        let mut values = printed.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix(" = "));
+        let mut values = printed
+            .lines()
+            .filter_map(|line| line.strip_prefix(name)?.strip_prefix(" = "));
         values.next().filter(|_| values.next().is_none())
     };
     let gpus_here = |chunk: &str| {
         let (vnode, resources) = chunk.trim().trim_matches(['(', ')']).split_once(':')?;
-        let count = resources.split(':').find_map(|resource| resource.strip_prefix("ngpus="))?;
-        count.parse::<usize>().ok().filter(|_| host_of(vnode) == host)
+        let count = resources
+            .split(':')
+            .find_map(|resource| resource.strip_prefix("ngpus="))?;
+        count
+            .parse::<usize>()
+            .ok()
+            .filter(|_| host_of(vnode) == host)
     };
     Some(Printed {
         user: only("euser")?.trim(),
-        count: only("exec_vnode")?.split('+').filter_map(gpus_here).try_fold(0, usize::checked_add)?,
-        sessions: printed.lines().filter_map(|line| line.trim().strip_prefix("sid:")?.trim().parse().ok()).collect(),
+        count: only("exec_vnode")?
+            .split('+')
+            .filter_map(gpus_here)
+            .try_fold(0, usize::checked_add)?,
+        sessions: printed
+            .lines()
+            .filter_map(|line| line.trim().strip_prefix("sid:")?.trim().parse().ok())
+            .collect(),
     })
 }
 
 fn members(sessions: &[i32], uid: u32) -> Vec<u32> {
     let is_in_session = |&pid: &u32| {
         Process::read(pid).is_ok_and(|process| process.uid == uid)
-            && getsid(Pid::from_raw(pid.cast_signed())).is_ok_and(|sid| sessions.contains(&sid.as_raw_pid()))
+            && getsid(Pid::from_raw(pid.cast_signed()))
+                .is_ok_and(|sid| sessions.contains(&sid.as_raw_pid()))
     };
     process::pids().into_iter().filter(is_in_session).collect()
 }
@@ -59,17 +73,33 @@ pub struct Unrecorded {
 
 pub fn unrecorded(site: &Site) -> Result<Vec<Unrecorded>> {
     let mut found = Vec::new();
-    for id in site.job_ids()?.into_iter().filter(|id| store::jobs::load(&JobKey::new(NAME, id)).is_none()) {
+    for id in site
+        .job_ids()?
+        .into_iter()
+        .filter(|id| store::jobs::load(&JobKey::new(NAME, id)).is_none())
+    {
         let file = site.mom_priv.join(format!("jobs/{id}.JB"));
         let printed = match site.tool("printjob").args([&file]).run() {
             Err(_) if !file.exists() => continue,
             printed => printed?,
         };
-        let Some(Printed { user, count, sessions }) = parse(&printed, &site.host) else {
-            tracing::warn!("cannot tell whose PBS job {id} is or what it was given, so it gets no GPU");
+        let Some(Printed {
+            user,
+            count,
+            sessions,
+        }) = parse(&printed, &site.host)
+        else {
+            tracing::warn!(
+                "cannot tell whose PBS job {id} is or what it was given, so it gets no GPU"
+            );
             continue;
         };
-        found.push(Unrecorded { id, user: users::require(user)?, count, sessions });
+        found.push(Unrecorded {
+            id,
+            user: users::require(user)?,
+            count,
+            sessions,
+        });
     }
     Ok(found)
 }
@@ -77,8 +107,13 @@ pub fn unrecorded(site: &Site) -> Result<Vec<Unrecorded>> {
 /// PBS gave the job no numbers, but a site's script or the job itself may have. Its environment is
 /// believed, since all that it can gain is to keep the view that it began with.
 fn numbering(pids: &[u32], count: usize) -> Option<Numbering> {
-    let values = pids.iter().filter_map(|&pid| Process::read(pid).ok()?.variable("CUDA_VISIBLE_DEVICES"));
-    let mut numbers: Vec<usize> = values.filter_map(|value| parse_numbers(&value)).flatten().collect();
+    let values = pids
+        .iter()
+        .filter_map(|&pid| Process::read(pid).ok()?.variable("CUDA_VISIBLE_DEVICES"));
+    let mut numbers: Vec<usize> = values
+        .filter_map(|value| parse_numbers(&value))
+        .flatten()
+        .collect();
     numbers.sort_unstable();
     numbers.dedup();
     (count > 0 && !numbers.is_empty()).then(|| Numbering::of(&numbers, true))
@@ -87,12 +122,33 @@ fn numbering(pids: &[u32], count: usize) -> Option<Numbering> {
 /// Records those jobs and moves their processes into their scopes.
 pub fn adopt(site: &Site, start: StartJob) -> Result<Vec<Job>> {
     let mut found = Vec::new();
-    for Unrecorded { id, user, count, sessions } in unrecorded(site)? {
-        let open: Vec<_> = members(&sessions, user.uid).into_iter().flat_map(process::open_devices).collect();
+    for Unrecorded {
+        id,
+        user,
+        count,
+        sessions,
+    } in unrecorded(site)?
+    {
+        let open: Vec<_> = members(&sessions, user.uid)
+            .into_iter()
+            .flat_map(process::open_devices)
+            .collect();
         // Recording what each holds comes first, so that it is not picked for another.
         start(&|world| {
-            let is_open = |&unit: &Unit| world.inventory.devices(unit).iter().all(|device| open.contains(device));
-            jobs::record(&id, user.clone(), countable(world).filter(is_open).take(count).collect(), 0, world)
+            let is_open = |&unit: &GpuUnit| {
+                world
+                    .inventory
+                    .devices(unit)
+                    .iter()
+                    .all(|device| open.contains(device))
+            };
+            jobs::record(
+                &id,
+                user.clone(),
+                allocatable(world).filter(is_open).take(count).collect(),
+                0,
+                world,
+            )
         })
         .map(|job| found.push((job, count, sessions)))?;
     }
@@ -101,12 +157,20 @@ pub fn adopt(site: &Site, start: StartJob) -> Result<Vec<Job>> {
         let numbering = numbering(&members(&sessions, job.user.uid), count);
         let job = start(&|world| {
             let held = world.inventory.resolve_all(&job.gpus);
-            Ok(Job { numbering, ..jobs::record(&job.key.id, job.user.clone(), held, count, world)? })
+            Ok(Job {
+                numbering,
+                ..jobs::record(&job.key.id, job.user.clone(), held, count, world)?
+            })
         })?;
         // The second pass finds what was forked during the first. A process may end meanwhile.
         for _ in 0..2 {
-            let is_outside = |&pid: &u32| Process::read(pid).is_ok_and(|found| !job.cgroups[0].matches(&found.cgroup));
-            for pid in members(&sessions, job.user.uid).into_iter().filter(is_outside) {
+            let is_outside = |&pid: &u32| {
+                Process::read(pid).is_ok_and(|found| !job.cgroups[0].matches(&found.cgroup))
+            };
+            for pid in members(&sessions, job.user.uid)
+                .into_iter()
+                .filter(is_outside)
+            {
                 jobs::join(&job, pid).or_warn();
             }
         }
@@ -125,12 +189,25 @@ mod tests {
 
     #[test]
     fn only_this_hosts_chunks_count() {
-        assert_eq!(parse(PRINTED, "gpu01"), Some(Printed { user: "alice", count: 3, sessions: vec![41, 57] }));
+        assert_eq!(
+            parse(PRINTED, "gpu01"),
+            Some(Printed {
+                user: "alice",
+                count: 3,
+                sessions: vec![41, 57]
+            })
+        );
     }
 
     #[test]
     fn a_variable_cannot_stand_in_for_an_attribute() {
-        assert_eq!(parse(&format!("Variable_List = A=\nexec_vnode = (gpu01:ngpus=8)\n{PRINTED}"), "gpu01"), None);
+        assert_eq!(
+            parse(
+                &format!("Variable_List = A=\nexec_vnode = (gpu01:ngpus=8)\n{PRINTED}"),
+                "gpu01"
+            ),
+            None
+        );
     }
 
     proptest::proptest! {

@@ -22,22 +22,37 @@ pub struct Site {
 pub fn host_of(vnode: &str) -> String {
     let name = vnode.split('[').next().unwrap_or_default().trim();
     let is_address = name.chars().all(|c| c.is_ascii_digit() || c == '.');
-    if is_address { name } else { name.split('.').next().unwrap_or_default() }.to_lowercase()
+    if is_address {
+        name
+    } else {
+        name.split('.').next().unwrap_or_default()
+    }
+    .to_lowercase()
 }
 
 impl Site {
     pub fn find() -> Result<Self> {
-        Self::parse(&host::read_lossy(CONF).cannot(|| format!("read {CONF}"))?, &host::name())
+        Self::parse(
+            &host::read_lossy(CONF).cannot(|| format!("read {CONF}"))?,
+            &host::name(),
+        )
     }
 
     fn parse(conf: &str, host_name: &str) -> Result<Self> {
-        let value = |key: &str| conf.lines().rev().find_map(|line| line.trim().strip_prefix(key)?.strip_prefix('='));
+        let value = |key: &str| {
+            conf.lines()
+                .rev()
+                .find_map(|line| line.trim().strip_prefix(key)?.strip_prefix('='))
+        };
         let required = |key| {
-            value(key).ok_or_else(|| Error::failed(format!("{CONF} does not set {key}")).fix("run pbs_postinstall"))
+            value(key).ok_or_else(|| {
+                Error::failed(format!("{CONF} does not set {key}")).fix("run pbs_postinstall")
+            })
         };
         Ok(Self {
             exec: required("PBS_EXEC")?.into(),
-            mom_priv: Path::new(value("PBS_MOM_HOME").map_or_else(|| required("PBS_HOME"), Ok)?).join("mom_priv"),
+            mom_priv: Path::new(value("PBS_MOM_HOME").map_or_else(|| required("PBS_HOME"), Ok)?)
+                .join("mom_priv"),
             starts_mom: value("PBS_START_MOM") == Some("1"),
             starts_server: value("PBS_START_SERVER") == Some("1"),
             host: host_of(value("PBS_MOM_NODE_NAME").unwrap_or(host_name)),
@@ -49,7 +64,11 @@ impl Site {
     }
 
     pub fn qmgr_words(&self, command: &str) -> Vec<String> {
-        vec![self.exec.join("bin/qmgr").display().to_string(), "-c".to_owned(), command.to_owned()]
+        vec![
+            self.exec.join("bin/qmgr").display().to_string(),
+            "-c".to_owned(),
+            command.to_owned(),
+        ]
     }
 
     pub fn qmgr(&self, command: &str) -> Program {
@@ -57,8 +76,14 @@ impl Site {
     }
 
     pub fn mom(&self) -> Option<Process> {
-        let pid = fs::read_to_string(self.mom_priv.join("mom.lock")).ok()?.trim().parse().ok()?;
-        Process::read(pid).ok().filter(|process| process.uid == 0 && process.name == "pbs_mom")
+        let pid = fs::read_to_string(self.mom_priv.join("mom.lock"))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()?;
+        Process::read(pid)
+            .ok()
+            .filter(|process| process.uid == 0 && process.name == "pbs_mom")
     }
 
     /// The jobs that MoM holds.
@@ -78,11 +103,20 @@ mod tests {
 
     #[test]
     fn the_last_setting_counts_and_a_comment_does_not() {
-        let conf = "PBS_EXEC=/opt/pbs\nPBS_HOME=/a\nPBS_HOME=/b\n#PBS_START_SERVER=1\nPBS_START_MOM=1\n";
+        let conf =
+            "PBS_EXEC=/opt/pbs\nPBS_HOME=/a\nPBS_HOME=/b\n#PBS_START_SERVER=1\nPBS_START_MOM=1\n";
         let site = Site::parse(conf, "GPU01.example.org").unwrap();
-        assert_eq!((site.mom_priv.to_str(), site.host.as_str()), (Some("/b/mom_priv"), "gpu01"));
+        assert_eq!(
+            (site.mom_priv.to_str(), site.host.as_str()),
+            (Some("/b/mom_priv"), "gpu01")
+        );
         assert!(site.starts_mom && !site.starts_server);
-        assert!(Site::parse("", "a").unwrap_err().message.contains("PBS_EXEC"));
+        assert!(
+            Site::parse("", "a")
+                .unwrap_err()
+                .message
+                .contains("PBS_EXEC")
+        );
     }
 
     proptest::proptest! {

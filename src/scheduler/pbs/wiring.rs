@@ -12,7 +12,13 @@ use crate::wiring::{Action, Change, Undo};
 
 const SCRIPT: &str = include_str!("../../../config/pbs/gpu_gate.py");
 const SCRIPT_PATH: &str = "/usr/share/gpu-gate/gpu_gate.py";
-const EVENTS: [&str; 5] = ["execjob_begin", "execjob_launch", "execjob_attach", "execjob_end", "execjob_abort"];
+const EVENTS: [&str; 5] = [
+    "execjob_begin",
+    "execjob_launch",
+    "execjob_attach",
+    "execjob_end",
+    "execjob_abort",
+];
 const DELETE: &str = "delete hook gpu_gate";
 
 /// The hook named `gpu_gate`, as the server or a MoM has it.
@@ -27,9 +33,21 @@ impl Installed {
     /// Takes `qmgr`'s listing, which wraps lines with a tab, or MoM's file.
     fn parse(attributes: &str, script: String) -> Self {
         let attributes = attributes.replace("\n\t", "").replace([' ', '"'], "");
-        let value = |key: &str| attributes.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='));
-        let events = value("event").unwrap_or_default().split_terminator(',').map(str::to_owned).collect();
-        Self { enabled: value("enabled") != Some("false"), events, script }
+        let value = |key: &str| {
+            attributes
+                .lines()
+                .find_map(|line| line.strip_prefix(key)?.strip_prefix('='))
+        };
+        let events = value("event")
+            .unwrap_or_default()
+            .split_terminator(',')
+            .map(str::to_owned)
+            .collect();
+        Self {
+            enabled: value("enabled") != Some("false"),
+            events,
+            script,
+        }
     }
 
     fn in_server(site: &Site) -> Result<Option<Self>> {
@@ -37,7 +55,11 @@ impl Installed {
             Err(error) if error.message.contains("hook not found") => return Ok(None),
             listing => listing.map_err(server_is_down)?,
         };
-        Ok(Some(Self::parse(&listing, site.qmgr("export hook gpu_gate application/x-python default").run()?)))
+        Ok(Some(Self::parse(
+            &listing,
+            site.qmgr("export hook gpu_gate application/x-python default")
+                .run()?,
+        )))
     }
 
     fn in_mom(site: &Site) -> Option<Self> {
@@ -45,8 +67,12 @@ impl Installed {
     }
 
     fn named_in_mom(name: &str, site: &Site) -> Option<Self> {
-        let read = |extension| fs::read_to_string(site.mom_priv.join(format!("hooks/{name}.{extension}")));
-        Some(Self::parse(&read("HK").ok()?, read("PY").unwrap_or_default()))
+        let read =
+            |extension| fs::read_to_string(site.mom_priv.join(format!("hooks/{name}.{extension}")));
+        Some(Self::parse(
+            &read("HK").ok()?,
+            read("PY").unwrap_or_default(),
+        ))
     }
 }
 
@@ -55,8 +81,13 @@ fn server_is_down(error: Error) -> Error {
 }
 
 fn fault(hook: Option<&Installed>) -> Option<String> {
-    let Some(hook) = hook else { return Some("is missing".to_owned()) };
-    let missing: Vec<&str> = EVENTS.into_iter().filter(|event| !hook.events.contains(*event)).collect();
+    let Some(hook) = hook else {
+        return Some("is missing".to_owned());
+    };
+    let missing: Vec<&str> = EVENTS
+        .into_iter()
+        .filter(|event| !hook.events.contains(*event))
+        .collect();
     if hook.script.is_empty() {
         Some("has no script".to_owned())
     } else if !missing.is_empty() {
@@ -70,8 +101,13 @@ fn fault(hook: Option<&Installed>) -> Option<String> {
 
 /// The hosts of the MoMs that `pbsnodes -av` lists.
 fn moms(listing: &str) -> BTreeSet<String> {
-    let lists = listing.lines().filter_map(|line| line.trim().strip_prefix("Mom = "));
-    lists.flat_map(|list| list.split(',')).map(host_of).collect()
+    let lists = listing
+        .lines()
+        .filter_map(|line| line.trim().strip_prefix("Mom = "));
+    lists
+        .flat_map(|list| list.split(','))
+        .map(host_of)
+        .collect()
 }
 
 /// The hosts that the server here sends its hooks to, or `None` if the server is elsewhere.
@@ -87,25 +123,36 @@ fn served(site: &Site) -> Result<Option<BTreeSet<String>>> {
 
 pub fn change(site: Site) -> Result<Change> {
     if Installed::named_in_mom("pbs_cgroups", &site).is_some_and(|hook| hook.enabled) {
-        let conflict =
-            "the PBS hook pbs_cgroups is enabled, and would pick other GPUs and cgroups for a job than the gate";
-        return Err(Error::failed(conflict).fix("run on the server: qmgr -c 'set hook pbs_cgroups enabled=false'"));
+        let conflict = "the PBS hook pbs_cgroups is enabled, and would pick other GPUs and cgroups for a job than the gate";
+        return Err(Error::failed(conflict)
+            .fix("run on the server: qmgr -c 'set hook pbs_cgroups enabled=false'"));
     }
-    let is_alone = served(&site)?.is_some_and(|hosts| hosts.iter().all(|host| *host == site.host));
+    let is_single_host =
+        served(&site)?.is_some_and(|hosts| hosts.iter().all(|host| *host == site.host));
     // Only root on the server's host may ask the server about hooks.
-    let hook = if is_alone { Installed::in_server(&site)? } else { Installed::in_mom(&site) };
+    let hook = if is_single_host {
+        Installed::in_server(&site)?
+    } else {
+        Installed::in_mom(&site)
+    };
     let commands: Vec<String> = [
         hook.is_none().then(|| "create hook gpu_gate".to_owned()),
-        Some(format!("import hook gpu_gate application/x-python default {SCRIPT_PATH}")),
+        Some(format!(
+            "import hook gpu_gate application/x-python default {SCRIPT_PATH}"
+        )),
         Some(format!("set hook gpu_gate event=\"{}\"", EVENTS.join(","))),
         Some("set hook gpu_gate enabled=true,fail_action=offline_vnodes".to_owned()),
     ]
     .into_iter()
     .flatten()
     .collect();
-    let steps = commands.iter().map(|command| format!("    qmgr -c '{command}'")).collect::<Vec<_>>().join("\n");
+    let steps = commands
+        .iter()
+        .map(|command| format!("    qmgr -c '{command}'"))
+        .collect::<Vec<_>>()
+        .join("\n");
     let fault = fault(hook.as_ref()).map(|fault| format!("the PBS hook gpu_gate {fault}"));
-    if let Some(fault) = fault.as_ref().filter(|_| !is_alone) {
+    if let Some(fault) = fault.as_ref().filter(|_| !is_single_host) {
         return Err(Error::failed(format!("{fault}, and hooks are shared with other hosts, so setup will not change it")).fix(
             format!(
                 "install the gpu-gate package on the server and every MoM's host first, since the hook rejects jobs without it;\n\
@@ -118,7 +165,11 @@ pub fn change(site: Site) -> Result<Change> {
         writes: Vec::new(),
         shown: format!("{}\n{steps}", fault.unwrap_or_default()),
         undo: vec![Undo::Run(site.qmgr_words(DELETE))],
-        run: Box::new(move || commands.iter().try_for_each(|command| site.qmgr(command).run().map(drop))),
+        run: Box::new(move || {
+            commands
+                .iter()
+                .try_for_each(|command| site.qmgr(command).run().map(drop))
+        }),
     }))
 }
 
@@ -128,17 +179,26 @@ pub fn wait_for_mom(site: &Site) -> Result<()> {
         return Ok(());
     }
     let wanted = Installed::in_server(site)?;
-    host::wait_until(Duration::from_secs(120), || Installed::in_mom(site) == wanted).then_some(()).ok_or_else(|| {
+    host::wait_until(Duration::from_secs(120), || {
+        Installed::in_mom(site) == wanted
+    })
+    .then_some(())
+    .ok_or_else(|| {
         Error::failed("the PBS server did not send the hook gpu_gate to this host's MoM")
             .fix("see whether `pbsnodes -a` shows this host as down")
     })
 }
 
 pub fn leftovers(site: &Site) -> Option<Error> {
-    Installed::in_mom(site).filter(|hook| hook.enabled).map(|_| {
-        Error::failed(format!("the PBS hook gpu_gate still runs {}, and rejects jobs without it", HOOK.path()))
+    Installed::in_mom(site)
+        .filter(|hook| hook.enabled)
+        .map(|_| {
+            Error::failed(format!(
+                "the PBS hook gpu_gate still runs {}, and rejects jobs without it",
+                HOOK.path()
+            ))
             .fix(format!("run `qmgr -c '{DELETE}'` on the server"))
-    })
+        })
 }
 
 #[cfg(test)]
@@ -155,13 +215,23 @@ mod tests {
     fn each_fault_of_a_hook_is_named() {
         assert_eq!(fault_of(LISTING, SCRIPT), "");
         assert_eq!(fault_of(LISTING, ""), "has no script");
-        assert_eq!(fault_of(&LISTING.replace("execjob_launch,", ""), SCRIPT), "does not run at execjob_launch");
-        assert_eq!(fault_of(&format!("enabled=false\nevent={}\n", EVENTS.join(",")), SCRIPT), "is disabled");
+        assert_eq!(
+            fault_of(&LISTING.replace("execjob_launch,", ""), SCRIPT),
+            "does not run at execjob_launch"
+        );
+        assert_eq!(
+            fault_of(
+                &format!("enabled=false\nevent={}\n", EVENTS.join(",")),
+                SCRIPT
+            ),
+            "is disabled"
+        );
     }
 
     #[test]
     fn vnodes_of_one_host_are_one_mom() {
-        let listing = "a[0]\n     Mom = a.example.org\n\na[1]\n     Mom = a.example.org\n\nb\n     Mom = b\n";
+        let listing =
+            "a[0]\n     Mom = a.example.org\n\na[1]\n     Mom = a.example.org\n\nb\n     Mom = b\n";
         assert_eq!(moms(listing), ["a".to_owned(), "b".to_owned()].into());
     }
 

@@ -20,7 +20,11 @@ pub struct Line {
 
 impl Line {
     pub fn get(&self, key: &str) -> Option<&str> {
-        self.pairs.iter().rev().find(|(name, _)| name.eq_ignore_ascii_case(key)).map(|(_, value)| value.as_str())
+        self.pairs
+            .iter()
+            .rev()
+            .find(|(name, _)| name.eq_ignore_ascii_case(key))
+            .map(|(_, value)| value.as_str())
     }
 
     pub fn place(&self) -> String {
@@ -47,7 +51,10 @@ impl Conf {
             return Err(Error::failed(format!("{} includes itself", path.display())));
         }
         for (text, span) in logical_lines(&reader(path)?) {
-            match text.split_once(char::is_whitespace).filter(|(word, _)| word.eq_ignore_ascii_case("include")) {
+            match text
+                .split_once(char::is_whitespace)
+                .filter(|(word, _)| word.eq_ignore_ascii_case("include"))
+            {
                 Some((_, name)) => {
                     let cluster = self.get("ClusterName").unwrap_or_default().to_lowercase();
                     let included = base.join(name.trim().replace("%c", &cluster));
@@ -55,7 +62,11 @@ impl Conf {
                         self.include(&path, base, reader, nesting + 1)?;
                     }
                 }
-                None => self.lines.push(Line { pairs: pairs(&text), file: path.to_owned(), span }),
+                None => self.lines.push(Line {
+                    pairs: pairs(&text),
+                    file: path.to_owned(),
+                    span,
+                }),
             }
         }
         Ok(())
@@ -67,7 +78,9 @@ impl Conf {
     }
 
     pub fn lines_with(&self, key: &str) -> impl Iterator<Item = &Line> {
-        self.lines.iter().filter(move |line| line.get(key).is_some())
+        self.lines
+            .iter()
+            .filter(move |line| line.get(key).is_some())
     }
 
     /// The last value of a key, which is the one that counts.
@@ -81,28 +94,38 @@ impl Conf {
     }
 
     pub fn is_on(&self, key: &str) -> bool {
-        self.get(key).is_some_and(|value| ["yes", "true", "up", "1"].contains(&value.to_lowercase().as_str()))
+        self.get(key).is_some_and(|value| {
+            ["yes", "true", "up", "1"].contains(&value.to_lowercase().as_str())
+        })
     }
 
     /// Whether a list like `PrologFlags=Alloc,X11` holds one of `words`.
     pub fn lists(&self, key: &str, words: &[&str]) -> bool {
         let mut items = self.get(key).unwrap_or_default().split(',');
-        items.any(|item| words.iter().any(|word| item.trim().eq_ignore_ascii_case(word)))
+        items.any(|item| {
+            words
+                .iter()
+                .any(|word| item.trim().eq_ignore_ascii_case(word))
+        })
     }
 
     /// Whether a list of plugins holds `cgroup`, with or without its `task/` or like.
     pub fn uses_cgroup(&self, key: &str) -> Option<bool> {
-        Some(
-            self.get(key)?
-                .split(',')
-                .any(|plugin| plugin.rsplit('/').next().is_some_and(|name| name.eq_ignore_ascii_case("cgroup"))),
-        )
+        Some(self.get(key)?.split(',').any(|plugin| {
+            plugin
+                .rsplit('/')
+                .next()
+                .is_some_and(|name| name.eq_ignore_ascii_case("cgroup"))
+        }))
     }
 }
 
 /// The files of a pattern, or the path itself if it is none.
 pub fn matching(pattern: &Path) -> Vec<PathBuf> {
-    match pattern.to_str().filter(|text| text.contains(['*', '?', '['])) {
+    match pattern
+        .to_str()
+        .filter(|text| text.contains(['*', '?', '[']))
+    {
         Some(text) => glob::glob(text).into_iter().flatten().flatten().collect(),
         None => vec![pattern.to_owned()],
     }
@@ -112,8 +135,13 @@ pub fn matching(pattern: &Path) -> Vec<PathBuf> {
 pub fn logical_lines(text: &str) -> Vec<(String, Range<usize>)> {
     let (mut lines, mut joined, mut first) = (Vec::new(), String::new(), 0);
     for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-        let comment = line.match_indices('#').map(|(at, _)| at).find(|&at| !line[..at].ends_with('\\'));
-        let line = line[..comment.unwrap_or(line.len())].trim_end().replace("\\#", "#");
+        let comment = line
+            .match_indices('#')
+            .map(|(at, _)| at)
+            .find(|&at| !line[..at].ends_with('\\'));
+        let line = line[..comment.unwrap_or(line.len())]
+            .trim_end()
+            .replace("\\#", "#");
         joined.push_str(line.strip_suffix('\\').unwrap_or(&line));
         if !line.ends_with('\\') {
             if !joined.trim().is_empty() {
@@ -146,7 +174,14 @@ pub mod tests {
     use super::*;
 
     pub fn conf(main: &str, site: &str) -> Conf {
-        let reader = |path: &Path| Ok(if path.ends_with("site.conf") { site } else { main }.to_owned());
+        let reader = |path: &Path| {
+            Ok(if path.ends_with("site.conf") {
+                site
+            } else {
+                main
+            }
+            .to_owned())
+        };
         Conf::read(Path::new("/etc/slurm/slurm.conf"), &reader).unwrap()
     }
 
@@ -156,13 +191,22 @@ pub mod tests {
             "#Prolog=/old\r\ntaskprolog = \"/opt/a b\" # ours\r\nINCLUDE site.conf\r\n",
             "\nEpilog=\\\n/opt/e\nTaskPlugin=cgroup,affinity",
         );
-        assert_eq!((conf.get("Prolog"), conf.get("TaskProlog")), (None, Some("/opt/a b")));
+        assert_eq!(
+            (conf.get("Prolog"), conf.get("TaskProlog")),
+            (None, Some("/opt/a b"))
+        );
         let epilog = conf.lines_with("Epilog").next().unwrap();
         assert_eq!(
             (epilog.get("epilog"), epilog.place(), epilog.span.len()),
             (Some("/opt/e"), "/etc/slurm/site.conf:2".into(), 2)
         );
-        assert_eq!((conf.uses_cgroup("TaskPlugin"), conf.uses_cgroup("ProctrackType")), (Some(true), None));
+        assert_eq!(
+            (
+                conf.uses_cgroup("TaskPlugin"),
+                conf.uses_cgroup("ProctrackType")
+            ),
+            (Some(true), None)
+        );
     }
 
     #[test]

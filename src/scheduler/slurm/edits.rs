@@ -29,29 +29,54 @@ impl<'a> HookLines<'a> {
     /// The lines with the hook's key that Slurm acts on, each with its value.
     pub fn in_effect(&self, hook: &Hook) -> Vec<(&'a Line, &'a str)> {
         let key = key_of(hook);
-        let mut lines: Vec<_> = self.conf.lines_with(key).filter_map(|line| Some((line, line.get(key)?))).collect();
-        lines.split_off(if self.adds_up(hook) { 0 } else { lines.len().saturating_sub(1) })
+        let mut lines: Vec<_> = self
+            .conf
+            .lines_with(key)
+            .filter_map(|line| Some((line, line.get(key)?)))
+            .collect();
+        lines.split_off(if self.adds_up(hook) {
+            0
+        } else {
+            lines.len().saturating_sub(1)
+        })
     }
 
     pub fn that_runs(&self, hook: &Hook) -> Option<&'a Line> {
-        self.in_effect(hook).into_iter().find(|(_, value)| self.scripts.runs(value, hook)).map(|(line, _)| line)
+        self.in_effect(hook)
+            .into_iter()
+            .find(|(_, value)| self.scripts.runs(value, hook))
+            .map(|(line, _)| line)
     }
 
     /// The site's script that a line of ours would replace.
     fn in_the_way_of(&self, hook: &Hook) -> Option<&'a str> {
-        if self.adds_up(hook) { None } else { self.conf.get(key_of(hook)).filter(|value| !value.is_empty()) }
+        if self.adds_up(hook) {
+            None
+        } else {
+            self.conf
+                .get(key_of(hook))
+                .filter(|value| !value.is_empty())
+        }
     }
 
     /// What an admin must do by hand to add a hook.
     pub fn step_to_add(&self, hook: &Hook) -> String {
         match self.in_the_way_of(hook) {
-            Some(own) => format!("    (call {} from {own}, and pass on its output and its failure)", hook.path()),
+            Some(own) => format!(
+                "    (call {} from {own}, and pass on its output and its failure)",
+                hook.path()
+            ),
             None => format!("    {}={}", key_of(hook), hook.path()),
         }
     }
 
     /// The changes that add `missing` to the file `main`, and comment `spare` out.
-    pub fn edits(&self, main: &Path, missing: &[&Hook], spare: Option<&Line>) -> Result<Vec<Change>> {
+    pub fn edits(
+        &self,
+        main: &Path,
+        missing: &[&Hook],
+        spare: Option<&Line>,
+    ) -> Result<Vec<Change>> {
         let mut changes = Vec::new();
         let mut blocks: BTreeMap<PathBuf, Block> = BTreeMap::new();
         if let Some(line) = spare {
@@ -65,14 +90,23 @@ impl<'a> HookLines<'a> {
                     disable(line, &mut blocks)?;
                 }
                 program = format!("{CHAIN_DIRECTORY}/{}", key.to_lowercase());
-                changes.push(Change::file(&program, chain(hook, &self.scripts.expand(own).to_string_lossy()), 0o755));
+                changes.push(Change::file(
+                    &program,
+                    chain(hook, &self.scripts.expand(own).to_string_lossy()),
+                    0o755,
+                ));
             }
             let block = blocks.entry(main.to_owned()).or_default();
             block.lines.push(format!("{key}={program}"));
             // What the site's Prolog starts for a job must find the job's rule in place.
-            block.at_top |= hook.name == PROLOG.name && self.adds_up(hook) && !self.in_effect(hook).is_empty();
+            block.at_top |=
+                hook.name == PROLOG.name && self.adds_up(hook) && !self.in_effect(hook).is_empty();
         }
-        changes.extend(blocks.into_iter().map(|(path, block)| Change::Edit { path, block }));
+        changes.extend(
+            blocks
+                .into_iter()
+                .map(|(path, block)| Change::Edit { path, block }),
+        );
         Ok(changes)
     }
 }
@@ -85,7 +119,11 @@ fn disable(line: &Line, blocks: &mut BTreeMap<PathBuf, Block>) -> Result<()> {
         ))
         .fix("put each on a line of its own"));
     }
-    blocks.entry(line.file.clone()).or_default().disabled.extend(line.span.clone());
+    blocks
+        .entry(line.file.clone())
+        .or_default()
+        .disabled
+        .extend(line.span.clone());
     Ok(())
 }
 
@@ -114,18 +152,41 @@ mod tests {
 
     /// Each changed file with the lines that it gets, or for a script its last line.
     fn wired(main: &str, site: &str, version: Version) -> Vec<String> {
-        let scripts = Scripts { conf_directory: Path::new("/etc/slurm"), node_name: "n7" };
-        let lines = HookLines { conf: &conf(main, site), version, scripts: &scripts };
-        let changes = lines.edits(Path::new("/etc/slurm/slurm.conf"), &ALL.each_ref(), None).unwrap();
+        let scripts = Scripts {
+            conf_directory: Path::new("/etc/slurm"),
+            node_name: "n7",
+        };
+        let lines = HookLines {
+            conf: &conf(main, site),
+            version,
+            scripts: &scripts,
+        };
+        let changes = lines
+            .edits(Path::new("/etc/slurm/slurm.conf"), &ALL.each_ref(), None)
+            .unwrap();
         let show = |change| match change {
             Change::Edit { path, block } => {
                 let place = if block.at_top { "first: " } else { "" };
-                format!("{} {:?} {place}{}", path.display(), block.disabled, block.lines.join(" "))
+                format!(
+                    "{} {:?} {place}{}",
+                    path.display(),
+                    block.disabled,
+                    block.lines.join(" ")
+                )
             }
-            Change::File { content, .. } => String::from_utf8(content).unwrap().lines().last().unwrap().to_owned(),
+            Change::File { content, .. } => String::from_utf8(content)
+                .unwrap()
+                .lines()
+                .last()
+                .unwrap()
+                .to_owned(),
             _ => panic!("Slurm's wiring is only files"),
         };
-        changes.into_iter().map(show).map(|line| line.replace("/usr/libexec/gpu-gate/slurm-", "")).collect()
+        changes
+            .into_iter()
+            .map(show)
+            .map(|line| line.replace("/usr/libexec/gpu-gate/slurm-", ""))
+            .collect()
     }
 
     #[test]
@@ -139,7 +200,11 @@ mod tests {
     #[test]
     fn a_script_runs_both_where_slurm_takes_one_line() {
         assert_eq!(
-            wired("#Prolog=/old\ninclude site.conf", "\nProlog=/opt/it's", Version(22, 5, 0)),
+            wired(
+                "#Prolog=/old\ninclude site.conf",
+                "\nProlog=/opt/it's",
+                Version(22, 5, 0)
+            ),
             [
                 r"exec '/opt/it'\''s'",
                 "/etc/slurm/site.conf {1} ",
@@ -150,6 +215,9 @@ mod tests {
 
     #[test]
     fn that_script_names_the_sites_as_slurmd_would_find_it() {
-        assert_eq!(wired("Epilog=end-%n.sh", "", Version(23, 11, 0))[0], "exec '/etc/slurm/end-n7.sh'");
+        assert_eq!(
+            wired("Epilog=end-%n.sh", "", Version(23, 11, 0))[0],
+            "exec '/etc/slurm/end-n7.sh'"
+        );
     }
 }

@@ -2,9 +2,15 @@
 
 use crate::scheduler::Hook;
 
-pub const PROLOG: Hook = Hook { name: "slurm-prolog" };
-pub const EPILOG: Hook = Hook { name: "slurm-epilog" };
-pub const TASK_PROLOG: Hook = Hook { name: "slurm-task-prolog" };
+pub const PROLOG: Hook = Hook {
+    name: "slurm-prolog",
+};
+pub const EPILOG: Hook = Hook {
+    name: "slurm-epilog",
+};
+pub const TASK_PROLOG: Hook = Hook {
+    name: "slurm-task-prolog",
+};
 pub static ALL: [Hook; 3] = [PROLOG, EPILOG, TASK_PROLOG];
 
 pub fn key_of(hook: &Hook) -> &'static str {

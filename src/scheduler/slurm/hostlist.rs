@@ -12,9 +12,17 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
         c == ',' && depth == 0
     };
     let mut names = Vec::new();
-    for item in list.split(at_top_level_comma).filter(|item| !item.is_empty()) {
-        let expanded = expand_item(item).filter(|expanded| names.len() + expanded.len() <= MAX_NAMES);
-        names.extend(expanded.ok_or_else(|| Error::failed(format!("cannot read Slurm's list {}", quoted(list))))?);
+    for item in list
+        .split(at_top_level_comma)
+        .filter(|item| !item.is_empty())
+    {
+        let expanded =
+            expand_item(item).filter(|expanded| names.len() + expanded.len() <= MAX_NAMES);
+        names.extend(
+            expanded.ok_or_else(|| {
+                Error::failed(format!("cannot read Slurm's list {}", quoted(list)))
+            })?,
+        );
     }
     Ok(names)
 }
@@ -29,8 +37,14 @@ fn expand_item(item: &str) -> Option<Vec<String>> {
     while let Some((prefix, after)) = rest.split_once('[') {
         let (ranges, suffix) = after.split_once(']')?;
         let numbers = numbers(ranges).filter(|numbers| numbers.len() * names.len() <= MAX_NAMES)?;
-        names =
-            names.iter().flat_map(|name| numbers.iter().map(move |number| format!("{name}{prefix}{number}"))).collect();
+        names = names
+            .iter()
+            .flat_map(|name| {
+                numbers
+                    .iter()
+                    .map(move |number| format!("{name}{prefix}{number}"))
+            })
+            .collect();
         rest = suffix;
     }
     Some(names.into_iter().map(|name| name + rest).collect())
@@ -41,7 +55,11 @@ pub fn numbers(ranges: &str) -> Option<Vec<String>> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (width, first, last) = (first.len(), first.parse::<u32>().ok()?, last.parse::<u32>().ok()?);
+        let (width, first, last) = (
+            first.len(),
+            first.parse::<u32>().ok()?,
+            last.parse::<u32>().ok()?,
+        );
         if width > 20 || numbers.len() + last.checked_sub(first)? as usize >= MAX_NAMES {
             return None;
         }
@@ -56,8 +74,14 @@ mod tests {
 
     #[test]
     fn lists_expand_in_the_order_written() {
-        assert_eq!(expand("big,gpu[03,08-10]").unwrap(), ["big", "gpu03", "gpu08", "gpu09", "gpu10"]);
-        assert_eq!(expand("r[1-2]n[0-1]x").unwrap(), ["r1n0x", "r1n1x", "r2n0x", "r2n1x"]);
+        assert_eq!(
+            expand("big,gpu[03,08-10]").unwrap(),
+            ["big", "gpu03", "gpu08", "gpu09", "gpu10"]
+        );
+        assert_eq!(
+            expand("r[1-2]n[0-1]x").unwrap(),
+            ["r1n0x", "r1n1x", "r2n0x", "r2n1x"]
+        );
         for wrong in ["gpu[3-1]", "gpu[1", "gpu[]", "n[0-4000000000]"] {
             assert!(expand(wrong).is_err(), "{wrong}");
         }

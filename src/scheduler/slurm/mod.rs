@@ -38,14 +38,21 @@ use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::cgroup::Pattern;
 use crate::policy::config::{Config, SlurmConfig};
-use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
 pub const NAME: &str = "slurm";
 const TITLE: &str = "Slurm";
 /// The `PrologFlags` that have the Prolog run when a job is allocated, and not at its first step.
-const PROLOG_AT_ALLOCATION: [&str; 6] = ["Alloc", "Contain", "X11", "NoHold", "RunInJob", "ForceRequeueOnFail"];
+const PROLOG_AT_ALLOCATION: [&str; 6] = [
+    "Alloc",
+    "Contain",
+    "X11",
+    "NoHold",
+    "RunInJob",
+    "ForceRequeueOnFail",
+];
 
 pub struct Slurm(pub SlurmConfig);
 
@@ -61,12 +68,19 @@ impl Slurm {
     fn with_queue<T>(&self, work: impl FnOnce(&Queue) -> Result<T>) -> Result<T> {
         let site = self.site()?;
         // A slurmd that has been stopped may have had a name that the files do not show.
-        let known = if site.slurmd.is_some() { Node::cached() } else { Node::last_known() };
+        let known = if site.slurmd.is_some() {
+            Node::cached()
+        } else {
+            Node::last_known()
+        };
         let node_name = match known.map(|node| node.facts.name) {
             Some(name) if !name.is_empty() => name,
             _ => site.name_and_version()?.0,
         };
-        work(&Queue { site: &site, node_name: &node_name })
+        work(&Queue {
+            site: &site,
+            node_name: &node_name,
+        })
     }
 }
 
@@ -94,9 +108,9 @@ impl Scheduler for Slurm {
     fn tree(&self) -> Result<Tree> {
         let cgroup = match self.node() {
             // There the jobs are in v1 trees, and stay in slurmd's own unit in this one.
-            Ok(node) if cgroups::is_hybrid() => {
-                Some(Pattern::parse(&host::process::Process::read(node.slurmd.pid)?.cgroup)?)
-            }
+            Ok(node) if cgroups::is_hybrid() => Some(Pattern::parse(
+                &host::process::Process::read(node.slurmd.pid)?.cgroup,
+            )?),
             Ok(node) => node.scope,
             Err(_) if Slurmd::find().is_none() => None,
             Err(error) => return Err(error),
@@ -106,24 +120,31 @@ impl Scheduler for Slurm {
             queue_command: "srun --gres=gpu:1 --pty bash".to_owned(),
             cgroup,
             exempt_uid: 0,
-            left_to_scheduler: None,
+            enforced_by_scheduler: None,
         })
     }
 
-    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<Unit>> {
+    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let (constrains, positions) = match self.node() {
             Ok(node) => (node.constrains_devices, node.positions),
             Err(_) => {
                 let site = self.site()?;
                 let listing = gres::Listing::ask(&site, &site.name_and_version()?.0)?;
-                (site.constrains_devices(&site.conf()?)?, listing.positions()?)
+                (
+                    site.constrains_devices(&site.conf()?)?,
+                    listing.positions()?,
+                )
             }
         };
         if !constrains {
             return Err(Error::invalid("Slurm's own device filter is off")
                 .fix("set ConstrainDevices=yes in cgroup.conf and task/cgroup in TaskPlugin, and restart slurmd"));
         }
-        Ok(positions.iter().map(|position| position.units(inventory)).collect::<Result<Vec<_>>>()?.concat())
+        Ok(positions
+            .iter()
+            .map(|position| position.units(inventory))
+            .collect::<Result<Vec<_>>>()?
+            .concat())
     }
 
     fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring> {
@@ -151,10 +172,13 @@ impl Scheduler for Slurm {
         }
         let node = self.node()?;
         let allocations = self.with_queue(running::allocations)?;
-        allocations.iter().map(|allocation| running::adopt(&node, allocation, world)).collect()
+        allocations
+            .iter()
+            .map(|allocation| running::adopt(&node, allocation, world))
+            .collect()
     }
 
-    fn run_trial(&self, program: &[&str]) -> Result<String> {
+    fn run_test_job(&self, program: &[&str]) -> Result<String> {
         let request = Request {
             gpus: 1,
             length: Duration::from_secs(60),
@@ -164,14 +188,17 @@ impl Scheduler for Slurm {
         };
         self.with_queue(|queue| {
             request.submit(queue, 1, |options| {
-                let srun = queue.site.client("srun").within(Duration::from_secs(180));
+                let srun = queue.site.client("srun").timeout(Duration::from_secs(180));
                 let job = srun.args(options).args(program).finish()?;
                 if job.success {
                     Ok(Ok(job.stdout))
                 } else if job.stderr.contains("Unable to allocate resources") {
                     Ok(Err(Refusal::of(queue, &job.stderr)))
                 } else {
-                    Err(Error::failed(format!("the job failed: {}", job.complaint())).fix("see slurmd's log"))
+                    Err(
+                        Error::failed(format!("the job failed: {}", job.complaint()))
+                            .fix("see slurmd's log"),
+                    )
                 }
             })
         })
@@ -195,10 +222,19 @@ impl Controller for Slurm {
     fn pace(&self) -> Pace {
         let cluster_size = Node::last_known().map_or(1, |node| node.facts.cluster_size);
         let hooks_see_all = Node::cached().is_some_and(|node| node.facts.prolog_runs_at_allocation);
-        Pace { pause: running::pause(cluster_size), hooks_miss_allocations: !hooks_see_all }
+        Pace {
+            pause: running::pause(cluster_size),
+            hooks_miss_allocations: !hooks_see_all,
+        }
     }
 
-    fn start_placeholder(&self, gpus: usize, length: Duration, for_user: &str, world: &World) -> Result<Job> {
+    fn start_placeholder(
+        &self,
+        gpus: usize,
+        length: Duration,
+        for_user: &str,
+        world: &World,
+    ) -> Result<Job> {
         let node = self.node()?;
         self.with_queue(|queue| placeholder::start(queue, &node, gpus, length, for_user, world))
     }

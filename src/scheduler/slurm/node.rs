@@ -11,7 +11,7 @@ use super::{NAME, TITLE};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, journal::OrWarn, process};
 use crate::policy::cgroup::Pattern;
-use crate::policy::inventory::{Inventory, Unit};
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Account, Job, JobKey, ProcessId};
 use crate::policy::visible::{Naming, Numbering, needs_uuids};
 use crate::policy::world::World;
@@ -77,8 +77,9 @@ impl Node {
 
     /// The last answer, if it can be seen to hold without running any program.
     pub fn cached() -> Option<Self> {
-        Self::last_known()
-            .filter(|node| node.has_its_cgroups() && node.facts.lasting_thread.is_some_and(process::is_running))
+        Self::last_known().filter(|node| {
+            node.has_its_cgroups() && node.facts.lasting_thread.is_some_and(process::is_running)
+        })
     }
 
     fn has_its_cgroups(&self) -> bool {
@@ -90,32 +91,60 @@ impl Node {
             return Ok(node);
         }
         let site = Site::find(conf_path)?;
-        let slurmd = site.slurmd.as_ref().ok_or_else(|| Error::failed("slurmd is not running"))?.process.id;
+        let slurmd = site
+            .slurmd
+            .as_ref()
+            .ok_or_else(|| Error::failed("slurmd is not running"))?
+            .process
+            .id;
         // Before the question, so that a restart just after the answer ends it.
         let thread = process::oldest_other_thread(slurmd.pid);
         let status = site.status()?;
-        let known = Self::last_known().filter(|node| node.slurmd == slurmd && node.has_its_cgroups());
+        let known =
+            Self::last_known().filter(|node| node.slurmd == slurmd && node.has_its_cgroups());
         let mut node = match known {
             Some(node) if node.facts.booted == Some(status.booted) => node,
-            _ => Self::ask(&site, slurmd, &status, known.filter(|node| node.facts.booted.is_none()))?,
+            _ => Self::ask(
+                &site,
+                slurmd,
+                &status,
+                known.filter(|node| node.facts.booted.is_none()),
+            )?,
         };
-        node.facts.lasting_thread = if status.version.restarts_itself() { thread } else { Some(slurmd) };
+        node.facts.lasting_thread = if status.version.restarts_itself() {
+            thread
+        } else {
+            Some(slurmd)
+        };
         if may_store() {
-            CACHE.save(&Cache { node: Some(node.clone()) }).or_warn();
+            CACHE
+                .save(&Cache {
+                    node: Some(node.clone()),
+                })
+                .or_warn();
         }
         Ok(node)
     }
 
     /// `from_earlier_release` is what the same slurmd told the gpu-gate that has been upgraded.
-    fn ask(site: &Site, slurmd: ProcessId, status: &Status, from_earlier_release: Option<Self>) -> Result<Self> {
+    fn ask(
+        site: &Site,
+        slurmd: ProcessId,
+        status: &Status,
+        from_earlier_release: Option<Self>,
+    ) -> Result<Self> {
         let listing = Listing::ask(site, &status.node_name)?;
         let mut positions = listing.positions()?;
-        let listed = KnownFiles { files: listing.files };
+        let listed = KnownFiles {
+            files: listing.files,
+        };
         let is_known = KNOWN_FILES.load().is_ok_and(|known| known == listed);
         if !is_known && site.is_newer_than_slurmd("gres.conf", status) {
             let changed = || {
-                Error::failed("gres.conf has changed since slurmd read it, so its GPU numbers are uncertain")
-                    .fix("restart slurmd")
+                Error::failed(
+                    "gres.conf has changed since slurmd read it, so its GPU numbers are uncertain",
+                )
+                .fix("restart slurmd")
             };
             positions = from_earlier_release.ok_or_else(changed)?.positions;
         } else if !is_known && may_store() {
@@ -141,12 +170,19 @@ impl Node {
         })
     }
 
-    pub fn units(&self, positions: &[usize], inventory: &Inventory) -> Result<Vec<Unit>> {
+    pub fn units(&self, positions: &[usize], inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let mut units = Vec::new();
         for &number in positions {
-            let unknown =
-                || Error::failed(format!("`slurmd -G` lists no GPU at position {number}")).fix("restart slurmd");
-            units.extend(self.positions.get(number).ok_or_else(unknown)?.units(inventory)?);
+            let unknown = || {
+                Error::failed(format!("`slurmd -G` lists no GPU at position {number}"))
+                    .fix("restart slurmd")
+            };
+            units.extend(
+                self.positions
+                    .get(number)
+                    .ok_or_else(unknown)?
+                    .units(inventory)?,
+            );
         }
         Ok(units)
     }
@@ -154,25 +190,46 @@ impl Node {
     /// Nothing tells which of its two names a job's cgroup will get, so the record has both.
     pub fn cgroups_of(&self, allocation: &Allocation) -> Result<Vec<Pattern>> {
         let Some(scope) = &self.scope else {
-            return if cgroups::is_hybrid() { Ok(Vec::new()) } else { Err(no_scope()) };
+            return if cgroups::is_hybrid() {
+                Ok(Vec::new())
+            } else {
+                Err(no_scope())
+            };
         };
-        let names = [format!("job_{}", allocation.id)].into_iter().chain(allocation.sluid.clone());
-        names.map(|name| Pattern::parse(&format!("{scope}/{name}"))).collect()
+        let names = [format!("job_{}", allocation.id)]
+            .into_iter()
+            .chain(allocation.sluid.clone());
+        names
+            .map(|name| Pattern::parse(&format!("{scope}/{name}")))
+            .collect()
     }
 
     /// The record of a job that starts now, with the GPUs `units`.
-    pub fn job(&self, allocation: &Allocation, units: &[Unit], world: &World, is_lifted: bool) -> Result<Job> {
+    pub fn job(
+        &self,
+        allocation: &Allocation,
+        units: &[GpuUnit],
+        world: &World,
+        is_open_to_all: bool,
+    ) -> Result<Job> {
         let numbering = match self.constrains_devices {
             true => None,
-            false => self.numbering(allocation, units, world.config.naming(), is_lifted),
+            false => self.numbering(allocation, units, world.config.naming(), is_open_to_all),
         };
         Ok(Job {
             cgroups: self.cgroups_of(allocation)?,
             gpus: units.iter().map(|&unit| world.inventory.id(unit)).collect(),
             numbering,
             // Without its own filter, slurmstepd gives the vendor's library host-wide numbers, as for --gpu-freq.
-            exempts_root: self.facts.is_autodetected && !self.constrains_devices && allocation.user.uid != 0,
-            ..Job::new(JobKey::new(NAME, &allocation.id), TITLE, allocation.user.clone(), host::since_boot())
+            exempts_root: self.facts.is_autodetected
+                && !self.constrains_devices
+                && allocation.user.uid != 0,
+            ..Job::new(
+                JobKey::new(NAME, &allocation.id),
+                TITLE,
+                allocation.user.clone(),
+                host::since_boot(),
+            )
         })
     }
 
@@ -180,27 +237,29 @@ impl Node {
     pub fn numbering(
         &self,
         allocation: &Allocation,
-        units: &[Unit],
+        units: &[GpuUnit],
         naming: Naming,
-        is_lifted: bool,
+        is_open_to_all: bool,
     ) -> Option<Numbering> {
-        let has_detected_slices = self.facts.is_autodetected && units.iter().all(|unit| unit.slice.is_some());
+        let has_detected_slices =
+            self.facts.is_autodetected && units.iter().all(|unit| unit.slice.is_some());
         let slurm_gives_numbers = self.facts.sets_numbers && !has_detected_slices;
-        let task_prolog_gives_uuids = !is_lifted && needs_uuids(units, naming);
+        let task_prolog_gives_uuids = !is_open_to_all && needs_uuids(units, naming);
         if units.is_empty() || !slurm_gives_numbers || task_prolog_gives_uuids {
             return None;
         }
-        Some(Numbering::of(&allocation.positions, is_lifted))
+        Some(Numbering::of(&allocation.positions, is_open_to_all))
     }
 }
 
 fn may_store() -> bool {
-    host::is_root() && store::keeps_jobs()
+    host::is_root() && store::hooks_are_active()
 }
 
 pub fn no_scope() -> Error {
-    Error::failed("slurmd has made no slurmstepd.scope, so its jobs have no cgroup to match")
-        .fix("set ProctrackType=proctrack/cgroup and no CgroupPlugin but cgroup/v2, and restart slurmd")
+    Error::failed("slurmd has made no slurmstepd.scope, so its jobs have no cgroup to match").fix(
+        "set ProctrackType=proctrack/cgroup and no CgroupPlugin but cgroup/v2, and restart slurmd",
+    )
 }
 
 /// No variable gives the slice, or says whether this build puts the node's name in front.
@@ -208,8 +267,13 @@ pub fn scope(node_name: &str) -> Result<Option<Pattern>> {
     if cgroups::is_hybrid() {
         return Ok(None);
     }
-    for name in [format!("{}_slurmstepd.scope", glob::Pattern::escape(node_name)), "slurmstepd.scope".to_owned()] {
-        if let Some(path) = super::conf::matching(&cgroups::directory(&format!("*.slice/{name}"))).first() {
+    for name in [
+        format!("{}_slurmstepd.scope", glob::Pattern::escape(node_name)),
+        "slurmstepd.scope".to_owned(),
+    ] {
+        if let Some(path) =
+            super::conf::matching(&cgroups::directory(&format!("*.slice/{name}"))).first()
+        {
             return Pattern::parse(&path.to_string_lossy()).map(Some);
         }
     }

@@ -26,18 +26,44 @@ pub fn all(queue: &Queue) -> Result<Vec<(String, String)>> {
 
 /// Slurm itself compares the owner and the name, in case the id has come to mean another job.
 pub fn cancel(queue: &Queue, id: &str, name: &str) -> Result<()> {
-    queue.site.client("scancel").args(["--quiet", "--user=root", &format!("--name={name}"), id]).run().map(drop)
+    queue
+        .site
+        .client("scancel")
+        .args(["--quiet", "--user=root", &format!("--name={name}"), id])
+        .run()
+        .map(drop)
 }
 
 /// Returns its record. If this fails, nothing is left queued.
-pub fn start(queue: &Queue, node: &Node, gpus: usize, length: Duration, user: &str, world: &World) -> Result<Job> {
+pub fn start(
+    queue: &Queue,
+    node: &Node,
+    gpus: usize,
+    length: Duration,
+    user: &str,
+    world: &World,
+) -> Result<Job> {
     // To squeue and scancel, a comma would make the name a list.
     let name = format!("{PREFIX}{}", user.replace(',', "_"));
     let site_options = &world.config.slurm.reserve_options;
-    let request = Request { gpus, length, name: &name, site_options, may_take_whole_node: false };
+    let request = Request {
+        gpus,
+        length,
+        name: &name,
+        site_options,
+        may_take_whole_node: false,
+    };
     let id = request.submit(queue, node.positions.len(), |options| {
-        let said = queue.site.client("salloc").args(["--no-shell"]).args(options).finish()?.stderr;
-        Ok(word_after(&said, "Granted job allocation ").map(str::to_owned).ok_or_else(|| Refusal::of(queue, &said)))
+        let said = queue
+            .site
+            .client("salloc")
+            .args(["--no-shell"])
+            .args(options)
+            .finish()?
+            .stderr;
+        Ok(word_after(&said, "Granted job allocation ")
+            .map(str::to_owned)
+            .ok_or_else(|| Refusal::of(queue, &said)))
     })?;
     let record = record(queue, node, &id, gpus, world);
     if record.is_err() {
@@ -49,7 +75,11 @@ pub fn start(queue: &Queue, node: &Node, gpus: usize, length: Duration, user: &s
 fn record(queue: &Queue, node: &Node, id: &str, gpus: usize, world: &World) -> Result<Job> {
     if node.facts.prolog_runs_at_allocation {
         // A step waits for the Prolog, which must not write its record after ours.
-        queue.site.client("srun").args(["--jobid", id, "--ntasks=1", "/bin/true"]).run()?;
+        queue
+            .site
+            .client("srun")
+            .args(["--jobid", id, "--ntasks=1", "/bin/true"])
+            .run()?;
     }
     let (positions, _) = allocation::parse(&queue.details(id)?, id, queue.node_name)?;
     if positions.len() != gpus {
@@ -58,16 +88,36 @@ fn record(queue: &Queue, node: &Node, id: &str, gpus: usize, world: &World) -> R
             .fix("nothing is left queued; see reserve_options in the config, and the site's job_submit plugin"));
     }
     let units = node.units(&positions, &world.inventory)?;
-    let allocation = Allocation { id: id.to_owned(), sluid: None, user: users::by_uid(0), positions };
+    let allocation = Allocation {
+        id: id.to_owned(),
+        sluid: None,
+        user: users::by_uid(0),
+        positions,
+    };
     // Nothing runs in it, so it needs no rule that another job with its id could come under.
-    Ok(Job { cgroups: Vec::new(), numbering: None, ..node.job(&allocation, &units, world, false)? })
+    Ok(Job {
+        cgroups: Vec::new(),
+        numbering: None,
+        ..node.job(&allocation, &units, world, false)?
+    })
 }
 
 pub fn set_time_left(queue: &Queue, job: &Job, left: Duration) -> Result<()> {
     let id = &job.key.id;
     if !all(queue)?.iter().any(|(other, _)| other == id) {
-        return Err(Error::failed(format!("Slurm no longer has the placeholder job {id}")).fix("make a new grant"));
+        return Err(
+            Error::failed(format!("Slurm no longer has the placeholder job {id}"))
+                .fix("make a new grant"),
+        );
     }
-    let limit = format!("TimeLimit={}", minutes(host::since_boot().saturating_sub(job.started) + left));
-    queue.site.client("scontrol").args(["update", &format!("JobId={id}"), &limit]).run().map(drop)
+    let limit = format!(
+        "TimeLimit={}",
+        minutes(host::since_boot().saturating_sub(job.started) + left)
+    );
+    queue
+        .site
+        .client("scontrol")
+        .args(["update", &format!("JobId={id}"), &limit])
+        .run()
+        .map(drop)
 }

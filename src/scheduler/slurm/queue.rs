@@ -31,18 +31,28 @@ pub struct Row {
 impl Queue<'_> {
     /// The jobs on this node, each with the columns in `format`.
     fn squeue(&self, filters: &[&str], format: &str) -> Result<Vec<String>> {
-        let mut squeue =
-            self.site.client("squeue").within(PATIENCE).args(["--all", "--noheader", STATES]).args(filters);
+        let mut squeue = self
+            .site
+            .client("squeue")
+            .timeout(PATIENCE)
+            .args(["--all", "--noheader", STATES])
+            .args(filters);
         // squeue would turn `localhost` into the host's name, which no node has.
         if self.node_name != "localhost" {
             squeue = squeue.args(["--nodelist", self.node_name]);
         }
-        let printed = squeue.args(["--format", &format!("%N {format}")]).run().map_err(|error| {
-            error.within("cannot ask Slurm for this node's jobs").fix("see whether slurmctld runs: `scontrol ping`")
-        })?;
+        let printed = squeue
+            .args(["--format", &format!("%N {format}")])
+            .run()
+            .map_err(|error| {
+                error
+                    .context("cannot ask Slurm for this node's jobs")
+                    .fix("see whether slurmctld runs: `scontrol ping`")
+            })?;
         let lines = printed.lines().filter_map(|line| line.split_once(' '));
-        let here =
-            lines.filter(|(nodes, _)| self.node_name != "localhost" || hostlist::contains(nodes, self.node_name));
+        let here = lines.filter(|(nodes, _)| {
+            self.node_name != "localhost" || hostlist::contains(nodes, self.node_name)
+        });
         Ok(here.map(|(_, columns)| columns.to_owned()).collect())
     }
 
@@ -50,7 +60,12 @@ impl Queue<'_> {
     pub fn rows(&self) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         for line in self.squeue(&[], "%A %i %U %T")? {
-            let unreadable = || Error::failed(format!("cannot read squeue's line {}", crate::text::quoted(&line)));
+            let unreadable = || {
+                Error::failed(format!(
+                    "cannot read squeue's line {}",
+                    crate::text::quoted(&line)
+                ))
+            };
             let [id, own_id, uid, state] = line.split_whitespace().collect::<Vec<_>>()[..] else {
                 return Err(unreadable());
             };
@@ -67,7 +82,11 @@ impl Queue<'_> {
     /// The id and the name of each of root's jobs here. Only root can have chosen these names.
     pub fn roots_jobs(&self) -> Result<Vec<(String, String)>> {
         let lines = self.squeue(&["--user=0"], "%A %j")?;
-        Ok(lines.iter().filter_map(|line| line.split_once(' ')).map(|(id, name)| (id.into(), name.into())).collect())
+        Ok(lines
+            .iter()
+            .filter_map(|line| line.split_once(' '))
+            .map(|(id, name)| (id.into(), name.into()))
+            .collect())
     }
 
     /// The text of `scontrol --details show job` for this job alone.
@@ -83,17 +102,32 @@ impl Queue<'_> {
     }
 
     fn show_job(&self, id: &str) -> Result<String> {
-        self.site.client("scontrol").args(["--details", "show", "job", id]).run()
+        self.site
+            .client("scontrol")
+            .args(["--details", "show", "job", id])
+            .run()
     }
 
     /// `None` if the job has ended since it was listed.
     pub fn allocation(&self, row: &Row, user: Account) -> Result<Option<Allocation>> {
         let read = self.show_job(&row.own_id).and_then(|details| {
             let (positions, sluid) = allocation::parse(&details, &row.id, self.node_name)?;
-            Ok(Allocation { id: row.id.clone(), sluid: sluid.map(str::to_owned), user, positions })
+            Ok(Allocation {
+                id: row.id.clone(),
+                sluid: sluid.map(str::to_owned),
+                user,
+                positions,
+            })
         });
         match read {
-            Err(_) if self.rows()?.iter().all(|other| other.id != row.id || other.is_in_transit) => Ok(None),
+            Err(_)
+                if self
+                    .rows()?
+                    .iter()
+                    .all(|other| other.id != row.id || other.is_in_transit) =>
+            {
+                Ok(None)
+            }
             read => read.map(Some),
         }
     }

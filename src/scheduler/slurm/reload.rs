@@ -21,7 +21,11 @@ const FOR_FUTURE_NODES: &str = "drain every node whose slurmd has -F, and once t
 
 /// How the admin has the cluster reread its files.
 pub fn by_hand(site: &Site) -> &'static str {
-    if site.is_future_node() { FOR_FUTURE_NODES } else { "run `scontrol reconfigure`" }
+    if site.is_future_node() {
+        FOR_FUTURE_NODES
+    } else {
+        "run `scontrol reconfigure`"
+    }
 }
 
 /// Looks only. A future node cannot be made to reread its files, so it must have read them already.
@@ -32,7 +36,14 @@ pub fn check(site: &Site) -> Result<()> {
     let (booted, conf) = (site.status()?.booted, site.conf()?);
     // A copy may keep the time of its content, but not that of its inode.
     let is_unread = |file: &&Path| file.metadata().is_ok_and(|file| file.ctime() > booted);
-    let Some(file) = conf.files().into_iter().chain([&*site.conf_path]).find(is_unread) else { return Ok(()) };
+    let Some(file) = conf
+        .files()
+        .into_iter()
+        .chain([&*site.conf_path])
+        .find(is_unread)
+    else {
+        return Ok(());
+    };
     Err(Error::failed(format!(
         "{} has changed since slurmd read it, and a future node (slurmd -F) loses its jobs if it rereads its files",
         file.display()
@@ -42,19 +53,26 @@ pub fn check(site: &Site) -> Result<()> {
 
 /// Returns once no job can start under the configuration from before.
 pub fn reload(site: &Site) -> Result<()> {
-    let Some(slurmd) = &site.slurmd else { return Ok(()) };
+    let Some(slurmd) = &site.slurmd else {
+        return Ok(());
+    };
     if site.is_future_node() {
         return check(site);
     }
     let before = site.status()?;
-    let is_alone = site.is_alone(&site.conf()?);
+    let is_single_host = site.is_single_host(&site.conf()?);
     // The boot time is in whole seconds, so a new one shows only in a later second.
-    host::wait_until(Duration::from_secs(2), || jiff::Timestamp::now().as_second() > before.booted);
-    let has_reread = || site.status().is_ok_and(|status| status.booted != before.booted);
+    host::wait_until(Duration::from_secs(2), || {
+        jiff::Timestamp::now().as_second() > before.booted
+    });
+    let has_reread = || {
+        site.status()
+            .is_ok_and(|status| status.booted != before.booted)
+    };
 
     if before.version.restarts_itself() {
         // The controller passes this on to slurmd. If it is down, it reads the file when it starts.
-        if is_alone && reconfigure(site) && host::wait_until(FOR_THE_CONTROLLER, has_reread) {
+        if is_single_host && reconfigure(site) && host::wait_until(FOR_THE_CONTROLLER, has_reread) {
             return Ok(());
         }
         hang_up(slurmd)?;
@@ -71,9 +89,11 @@ pub fn reload(site: &Site) -> Result<()> {
         host::wait_until(FOR_SLURMD, || site.status().is_ok())
     };
     if !is_back {
-        return Err(Error::failed("slurmd did not take up its new configuration").fix("see slurmd's log"));
+        return Err(
+            Error::failed("slurmd did not take up its new configuration").fix("see slurmd's log"),
+        );
     }
-    if is_alone && !before.version.restarts_itself() {
+    if is_single_host && !before.version.restarts_itself() {
         reconfigure(site);
     }
     Ok(())

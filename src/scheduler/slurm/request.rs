@@ -43,18 +43,38 @@ enum Cause {
 
 impl Refusal {
     fn because(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), cause: Cause::Other }
+        Self {
+            reason: reason.into(),
+            cause: Cause::Other,
+        }
     }
 
     /// From what salloc or srun printed when it gave up.
     pub fn of(queue: &Queue, said: &str) -> Self {
         // A job that waited in vain is told only that the connection timed out. Its record says more.
-        let waited = word_after(said, "Pending job allocation ").or_else(|| word_after(said, "srun: job "));
-        let squeue = |id| queue.site.client("squeue").args(["--noheader", "--states=all", "--format=%r", "--jobs", id]);
-        match waited.and_then(|id| squeue(id).run().ok()).as_deref().map(str::trim) {
+        let waited =
+            word_after(said, "Pending job allocation ").or_else(|| word_after(said, "srun: job "));
+        let squeue = |id| {
+            queue.site.client("squeue").args([
+                "--noheader",
+                "--states=all",
+                "--format=%r",
+                "--jobs",
+                id,
+            ])
+        };
+        match waited
+            .and_then(|id| squeue(id).run().ok())
+            .as_deref()
+            .map(str::trim)
+        {
             Some(reason) if !["", "None"].contains(&reason) => Self {
                 reason: format!("the job would wait, for the reason {reason}"),
-                cause: if ["Resources", "Priority"].contains(&reason) { Cause::Busy } else { Cause::Other },
+                cause: if ["Resources", "Priority"].contains(&reason) {
+                    Cause::Busy
+                } else {
+                    Cause::Other
+                },
             },
             Some(_) => Self::because("the job did not start in time, and Slurm gives no reason"),
             None => Self::because(errors_in(said)),
@@ -68,11 +88,21 @@ pub fn word_after<'a>(text: &'a str, before: &str) -> Option<&'a str> {
 
 /// Slurm's complaints, with those of a site's job_submit plugin.
 fn errors_in(said: &str) -> String {
-    let errors: Vec<&str> =
-        said.lines().filter_map(|line| line.split_once("error: ")).map(|(_, error)| error).collect();
+    let errors: Vec<&str> = said
+        .lines()
+        .filter_map(|line| line.split_once("error: "))
+        .map(|(_, error)| error)
+        .collect();
     let mut reasons = errors;
-    reasons.extend(said.lines().filter_map(|line| line.strip_prefix("allocation failure: ")));
-    if reasons.is_empty() { said.trim().to_owned() } else { reasons.join("; ") }
+    reasons.extend(
+        said.lines()
+            .filter_map(|line| line.strip_prefix("allocation failure: ")),
+    );
+    if reasons.is_empty() {
+        said.trim().to_owned()
+    } else {
+        reasons.join("; ")
+    }
 }
 
 pub fn minutes(length: Duration) -> u64 {
@@ -94,7 +124,12 @@ struct Partition {
 impl Partition {
     fn parse(line: &str) -> Option<Self> {
         let fields = conf::pairs(line);
-        let field = |key: &str| fields.iter().find(|(name, _)| name == key).map(|(_, value)| value.as_str());
+        let field = |key: &str| {
+            fields
+                .iter()
+                .find(|(name, _)| name == key)
+                .map(|(_, value)| value.as_str())
+        };
         let exclusive = [
             ("oversubscribe", "EXCLUSIVE", "OverSubscribe=EXCLUSIVE"),
             ("exclusive", "NODE", "Exclusive=NODE"),
@@ -105,20 +140,33 @@ impl Partition {
         ];
         Some(Self {
             name: field("partitionname")?.to_owned(),
-            tier: field("prioritytier").and_then(|tier| tier.parse().ok()).unwrap_or(0),
+            tier: field("prioritytier")
+                .and_then(|tier| tier.parse().ok())
+                .unwrap_or(0),
             is_default: field("default") == Some("YES"),
             is_preemptible: field("preemptmode").is_some_and(|mode| mode != "OFF"),
-            exclusive_by: exclusive.iter().find(|(key, value, _)| field(key) == Some(value)).map(|(.., shown)| *shown),
+            exclusive_by: exclusive
+                .iter()
+                .find(|(key, value, _)| field(key) == Some(value))
+                .map(|(.., shown)| *shown),
         })
     }
 }
 
 /// Those whose jobs keep their GPUs come first. Among those the lowest tier does, which can preempt least.
 fn in_order_of_trial(mut partitions: Vec<Partition>) -> Vec<Partition> {
-    let top = partitions.iter().map(|partition| partition.tier).max().unwrap_or(0);
+    let top = partitions
+        .iter()
+        .map(|partition| partition.tier)
+        .max()
+        .unwrap_or(0);
     partitions.sort_by_key(|partition| {
         let can_lose_its_gpus = partition.is_preemptible && partition.tier < top;
-        (can_lose_its_gpus, partition.tier, Reverse(partition.is_default))
+        (
+            can_lose_its_gpus,
+            partition.tier,
+            Reverse(partition.is_default),
+        )
     });
     partitions
 }
@@ -134,12 +182,19 @@ impl Request<'_> {
     ) -> Result<T> {
         let site = queue.site;
         if !site.controller_answers() {
-            return Err(Error::failed("Slurm's controller does not answer").fix("see `scontrol ping`"));
+            return Err(
+                Error::failed("Slurm's controller does not answer").fix("see `scontrol ping`")
+            );
         }
         let conf = site.conf()?;
-        let node = site.client("scontrol").args(["--all", "--oneliner", "show", "node", queue.node_name]).run()?;
+        let node = site
+            .client("scontrol")
+            .args(["--all", "--oneliner", "show", "node", queue.node_name])
+            .run()?;
         let mut refusals = Vec::new();
-        for partition in self.partitions(queue, word_after(&node, " Partitions=").unwrap_or_default())? {
+        for partition in
+            self.partitions(queue, word_after(&node, " Partitions=").unwrap_or_default())?
+        {
             let options = self.options(queue.node_name, &partition.name, &node, &conf);
             let whole_node = match conf.get("SelectType") {
                 Some(plugin) if plugin.ends_with("linear") => Some("SelectType=select/linear"),
@@ -147,7 +202,9 @@ impl Request<'_> {
             };
             let refusal = match whole_node {
                 Some(setting) if !self.may_take_whole_node && self.gpus < gpus_on_node => Refusal {
-                    reason: format!("{setting} would keep other users off all {gpus_on_node} GPUs of the node"),
+                    reason: format!(
+                        "{setting} would keep other users off all {gpus_on_node} GPUs of the node"
+                    ),
                     cause: Cause::WholeNode,
                 },
                 _ => match rehearse(queue, &options)? {
@@ -161,23 +218,37 @@ impl Request<'_> {
             refusals.push((partition.name, refusal));
         }
         let state = word_after(&node, " State=").unwrap_or_default();
-        if state.split('+').any(|word| ["DRAIN", "DOWN", "FAIL"].contains(&word.trim_end_matches('*'))) {
-            refusals.iter_mut().for_each(|(_, refusal)| refusal.cause = Cause::NodeIsOut);
+        if state
+            .split('+')
+            .any(|word| ["DRAIN", "DOWN", "FAIL"].contains(&word.trim_end_matches('*')))
+        {
+            refusals
+                .iter_mut()
+                .for_each(|(_, refusal)| refusal.cause = Cause::NodeIsOut);
         }
         Err(self.refused(&refusals))
     }
 
     fn partitions(&self, queue: &Queue, of_node: &str) -> Result<Vec<Partition>> {
-        let chosen = self.site_options.iter().rev().find_map(|option| option.strip_prefix("--partition="));
+        let chosen = self
+            .site_options
+            .iter()
+            .rev()
+            .find_map(|option| option.strip_prefix("--partition="));
         let names: Vec<&str> = chosen.unwrap_or(of_node).split(',').collect();
-        let printed = queue.site.client("scontrol").args(["--all", "--oneliner", "show", "partition"]).run()?;
+        let printed = queue
+            .site
+            .client("scontrol")
+            .args(["--all", "--oneliner", "show", "partition"])
+            .run()?;
         let mut partitions: Vec<Partition> = printed.lines().filter_map(Partition::parse).collect();
         partitions.retain(|partition| names.contains(&partition.name.as_str()));
         if partitions.is_empty() {
             return Err(match chosen {
                 Some(name) => Error::failed(format!("Slurm has no partition {}", printable(name)))
                     .fix("correct reserve_options under [slurm] in the config"),
-                None => Error::failed(format!("the node {} is in no partition", queue.node_name)).fix("add it to one"),
+                None => Error::failed(format!("the node {} is in no partition", queue.node_name))
+                    .fix("add it to one"),
             });
         }
         Ok(in_order_of_trial(partitions))
@@ -185,10 +256,20 @@ impl Request<'_> {
 
     /// Of two equal options the later counts, so the site can change the first few and not the rest.
     fn options(&self, node_name: &str, partition: &str, node: &str, conf: &Conf) -> Vec<String> {
-        let memory = word_after(node, " RealMemory=").and_then(|megabytes| megabytes.parse().ok()).unwrap_or(MEGABYTES);
-        let wait = if conf.lists("SchedulerParameters", &["defer"]) { DEFERRED_WAIT_SECONDS } else { WAIT_SECONDS };
+        let memory = word_after(node, " RealMemory=")
+            .and_then(|megabytes| megabytes.parse().ok())
+            .unwrap_or(MEGABYTES);
+        let wait = if conf.lists("SchedulerParameters", &["defer"]) {
+            DEFERRED_WAIT_SECONDS
+        } else {
+            WAIT_SECONDS
+        };
         // Slurm refuses a job that says in two ways how much memory or how many CPUs it wants.
-        let site_gives = |start: &str| self.site_options.iter().any(|option| option.starts_with(start));
+        let site_gives = |start: &str| {
+            self.site_options
+                .iter()
+                .any(|option| option.starts_with(start))
+        };
         let mut options = vec!["--priority=TOP".to_owned()];
         if !site_gives("--mem-per-") {
             options.push(format!("--mem={}M", MEGABYTES.min(memory)));
@@ -211,16 +292,26 @@ impl Request<'_> {
 
     fn refused(&self, refusals: &[(String, Refusal)]) -> Error {
         let reasons = refusals.iter().map(|(partition, refusal)| {
-            printable(&format!("in the partition {partition}, {}", shorten(&refusal.reason, 300)))
+            printable(&format!(
+                "in the partition {partition}, {}",
+                shorten(&refusal.reason, 300)
+            ))
         });
         let reasons = reasons.collect::<Vec<_>>().join("; ");
         let gpus = crate::text::count(self.gpus, "GPU");
-        let cause = refusals.iter().map(|(_, refusal)| refusal.cause).min().unwrap_or(Cause::Other);
+        let cause = refusals
+            .iter()
+            .map(|(_, refusal)| refusal.cause)
+            .min()
+            .unwrap_or(Cause::Other);
         let message = match cause {
             Cause::Busy => format!("Slurm does not have {gpus} free on this node"),
             Cause::WholeNode => format!("a placeholder job cannot hold just {gpus} on this node"),
             Cause::NodeIsOut | Cause::Other => {
-                format!("Slurm will not start a job of root's with {gpus} for {} minutes", minutes(self.length))
+                format!(
+                    "Slurm will not start a job of root's with {gpus} for {} minutes",
+                    minutes(self.length)
+                )
             }
         };
         let fix = match cause {
@@ -235,15 +326,26 @@ impl Request<'_> {
             }
         };
         // As released, a request that Slurm turns down is `GpuBusy`, whatever the reason.
-        Error::new(Kind::GpuBusy, format!("{message}: {reasons}")).fix(format!("nothing is left queued; {fix}"))
+        Error::new(Kind::GpuBusy, format!("{message}: {reasons}"))
+            .fix(format!("nothing is left queued; {fix}"))
     }
 }
 
 /// Slurm preempts as soon as a job is submitted, even for one that then gives up. So it is asked first.
 fn rehearse(queue: &Queue, options: &[String]) -> Result<Option<Refusal>> {
-    let said = queue.site.client("srun").args(["--test-only"]).args(options).args(["/bin/true"]).finish()?.stderr;
+    let said = queue
+        .site
+        .client("srun")
+        .args(["--test-only"])
+        .args(options)
+        .args(["/bin/true"])
+        .finish()?
+        .stderr;
     let victims = word_after(&said, "Preempts: ");
-    Ok(victims.map(|jobs| Refusal { reason: format!("the job would preempt job {jobs}"), cause: Cause::Busy }))
+    Ok(victims.map(|jobs| Refusal {
+        reason: format!("the job would preempt job {jobs}"),
+        cause: Cause::Busy,
+    }))
 }
 
 #[cfg(test)]
@@ -256,14 +358,25 @@ mod tests {
                        PartitionName=urgent Default=NO PriorityTier=9 PreemptMode=CANCEL\n\
                        PartitionName=debug Default=NO PriorityTier=5 PreemptMode=OFF OverSubscribe=EXCLUSIVE\n";
         let tried = in_order_of_trial(listing.lines().filter_map(Partition::parse).collect());
-        assert_eq!(tried.iter().map(|partition| &*partition.name).collect::<Vec<_>>(), ["debug", "urgent", "spare"]);
-        assert_eq!((tried[0].exclusive_by, tried[1].exclusive_by), (Some("OverSubscribe=EXCLUSIVE"), None));
+        assert_eq!(
+            tried
+                .iter()
+                .map(|partition| &*partition.name)
+                .collect::<Vec<_>>(),
+            ["debug", "urgent", "spare"]
+        );
+        assert_eq!(
+            (tried[0].exclusive_by, tried[1].exclusive_by),
+            (Some("OverSubscribe=EXCLUSIVE"), None)
+        );
     }
 
     #[test]
     fn every_complaint_of_slurms_is_passed_on() {
-        let said =
-            "salloc: error: use --comment\nsalloc: error: Job submit/allocate failed: Access/permission denied\n";
-        assert_eq!(errors_in(said), "use --comment; Job submit/allocate failed: Access/permission denied");
+        let said = "salloc: error: use --comment\nsalloc: error: Job submit/allocate failed: Access/permission denied\n";
+        assert_eq!(
+            errors_in(said),
+            "use --comment; Job submit/allocate failed: Access/permission denied"
+        );
     }
 }

@@ -24,7 +24,11 @@ pub struct Scripts<'a> {
 impl Scripts<'_> {
     /// The path or pattern that slurmd takes a value for.
     pub fn expand(&self, value: &str) -> PathBuf {
-        self.conf_directory.join(value.replace("%h", short_name(&host::name())).replace("%n", self.node_name))
+        self.conf_directory.join(
+            value
+                .replace("%h", short_name(&host::name()))
+                .replace("%n", self.node_name),
+        )
     }
 
     /// The files that a value names, and those that they name in turn.
@@ -40,50 +44,87 @@ impl Scripts<'_> {
 
     /// Whether a value runs `hook`: itself, through a link, from a script, or from a script's `*.d`.
     pub fn runs(&self, value: &str, hook: &Hook) -> bool {
-        self.reached_from(value).iter().any(|path| hook_at(path).is_some_and(|found| found.name == hook.name))
+        self.reached_from(value)
+            .iter()
+            .any(|path| hook_at(path).is_some_and(|found| found.name == hook.name))
     }
 
     /// A script of a value's that seems to start something as the job's owner.
     pub fn that_switches_user(&self, value: &str) -> Option<PathBuf> {
-        const WAYS: [&str; 8] =
-            ["su", "sudo", "runuser", "setpriv", "chpst", "setuid", "systemd-run", "nvidia-cuda-mps-control"];
+        const WAYS: [&str; 8] = [
+            "su",
+            "sudo",
+            "runuser",
+            "setpriv",
+            "chpst",
+            "setuid",
+            "systemd-run",
+            "nvidia-cuda-mps-control",
+        ];
         let is_a_way = |word: &str| WAYS.contains(&word.rsplit(['/', '.']).next().unwrap_or(word));
-        self.reached_from(value).into_iter().find(|path| words_of(path).iter().any(|word| is_a_way(word)))
+        self.reached_from(value)
+            .into_iter()
+            .find(|path| words_of(path).iter().any(|word| is_a_way(word)))
     }
 }
 
 /// The words of a script, without its comments. None for any other file.
 fn words_of(path: &Path) -> Vec<String> {
     let mut bytes = Vec::new();
-    let read = || File::open(path)?.take(MAX_SCRIPT_BYTES).read_to_end(&mut bytes);
+    let read = || {
+        File::open(path)?
+            .take(MAX_SCRIPT_BYTES)
+            .read_to_end(&mut bytes)
+    };
     if !path.is_file() || { read }().is_err() || !bytes.starts_with(b"#!") {
         return Vec::new();
     }
     let text = String::from_utf8_lossy(&bytes);
-    let code = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-    let words = code.flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"'`();|&<>={},".contains(c)));
-    words.filter(|word| !word.is_empty()).map(str::to_owned).collect()
+    let code = text
+        .lines()
+        .filter(|line| !line.trim_start().starts_with('#'));
+    let words = code
+        .flat_map(|line| line.split(|c: char| c.is_whitespace() || "\"'`();|&<>={},".contains(c)));
+    words
+        .filter(|word| !word.is_empty())
+        .map(str::to_owned)
+        .collect()
 }
 
 /// The programs and the `*.d` directories' files that a script names.
 fn named_by(script: &Path) -> Vec<PathBuf> {
     let words = words_of(script);
-    let has_word = |wanted: &str| words.iter().any(|word| word.rsplit('/').next() == Some(wanted));
+    let has_word = |wanted: &str| {
+        words
+            .iter()
+            .any(|word| word.rsplit('/').next() == Some(wanted))
+    };
     let uses_run_parts = has_word("run-parts") && !has_word("--regex");
     let mut named = Vec::new();
     for word in &words {
-        let directory_end = word.find(".d/").map(|at| at + 2).or(word.ends_with(".d").then_some(word.len()));
+        let directory_end = word
+            .find(".d/")
+            .map(|at| at + 2)
+            .or(word.ends_with(".d").then_some(word.len()));
         if let Some(end) = directory_end {
             // What stands before it may be a variable, as in `$(dirname "$0")/prolog.d`.
             let directory = Path::new(&word[..end]);
             let beside = script.with_file_name(directory.file_name().unwrap_or_default());
-            let directory = if directory.is_absolute() && directory.is_dir() { directory } else { &beside };
+            let directory = if directory.is_absolute() && directory.is_dir() {
+                directory
+            } else {
+                &beside
+            };
             named.extend(match word[end..].trim_start_matches('/') {
                 "" if uses_run_parts => run_by_run_parts(directory),
                 files if files.is_empty() || files.contains('$') => matching(&directory.join("*")),
                 files => matching(&directory.join(files)),
             });
-        } else if word.starts_with('/') && !["/dev/", "/proc/", "/sys/"].iter().any(|top| word.starts_with(top)) {
+        } else if word.starts_with('/')
+            && !["/dev/", "/proc/", "/sys/"]
+                .iter()
+                .any(|top| word.starts_with(top))
+        {
             named.push(word.into());
         }
     }
@@ -92,8 +133,13 @@ fn named_by(script: &Path) -> Vec<PathBuf> {
 
 /// It skips some names, such as those with a dot on Debian. Each distribution has its own rule.
 fn run_by_run_parts(directory: &Path) -> Vec<PathBuf> {
-    let listed = Program::new("run-parts").args(["--test"]).args([directory]).finish();
-    listed.map(|listed| listed.stdout.lines().map(PathBuf::from).collect()).unwrap_or_default()
+    let listed = Program::new("run-parts")
+        .args(["--test"])
+        .args([directory])
+        .finish();
+    listed
+        .map(|listed| listed.stdout.lines().map(PathBuf::from).collect())
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -126,7 +172,10 @@ mod tests {
             let directory = tempfile::tempdir().unwrap();
             link_prolog(directory.path(), name);
             fs::write(directory.path().join("p"), format!("#!/bin/sh\n{body}\n")).unwrap();
-            let scripts = Scripts { conf_directory: directory.path(), node_name: "n" };
+            let scripts = Scripts {
+                conf_directory: directory.path(),
+                node_name: "n",
+            };
             assert_eq!(scripts.runs("p", &PROLOG), is_run, "{name} under: {body}");
         }
     }
@@ -136,10 +185,19 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let top = directory.path();
         link_prolog(top, "10-gate");
-        let scripts = Scripts { conf_directory: top, node_name: "n7" };
+        let scripts = Scripts {
+            conf_directory: top,
+            node_name: "n7",
+        };
         for (body, is_found) in [
-            (format!("/usr/bin/run-parts {}/prolog.d", top.display()), true),
-            ("for f in \"$(dirname \"$0\")\"/prolog.d/*; do \"$f\"; done".to_owned(), true),
+            (
+                format!("/usr/bin/run-parts {}/prolog.d", top.display()),
+                true,
+            ),
+            (
+                "for f in \"$(dirname \"$0\")\"/prolog.d/*; do \"$f\"; done".to_owned(),
+                true,
+            ),
             (format!("{} || exit", PROLOG.path()), true),
             (format!("# {}\nrun-parts epilog.d", PROLOG.path()), false),
         ] {
@@ -153,12 +211,20 @@ mod tests {
     #[test]
     fn a_script_that_starts_something_as_the_jobs_owner_is_noticed() {
         let directory = tempfile::tempdir().unwrap();
-        let scripts = Scripts { conf_directory: directory.path(), node_name: "n" };
-        for (body, switches) in
-            [("/usr/sbin/runuser -u $SLURM_JOB_USER x", true), ("mkdir /tmp/$SLURM_JOB_USER", false)]
-        {
+        let scripts = Scripts {
+            conf_directory: directory.path(),
+            node_name: "n",
+        };
+        for (body, switches) in [
+            ("/usr/sbin/runuser -u $SLURM_JOB_USER x", true),
+            ("mkdir /tmp/$SLURM_JOB_USER", false),
+        ] {
             fs::write(directory.path().join("p"), format!("#!/bin/sh\n{body}\n")).unwrap();
-            assert_eq!(scripts.that_switches_user("p").is_some(), switches, "{body}");
+            assert_eq!(
+                scripts.that_switches_user("p").is_some(),
+                switches,
+                "{body}"
+            );
         }
     }
 }

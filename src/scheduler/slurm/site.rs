@@ -13,7 +13,11 @@ use crate::host::{self, command, command::Program};
 use crate::text::quoted;
 
 /// Where packages put slurm.conf. These are tried only while no slurmd runs.
-const USUAL_PLACES: [&str; 3] = ["/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/usr/local/etc/slurm.conf"];
+const USUAL_PLACES: [&str; 3] = [
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/usr/local/etc/slurm.conf",
+];
 const NAME_THE_FILE: &str = "give its path as `conf` under [slurm] in /etc/gpu-gate/config.toml";
 
 pub struct Site {
@@ -33,13 +37,18 @@ pub struct Status {
 impl Status {
     fn parse(printed: &str) -> Result<Self> {
         let field = |name: &str| {
-            let value = printed.lines().find_map(|line| line.strip_prefix(name)?.trim_start().strip_prefix("= "));
+            let value = printed
+                .lines()
+                .find_map(|line| line.strip_prefix(name)?.trim_start().strip_prefix("= "));
             value.ok_or_else(|| Error::failed(format!("`scontrol show slurmd` gives no {name}")))
         };
         Ok(Self {
             node_name: field("Hostname")?.trim().to_owned(),
             version: Version::parse(field("Version")?)?,
-            booted: field("Boot time")?.trim().parse().cannot(|| "read slurmd's boot time")?,
+            booted: field("Boot time")?
+                .trim()
+                .parse()
+                .cannot(|| "read slurmd's boot time")?,
         })
     }
 }
@@ -54,39 +63,64 @@ impl Site {
         let slurmd = Slurmd::find();
         // Slurm's library knows which daemon it is in by this name.
         let executable = match &slurmd {
-            Some(slurmd) => slurmd.process.executable().map(|path| path.with_file_name("slurmd")),
+            Some(slurmd) => slurmd
+                .process
+                .executable()
+                .map(|path| path.with_file_name("slurmd")),
             None => command::find("slurmd"),
         };
         let executable = executable.ok_or_else(|| Error::failed("slurmd is not installed"))?;
         let conf_path = match (conf_path, &slurmd) {
             (Some(path), _) if path.is_file() => path.to_owned(),
             (Some(path), _) => {
-                return Err(Error::failed(format!("there is no slurm.conf at {}", path.display())).fix(NAME_THE_FILE));
+                return Err(
+                    Error::failed(format!("there is no slurm.conf at {}", path.display()))
+                        .fix(NAME_THE_FILE),
+                );
             }
-            (None, Some(slurmd)) => slurmd.conf_path().filter(|path| path.is_file()).ok_or_else(|| {
-                let pid = slurmd.process.id.pid;
-                Error::failed(format!("slurmd runs as pid {pid}, but the slurm.conf that it reads cannot be found"))
+            (None, Some(slurmd)) => slurmd
+                .conf_path()
+                .filter(|path| path.is_file())
+                .ok_or_else(|| {
+                    let pid = slurmd.process.id.pid;
+                    Error::failed(format!(
+                        "slurmd runs as pid {pid}, but the slurm.conf that it reads cannot be found"
+                    ))
                     .fix(NAME_THE_FILE)
-            })?,
+                })?,
             (None, None) => {
                 let beside = executable.with_file_name("../etc/slurm.conf");
-                let mut places = USUAL_PLACES.map(PathBuf::from).into_iter().chain([beside, CONFIGLESS.into()]);
-                let missing =
-                    || Error::failed("cannot find slurm.conf").fix(format!("start slurmd, or {NAME_THE_FILE}"));
+                let mut places = USUAL_PLACES
+                    .map(PathBuf::from)
+                    .into_iter()
+                    .chain([beside, CONFIGLESS.into()]);
+                let missing = || {
+                    Error::failed("cannot find slurm.conf")
+                        .fix(format!("start slurmd, or {NAME_THE_FILE}"))
+                };
                 places.find(|path| path.is_file()).ok_or_else(missing)?
             }
         };
-        Ok(Self { slurmd, executable, conf_path })
+        Ok(Self {
+            slurmd,
+            executable,
+            conf_path,
+        })
     }
 
     pub fn is_configless(&self) -> bool {
         self.conf_path == Path::new(CONFIGLESS)
-            || self.conf_path.parent().is_some_and(|directory| directory.ends_with("conf-cache"))
+            || self
+                .conf_path
+                .parent()
+                .is_some_and(|directory| directory.ends_with("conf-cache"))
     }
 
     /// Such a node is made for a cluster, and its slurmd must not be made to reread its files.
     pub fn is_future_node(&self) -> bool {
-        self.slurmd.as_ref().is_some_and(|slurmd| slurmd.options.is_future_node)
+        self.slurmd
+            .as_ref()
+            .is_some_and(|slurmd| slurmd.options.is_future_node)
     }
 
     pub fn conf(&self) -> Result<Conf> {
@@ -96,19 +130,36 @@ impl Site {
     /// A file beside slurm.conf, such as cgroup.conf. One that is absent is empty.
     pub fn conf_beside(&self, name: &str) -> Result<Conf> {
         let path = self.conf_path.with_file_name(name);
-        if path.exists() { Conf::read(&path, &read_file) } else { Ok(Conf::default()) }
+        if path.exists() {
+            Conf::read(&path, &read_file)
+        } else {
+            Ok(Conf::default())
+        }
     }
 
     pub fn client(&self, name: &str) -> Program {
         let beside = self.executable.with_file_name("../bin").join(name);
-        let program = if beside.is_file() { beside } else { name.into() };
-        Program::new(program).env("SLURM_CONF", &self.conf_path).env("SLURM_TIME_FORMAT", "%s")
+        let program = if beside.is_file() {
+            beside
+        } else {
+            name.into()
+        };
+        Program::new(program)
+            .env("SLURM_CONF", &self.conf_path)
+            .env("SLURM_TIME_FORMAT", "%s")
     }
 
     /// A second slurmd that sees the node as the running one does.
     pub fn slurmd_query(&self, node_name: &str) -> Program {
-        let program = Program::new(&self.executable).unconfined().args(["-N", node_name, "-f"]).args([&self.conf_path]);
-        match self.slurmd.as_ref().and_then(|slurmd| slurmd.options.dynamic_node.as_deref()) {
+        let program = Program::new(&self.executable)
+            .unconfined()
+            .args(["-N", node_name, "-f"])
+            .args([&self.conf_path]);
+        match self
+            .slurmd
+            .as_ref()
+            .and_then(|slurmd| slurmd.options.dynamic_node.as_deref())
+        {
             Some("") => program.args(["-Z"]),
             Some(description) => program.args(["-Z", "--conf", description]),
             None => program,
@@ -116,12 +167,20 @@ impl Site {
     }
 
     pub fn status(&self) -> Result<Status> {
-        let slurmd = self.slurmd.as_ref().ok_or_else(|| Error::failed("slurmd is not running").fix("start it"))?;
+        let slurmd = self
+            .slurmd
+            .as_ref()
+            .ok_or_else(|| Error::failed("slurmd is not running").fix("start it"))?;
         let answer = match &slurmd.options.node_name {
-            Some(name) => self.ask_slurmd(Some(name)).or_else(|error| self.ask_slurmd(None).map_err(|_| error)),
+            Some(name) => self
+                .ask_slurmd(Some(name))
+                .or_else(|error| self.ask_slurmd(None).map_err(|_| error)),
             None => self.ask_slurmd(None).or_else(|error| {
                 let names = self.aliases().unwrap_or_default();
-                names.iter().find_map(|name| self.ask_slurmd(Some(name)).ok()).ok_or(error)
+                names
+                    .iter()
+                    .find_map(|name| self.ask_slurmd(Some(name)).ok())
+                    .ok_or(error)
             }),
         };
         answer.map_err(|error| {
@@ -129,7 +188,7 @@ impl Site {
                 "mend that until the command works here with SLURM_CONF={};\nif slurmd reads another file, {NAME_THE_FILE}",
                 self.conf_path.display()
             );
-            error.within(format!("slurmd runs as pid {}, but cannot be asked", slurmd.process.id.pid)).fix(fix)
+            error.context(format!("slurmd runs as pid {}, but cannot be asked", slurmd.process.id.pid)).fix(fix)
         })
     }
 
@@ -150,60 +209,99 @@ impl Site {
 
     /// Other commands go on trying for a long time where the controller is down.
     pub fn controller_answers(&self) -> bool {
-        let ping = self.client("scontrol").args(["ping"]).within(Duration::from_secs(10)).finish();
+        let ping = self
+            .client("scontrol")
+            .args(["ping"])
+            .timeout(Duration::from_secs(10))
+            .finish();
         ping.is_ok_and(|ping| ping.stdout.contains(" is UP"))
     }
 
     /// What Slurm calls this host, and its version: from slurmd if it runs, or else from the files.
     pub fn name_and_version(&self) -> Result<(String, Version)> {
         if self.slurmd.is_some() {
-            return self.status().map(|status| (status.node_name, status.version));
+            return self
+                .status()
+                .map(|status| (status.node_name, status.version));
         }
         let version = Version::parse(&self.client("scontrol").args(["--version"]).run()?)?;
         let name = self.aliases()?.into_iter().next().ok_or_else(|| {
-            Error::failed(format!("{} names no node for the host {}", self.conf_path.display(), quoted(&host::name())))
-                .fix("start slurmd, so that it can say which node it is")
+            Error::failed(format!(
+                "{} names no node for the host {}",
+                self.conf_path.display(),
+                quoted(&host::name())
+            ))
+            .fix("start slurmd, so that it can say which node it is")
         })?;
         Ok((name, version))
     }
 
     /// Whether this host is the whole cluster, so that no other has a copy of the configuration.
-    pub fn is_alone(&self, conf: &Conf) -> bool {
+    pub fn is_single_host(&self, conf: &Conf) -> bool {
         let is_this_host = |name: &str| {
             let name = short_name(name.split('(').next().unwrap_or(name));
             name == "localhost" || name.eq_ignore_ascii_case(short_name(&host::name()))
         };
-        let mut controllers = ["SlurmctldHost", "ControlMachine"].into_iter().flat_map(|key| conf.values(key));
-        !self.is_configless() && !self.is_future_node() && cluster_size(conf) == 1 && controllers.all(is_this_host)
+        let mut controllers = ["SlurmctldHost", "ControlMachine"]
+            .into_iter()
+            .flat_map(|key| conf.values(key));
+        !self.is_configless()
+            && !self.is_future_node()
+            && cluster_size(conf) == 1
+            && controllers.all(is_this_host)
     }
 
     /// Whether a file beside slurm.conf was written after slurmd read it. A time in the future is the
     /// mistake of some clock, and says nothing.
     pub fn is_newer_than_slurmd(&self, name: &str, status: &Status) -> bool {
-        let edited = fs::metadata(self.conf_path.with_file_name(name)).and_then(|file| file.modified());
-        let Some(edited) = edited.ok().and_then(|time| jiff::Timestamp::try_from(time).ok()) else { return false };
-        !self.is_configless() && edited.as_second() > status.booted && edited <= jiff::Timestamp::now()
+        let edited =
+            fs::metadata(self.conf_path.with_file_name(name)).and_then(|file| file.modified());
+        let Some(edited) = edited
+            .ok()
+            .and_then(|time| jiff::Timestamp::try_from(time).ok())
+        else {
+            return false;
+        };
+        !self.is_configless()
+            && edited.as_second() > status.booted
+            && edited <= jiff::Timestamp::now()
     }
 
     /// Whether the files turn Slurm's own device filter on.
     pub fn constrains_devices(&self, conf: &Conf) -> Result<bool> {
-        Ok(self.conf_beside("cgroup.conf")?.is_on("ConstrainDevices") && conf.uses_cgroup("TaskPlugin") == Some(true))
+        Ok(self.conf_beside("cgroup.conf")?.is_on("ConstrainDevices")
+            && conf.uses_cgroup("TaskPlugin") == Some(true))
     }
 }
 
 /// How many nodes the cluster has or may get.
 pub fn cluster_size(conf: &Conf) -> usize {
-    let lists = conf.values("NodeName").filter(|name| !name.eq_ignore_ascii_case("DEFAULT"));
-    let listed: usize = lists.map(|list| hostlist::expand(list).map_or(2, |names| names.len())).sum();
-    listed.max(conf.get("MaxNodeCount").and_then(|count| count.parse().ok()).unwrap_or(0))
+    let lists = conf
+        .values("NodeName")
+        .filter(|name| !name.eq_ignore_ascii_case("DEFAULT"));
+    let listed: usize = lists
+        .map(|list| hostlist::expand(list).map_or(2, |names| names.len()))
+        .sum();
+    listed.max(
+        conf.get("MaxNodeCount")
+            .and_then(|count| count.parse().ok())
+            .unwrap_or(0),
+    )
 }
 
 /// The lines of a file like gres.conf that hold for a node: those that name it, and those that name none.
-pub fn lines_for<'a>(conf: &'a Conf, key: &'a str, node_name: &'a str) -> impl Iterator<Item = &'a Line> {
-    conf.lines_with(key).filter(move |line| match line.get("NodeName") {
-        Some(list) => list.eq_ignore_ascii_case("DEFAULT") || hostlist::contains(list, node_name),
-        None => true,
-    })
+pub fn lines_for<'a>(
+    conf: &'a Conf,
+    key: &'a str,
+    node_name: &'a str,
+) -> impl Iterator<Item = &'a Line> {
+    conf.lines_with(key)
+        .filter(move |line| match line.get("NodeName") {
+            Some(list) => {
+                list.eq_ignore_ascii_case("DEFAULT") || hostlist::contains(list, node_name)
+            }
+            None => true,
+        })
 }
 
 pub fn short_name(host: &str) -> &str {

@@ -3,8 +3,7 @@ use proptest::prelude::*;
 use super::{allocation, conf, gres, hostlist};
 use crate::policy::fixtures::seeded;
 
-const TEXT: &str =
-    r#"([0-9]{1,2}|[-,=#"\\\[\]() \n/:]|JobId=7 |Nodes=n| GRES=|gpu|shard|IDX:|Gres Name=gpu |File=|Count=|.){0,14}"#;
+const TEXT: &str = r#"([0-9]{1,2}|[-,=#"\\\[\]() \n/:]|JobId=7 |Nodes=n| GRES=|gpu|shard|IDX:|Gres Name=gpu |File=|Count=|.){0,14}"#;
 
 proptest! {
     #![proptest_config(ProptestConfig { cases: 3000, ..seeded() })]

@@ -13,10 +13,16 @@ impl Version {
     /// Takes `24.11.5`, `slurm-wlm 24.11.5` or `25.05.0-0rc1`.
     pub fn parse(printed: &str) -> Result<Self> {
         let word = printed.split_whitespace().last().unwrap_or_default();
-        let numbers: Vec<u32> = word.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
+        let numbers: Vec<u32> = word
+            .split(['.', '-'])
+            .map_while(|number| number.parse().ok())
+            .collect();
         match numbers[..] {
             [year, month, patch, ..] => Ok(Self(year, month, patch)),
-            _ => Err(Error::failed(format!("cannot read Slurm's version from {}", quoted(printed)))),
+            _ => Err(Error::failed(format!(
+                "cannot read Slurm's version from {}",
+                quoted(printed)
+            ))),
         }
     }
 
@@ -52,8 +58,16 @@ mod tests {
 
     #[test]
     fn every_form_of_a_version_is_read() {
-        let forms = ["21.08.5", "slurm-wlm 21.08.5\n", "slurm 21.08.5-0rc1", "21.08.5-2"];
-        assert_eq!(forms.map(|printed| Version::parse(printed).unwrap().to_string()), ["21.08.5"; 4]);
+        let forms = [
+            "21.08.5",
+            "slurm-wlm 21.08.5\n",
+            "slurm 21.08.5-0rc1",
+            "21.08.5-2",
+        ];
+        assert_eq!(
+            forms.map(|printed| Version::parse(printed).unwrap().to_string()),
+            ["21.08.5"; 4]
+        );
         assert!(Version::parse("slurm").is_err());
     }
 }

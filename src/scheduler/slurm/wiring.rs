@@ -28,7 +28,10 @@ enum TaskProlog {
 pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wiring> {
     requirements::check_slurmd(site)?;
     let (node_name, version) = site.name_and_version()?;
-    let (current, own) = (site.conf()?, Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?);
+    let (current, own) = (
+        site.conf()?,
+        Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?,
+    );
     requirements::check_conf(site, &current, &node_name, version, config)?;
     let listing = Listing::ask(site, &node_name)?;
     let positions = listing.positions()?;
@@ -36,9 +39,14 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
         return Err(Error::failed("Slurm hands out none of this host's GPUs, so no job would get one")
             .fix("list them in gres.conf with File= or AutoDetect, and in the node's Gres= in slurm.conf"));
     }
-    let units = positions.iter().map(|position| position.units(inventory)).collect::<Result<Vec<_>>>()?.concat();
+    let units = positions
+        .iter()
+        .map(|position| position.units(inventory))
+        .collect::<Result<Vec<_>>>()?
+        .concat();
 
-    let has_detected_slices = gres::is_autodetected(site, &node_name)? && units.iter().all(|unit| unit.slice.is_some());
+    let has_detected_slices =
+        gres::is_autodetected(site, &node_name)? && units.iter().all(|unit| unit.slice.is_some());
     let task_prolog = if !listing.sets_numbers || has_detected_slices {
         TaskProlog::NotNeeded
     } else if config.naming() == Naming::Uuids {
@@ -49,18 +57,33 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
         TaskProlog::ToRenumber
     };
     let hider = containers::hider(site, &current, &node_name)?;
-    if let Some(hider) = hider.as_ref().filter(|_| task_prolog != TaskProlog::NotNeeded) {
+    if let Some(hider) = hider
+        .as_ref()
+        .filter(|_| task_prolog != TaskProlog::NotNeeded)
+    {
         return Err(task_prolog_would_fail(site, &current, hider, task_prolog));
     }
 
-    let scripts = Scripts { conf_directory: site.conf_path.parent().unwrap_or(Path::new("/")), node_name: &node_name };
-    let lines = |conf| HookLines { conf, version, scripts: &scripts };
+    let scripts = Scripts {
+        conf_directory: site.conf_path.parent().unwrap_or(Path::new("/")),
+        node_name: &node_name,
+    };
+    let lines = |conf| HookLines {
+        conf,
+        version,
+        scripts: &scripts,
+    };
     let (current, own) = (lines(&current), lines(&own));
     // Where setup adds a hook, it has slurmd read its files anyway.
     let is_wired = config.slurm.wired_by_site || current.that_runs(&PROLOG).is_some();
-    if is_wired && current.that_runs(&TASK_PROLOG).is_none() && has_unread_filter(site, current.conf)? {
-        return Err(Error::failed("cgroup.conf sets ConstrainDevices=yes, but has changed since slurmd read it")
-            .fix("restart slurmd"));
+    if is_wired
+        && current.that_runs(&TASK_PROLOG).is_none()
+        && has_unread_filter(site, current.conf)?
+    {
+        return Err(Error::failed(
+            "cgroup.conf sets ConstrainDevices=yes, but has changed since slurmd read it",
+        )
+        .fix("restart slurmd"));
     }
     let mut wiring = if config.slurm.wired_by_site {
         vouched_for(site, &own, task_prolog, hider.as_deref())?
@@ -82,7 +105,9 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
     }
     if Node::cached().is_some_and(|node| node.positions != positions) {
         let unread = "Slurm's files list other GPUs than slurmd has read, and jobs get those that it has read";
-        wiring.warnings.push(Error::failed(unread).fix("restart slurmd"));
+        wiring
+            .warnings
+            .push(Error::failed(unread).fix("restart slurmd"));
     }
     add_notes_on_helpers(&mut wiring, &own, config);
     Ok(wiring)
@@ -107,19 +132,31 @@ fn needed_hooks(need: TaskProlog) -> Vec<&'static Hook> {
 }
 
 /// Under `wired_by_site`, where nothing is edited.
-fn vouched_for(site: &Site, own: &HookLines, need: TaskProlog, hider: Option<&str>) -> Result<Wiring> {
+fn vouched_for(
+    site: &Site,
+    own: &HookLines,
+    need: TaskProlog,
+    hider: Option<&str>,
+) -> Result<Wiring> {
     let needed = crate::text::list(needed_hooks(need).into_iter().map(key_of));
-    let unverified =
-        format!("wired_by_site is set, so nothing shows that Slurm runs the hooks of ours that it needs ({needed})");
+    let unverified = format!(
+        "wired_by_site is set, so nothing shows that Slurm runs the hooks of ours that it needs ({needed})"
+    );
     let mut warnings = vec![Error::failed(unverified).fix("run `gpu-gate check --job`")];
-    if let Some(line) = own.that_runs(&TASK_PROLOG).filter(|_| need == TaskProlog::NotNeeded) {
+    if let Some(line) = own
+        .that_runs(&TASK_PROLOG)
+        .filter(|_| need == TaskProlog::NotNeeded)
+    {
         let spare = spare_task_prolog(site, line, hider, false);
         if hider.is_some() {
             return Err(spare);
         }
         warnings.push(spare);
     }
-    Ok(Wiring { warnings, ..Wiring::default() })
+    Ok(Wiring {
+        warnings,
+        ..Wiring::default()
+    })
 }
 
 /// `current` is slurm.conf as it is, and `own` is the same without what setup has put in.
@@ -131,18 +168,26 @@ fn hook_changes(
     hider: Option<&str>,
 ) -> Result<Wiring> {
     let mut wanted = needed_hooks(need);
-    let absent: Vec<&Hook> = wanted.iter().copied().filter(|hook| current.that_runs(hook).is_none()).collect();
-    let is_alone = site.is_alone(current.conf);
-    if !is_alone && !absent.is_empty() {
+    let absent: Vec<&Hook> = wanted
+        .iter()
+        .copied()
+        .filter(|hook| current.that_runs(hook).is_none())
+        .collect();
+    let is_single_host = site.is_single_host(current.conf);
+    if !is_single_host && !absent.is_empty() {
         return Err(ask_admin(site, current, &absent));
     }
 
     let mut wiring = Wiring::default();
     let mut to_disable = None;
-    if let Some(line) = current.that_runs(&TASK_PROLOG).filter(|_| need == TaskProlog::NotNeeded) {
+    if let Some(line) = current
+        .that_runs(&TASK_PROLOG)
+        .filter(|_| need == TaskProlog::NotNeeded)
+    {
         let admins_line = own.that_runs(&TASK_PROLOG);
-        let is_only_ours = |line: &Line| line.get(key_of(&TASK_PROLOG)) == Some(&TASK_PROLOG.path());
-        let can_take_out = is_alone && admins_line.is_none_or(is_only_ours);
+        let is_only_ours =
+            |line: &Line| line.get(key_of(&TASK_PROLOG)) == Some(&TASK_PROLOG.path());
+        let can_take_out = is_single_host && admins_line.is_none_or(is_only_ours);
         let spare = spare_task_prolog(site, line, hider, can_take_out);
         if can_take_out {
             to_disable = admins_line;
@@ -170,26 +215,45 @@ fn spare_task_prolog(site: &Site, line: &Line, hider: Option<&str>, can_take_out
     };
     let fix = match can_take_out {
         true => "run `gpu-gate setup`, which takes it out".to_owned(),
-        false => format!("once no node needs it, take our TaskProlog out on every host, and {}", reload::by_hand(site)),
+        false => format!(
+            "once no node needs it, take our TaskProlog out on every host, and {}",
+            reload::by_hand(site)
+        ),
     };
-    Error::failed(format!("{} runs our TaskProlog, which this node does not need{harm}", line.place())).fix(fix)
+    Error::failed(format!(
+        "{} runs our TaskProlog, which this node does not need{harm}",
+        line.place()
+    ))
+    .fix(fix)
 }
 
 fn how_to_constrain(site: &Site, conf: &Conf) -> String {
-    let plugin = if conf.uses_cgroup("TaskPlugin") == Some(true) { "" } else { " and task/cgroup in TaskPlugin" };
+    let plugin = if conf.uses_cgroup("TaskPlugin") == Some(true) {
+        ""
+    } else {
+        " and task/cgroup in TaskPlugin"
+    };
     let file = match site.is_configless() {
         true => "the controller's cgroup.conf".to_owned(),
-        false => site.conf_path.with_file_name("cgroup.conf").display().to_string(),
+        false => site
+            .conf_path
+            .with_file_name("cgroup.conf")
+            .display()
+            .to_string(),
     };
     format!("ConstrainDevices=yes in {file}{plugin}")
 }
 
 fn task_prolog_would_fail(site: &Site, conf: &Conf, hider: &str, need: TaskProlog) -> Error {
     let (purpose, fix) = match need {
-        TaskProlog::ForUuids => {
-            ("to name its GPUs by UUID", "remove visible_devices = \"uuid\" from /etc/gpu-gate/config.toml".to_owned())
-        }
-        _ => ("to correct CUDA_VISIBLE_DEVICES", format!("set {}, and restart Slurm", how_to_constrain(site, conf))),
+        TaskProlog::ForUuids => (
+            "to name its GPUs by UUID",
+            "remove visible_devices = \"uuid\" from /etc/gpu-gate/config.toml".to_owned(),
+        ),
+        _ => (
+            "to correct CUDA_VISIBLE_DEVICES",
+            format!("set {}, and restart Slurm", how_to_constrain(site, conf)),
+        ),
     };
     Error::failed(format!(
         "a job here needs our TaskProlog {purpose}, but {hider} hides it from jobs in containers, and Slurm fails those"
@@ -233,9 +297,17 @@ fn add_notes_on_helpers(wiring: &mut Wiring, own: &HookLines, config: &Config) {
     }
     const FIX: &str = "set share_job_gpus = true under [logins] in /etc/gpu-gate/config.toml";
     let prologs = own.in_effect(&PROLOG);
-    let cause = match prologs.iter().find_map(|(_, value)| own.scripts.that_switches_user(value)) {
-        Some(script) => format!("what the Prolog's {} starts as a job's owner", script.display()),
-        None if own.conf.lists("GresTypes", &["mps"]) => "an MPS server that the Prolog starts".to_owned(),
+    let cause = match prologs
+        .iter()
+        .find_map(|(_, value)| own.scripts.that_switches_user(value))
+    {
+        Some(script) => format!(
+            "what the Prolog's {} starts as a job's owner",
+            script.display()
+        ),
+        None if own.conf.lists("GresTypes", &["mps"]) => {
+            "an MPS server that the Prolog starts".to_owned()
+        }
         None => {
             if prologs.iter().any(|(_, value)| *value != PROLOG.path()) {
                 wiring.advice.push(format!(
@@ -246,19 +318,33 @@ fn add_notes_on_helpers(wiring: &mut Wiring, own: &HookLines, config: &Config) {
         }
     };
     wiring.warnings.push(
-        Error::failed(format!("{cause} runs outside the job, and gets no GPU")).fix(format!("if it needs one, {FIX}")),
+        Error::failed(format!("{cause} runs outside the job, and gets no GPU"))
+            .fix(format!("if it needs one, {FIX}")),
     );
 }
 
 pub fn leftovers(site: &Site) -> Option<Error> {
     let conf = site.conf().ok()?;
-    let node_name = site.name_and_version().map(|(name, _)| name).unwrap_or_default();
-    let scripts = Scripts { conf_directory: site.conf_path.parent()?, node_name: &node_name };
+    let node_name = site
+        .name_and_version()
+        .map(|(name, _)| name)
+        .unwrap_or_default();
+    let scripts = Scripts {
+        conf_directory: site.conf_path.parent()?,
+        node_name: &node_name,
+    };
     let line = ALL.iter().find_map(|hook| {
         let key = key_of(hook);
-        conf.lines_with(key).find(|line| line.get(key).is_some_and(|value| scripts.runs(value, hook)))
+        conf.lines_with(key)
+            .find(|line| line.get(key).is_some_and(|value| scripts.runs(value, hook)))
     })?;
-    let message = format!("{} still runs a gpu-gate hook, and Slurm drains a node whose hook is missing", line.place());
-    let fix = format!("take our hooks out of slurm.conf on every host, and {}", reload::by_hand(site));
+    let message = format!(
+        "{} still runs a gpu-gate hook, and Slurm drains a node whose hook is missing",
+        line.place()
+    );
+    let fix = format!(
+        "take our hooks out of slurm.conf on every host, and {}",
+        reload::by_hand(site)
+    );
     Some(Error::failed(message).fix(fix))
 }

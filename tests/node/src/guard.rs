@@ -25,7 +25,10 @@ impl Node {
     /// Runs `change` as root now, and `undo` when the guard is dropped, even if `change` failed.
     #[track_caller]
     pub fn change(&self, change: &str, undo: &str) -> Guard<'_> {
-        let guard = Guard { node: self, script: format!("{UNDO}/{}", unique()) };
+        let guard = Guard {
+            node: self,
+            script: format!("{UNDO}/{}", unique()),
+        };
         let (undo, script) = (quote(undo), &guard.script);
         self.run(&format!("printf '%s\\n' {undo} >{script}; {change}"));
         guard
@@ -55,8 +58,9 @@ impl Node {
     #[track_caller]
     pub fn edit(&self, path: &str, sed: &str) -> Guard<'_> {
         let (file, sed) = (quote(path), quote(sed));
-        let edit =
-            format!("before=$(<{file}); sed -E -i --follow-symlinks {sed} {file}; [[ $before != \"$(<{file})\" ]]");
+        let edit = format!(
+            "before=$(<{file}); sed -E -i --follow-symlinks {sed} {file}; [[ $before != \"$(<{file})\" ]]"
+        );
         self.change_file(path, &edit)
     }
 
@@ -65,7 +69,9 @@ impl Node {
         let (file, saved) = (quote(path), format!("/var/lib/node/saved-{}", unique()));
         self.change(
             &format!("if [[ -e {file} ]]; then cp -pL {file} {saved}; fi; {change}"),
-            &format!("if [[ -e {saved} ]]; then cp -p {saved} {file}; rm {saved}; else rm -f {file}; fi"),
+            &format!(
+                "if [[ -e {saved} ]]; then cp -p {saved} {file}; rm {saved}; else rm -f {file}; fi"
+            ),
         )
     }
 

@@ -53,7 +53,9 @@ impl Machine {
     pub fn crash(&self) -> Option<String> {
         let console = fs::read(self.dir.join("console")).ok()?;
         let console = String::from_utf8_lossy(&console);
-        console.contains("Kernel panic").then(|| console.into_owned())
+        console
+            .contains("Kernel panic")
+            .then(|| console.into_owned())
     }
 
     /// An ssh command line for a person to use, without waiting for the node's lock.
@@ -125,20 +127,30 @@ impl Machine {
         option("-initrd", &format!("{image}/initrd"));
         option("-append", &format!("{KERNEL_ARGS} {}", spec.kernel_args));
         // Writes go to a temporary overlay, which lasts through reboots and resets.
-        option("-drive", &format!("file={image}/disk.raw,if=virtio,format=raw,snapshot=on"));
+        option(
+            "-drive",
+            &format!("file={image}/disk.raw,if=virtio,format=raw,snapshot=on"),
+        );
         option("-device", "virtio-rng-pci");
-        option("-nic", &format!("user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"));
+        option(
+            "-nic",
+            &format!("user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"),
+        );
         if let Some(link) = spec.link {
             let (role, port, mac) = match link {
                 Link::Listen(port) => ("listen", port, "52:54:00:00:01:01"),
                 Link::Connect(port) => ("connect", port, "52:54:00:00:01:02"),
             };
-            option("-nic", &format!("socket,model=virtio-net-pci,mac={mac},{role}=127.0.0.1:{port}"));
+            option(
+                "-nic",
+                &format!("socket,model=virtio-net-pci,mac={mac},{role}=127.0.0.1:{port}"),
+            );
         }
         option("-serial", &format!("file:{dir}/console"));
         option("-monitor", &format!("unix:{dir}/monitor,server,nowait"));
         option("-pidfile", &format!("{dir}/pid"));
-        qemu.args(["-nodefaults", "-daemonize"]).args(&spec.qemu_args);
+        qemu.args(["-nodefaults", "-daemonize"])
+            .args(&spec.qemu_args);
         Output::of(&mut qemu, "qemu-system-x86_64", &[])
     }
 

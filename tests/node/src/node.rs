@@ -45,7 +45,11 @@ impl Node {
         let _lock = machine.lock();
         machine.ensure_running();
         let ssh = machine.ssh();
-        let node = Self { machine, ssh, _lock };
+        let node = Self {
+            machine,
+            ssh,
+            _lock,
+        };
         node.undo_leftovers();
         node.undrain();
         node

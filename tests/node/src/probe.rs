@@ -17,7 +17,9 @@ pub fn opened(text: &str) -> Vec<u32> {
         panic!("expected one run of gpu-probe in:\n{text}");
     };
     let words = summary.lines().take(1).flat_map(str::split_whitespace);
-    words.filter_map(|word| word.strip_prefix("/dev/nvidia")?.parse().ok()).collect()
+    words
+        .filter_map(|word| word.strip_prefix("/dev/nvidia")?.parse().ok())
+        .collect()
 }
 
 /// The result of `gpu-probe --loop`.
@@ -36,6 +38,10 @@ impl Counts {
                 .find_map(|word| word.strip_prefix(key)?.parse().ok())
                 .unwrap_or_else(|| panic!("no {key} in:\n{text}"))
         };
-        Self { allowed: count("allowed="), eperm: count("eperm="), other: count("other=") }
+        Self {
+            allowed: count("allowed="),
+            eperm: count("eperm="),
+            other: count("other="),
+        }
     }
 }

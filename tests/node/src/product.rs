@@ -72,7 +72,9 @@ impl Node {
     pub fn grant(&self, user: &str, gpus: &str, duration: &str) -> Grant<'_> {
         let _guard = self.revoke_later(user);
         let [user, gpus, duration] = [user, gpus, duration].map(quote);
-        let json = self.json(&format!("gpu-gate grant {user} --gpus {gpus} --for {duration} --json"));
+        let json = self.json(&format!(
+            "gpu-gate grant {user} --gpus {gpus} --for {duration} --json"
+        ));
         let id = json["id"].as_u64().expect("a grant has a numeric id");
         Grant { id, json, _guard }
     }

@@ -37,7 +37,12 @@ impl Shell<'_> {
             let mut lines = BufReader::new(reader).lines().map_while(Result::ok);
             lines.try_for_each(|line| sender.send(line))
         });
-        let mut shell = Self { child, lines, command: String::new(), cleanup: None };
+        let mut shell = Self {
+            child,
+            lines,
+            command: String::new(),
+            cleanup: None,
+        };
         shell.run("true");
         shell
     }
@@ -65,7 +70,10 @@ impl Shell<'_> {
     /// Types a command without waiting for its end.
     pub fn start(&mut self, command: &str) {
         self.command = command.into();
-        let line = format!("eval {} </dev/null 2>&1; echo \"{END}$?\"\n", quote(command));
+        let line = format!(
+            "eval {} </dev/null 2>&1; echo \"{END}$?\"\n",
+            quote(command)
+        );
         let stdin = self.child.stdin.as_mut().expect("the shell is open");
         // A shell that has gone is reported when its answer is read, with its last words.
         let _ = stdin.write_all(line.as_bytes());
@@ -112,7 +120,9 @@ impl Drop for Shell<'_> {
         let patience = DEADLINE / if thread::panicking() { 60 } else { 6 };
         if !poll(patience, || !matches!(self.child.try_wait(), Ok(None))) {
             // `timeout` passes SIGTERM on to ssh; SIGKILL would leave ssh behind.
-            let _ = Command::new("kill").arg(self.child.id().to_string()).status();
+            let _ = Command::new("kill")
+                .arg(self.child.id().to_string())
+                .status();
             let _ = self.child.wait();
         }
     }

@@ -40,7 +40,11 @@ impl<'a> User<'a> {
     }
 
     fn step(&self, program: &'static str, options: &str) -> Step<'a> {
-        Step { user: self.clone(), program, options: options.into() }
+        Step {
+            user: self.clone(),
+            program,
+            options: options.into(),
+        }
     }
 }
 
@@ -81,7 +85,10 @@ impl Node {
     fn job_name(&self) -> (String, Guard<'_>) {
         let name = format!("test-{}", unique());
         let filter = format!("--name={name}");
-        let end = format!("[[ $(squeue -h -o %i {filter}) ]] || exit 0; scancel {filter}; {}", until_gone(&filter));
+        let end = format!(
+            "[[ $(squeue -h -o %i {filter}) ]] || exit 0; scancel {filter}; {}",
+            until_gone(&filter)
+        );
         (name, self.defer(&end))
     }
 }
@@ -138,7 +145,12 @@ impl<'a> Batch<'a> {
             "sbatch --parsable -J {name} -o /tmp/{name}.%a --open-mode=append {options} --wrap {script}"
         ));
         let id = id.parse().expect("sbatch prints the job's id");
-        Job { id, node, name, _guard }
+        Job {
+            id,
+            node,
+            name,
+            _guard,
+        }
     }
 
     /// The minors that the job's script can open.
@@ -152,9 +164,10 @@ impl Job<'_> {
     /// What the job has printed so far: one text, or one for each started task of an array.
     #[track_caller]
     pub fn outputs(&self) -> Vec<String> {
-        let text = self
-            .node
-            .run(&format!("shopt -s nullglob; for f in /tmp/{}.*; do echo \"$(<$f)\"; printf '\\0'; done", self.name));
+        let text = self.node.run(&format!(
+            "shopt -s nullglob; for f in /tmp/{}.*; do echo \"$(<$f)\"; printf '\\0'; done",
+            self.name
+        ));
         text.split_terminator('\0').map(Into::into).collect()
     }
 

@@ -34,7 +34,8 @@ impl Spec {
         Self {
             name: variable("NODE_NAME").unwrap_or_else(|| release.clone()),
             release,
-            cpus: variable("NODE_CPUS").map_or(2, |cpus| cpus.parse().expect("NODE_CPUS is not a number")),
+            cpus: variable("NODE_CPUS")
+                .map_or(2, |cpus| cpus.parse().expect("NODE_CPUS is not a number")),
             icount: variable("NODE_ICOUNT").is_some_and(|value| value != "0"),
             kernel_args: variable("NODE_KERNEL_ARGS").unwrap_or_default(),
             qemu_args: qemu_args.split_whitespace().map(Into::into).collect(),
@@ -50,7 +51,11 @@ impl Spec {
             .stderr(Stdio::inherit())
             .output()
             .expect("cannot run image/build.sh");
-        assert!(built.status.success(), "cannot build the {} image", self.release);
+        assert!(
+            built.status.success(),
+            "cannot build the {} image",
+            self.release
+        );
         String::from_utf8_lossy(&built.stdout).trim().into()
     }
 }

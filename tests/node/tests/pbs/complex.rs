@@ -14,13 +14,18 @@ const STARTED: &str = "/var/lib/node/pbs-started";
 
 /// A node of its own, with OpenPBS running and gpu-gate left as it is.
 pub fn running() -> Node {
-    let node = Node::attach(Spec { name: env::var("NODE_NAME").unwrap_or_else(|_| "pbs".into()), ..Spec::from_env() });
+    let node = Node::attach(Spec {
+        name: env::var("NODE_NAME").unwrap_or_else(|_| "pbs".into()),
+        ..Spec::from_env()
+    });
     if !node.try_run(&format!("test -e {STARTED}")).success() {
         // A setup from before PBS was there knows nothing of it.
         node.ungate();
         install(&node);
     }
-    node.wait_until(&format!("{BIN}/pbsnodes $HOSTNAME | grep -q 'state = free'"));
+    node.wait_until(&format!(
+        "{BIN}/pbsnodes $HOSTNAME | grep -q 'state = free'"
+    ));
     node
 }
 
@@ -38,7 +43,11 @@ fn install(node: &Node) {
         "PBS_ROOT must hold what /opt/pbs does, and {root} has no sbin/pbs_mom"
     );
     let tree = ["--owner=0", "--group=0", "--exclude=*.a", "-c", "."];
-    unpack(node, "/opt/pbs", Command::new("tar").current_dir(root).args(tree));
+    unpack(
+        node,
+        "/opt/pbs",
+        Command::new("tar").current_dir(root).args(tree),
+    );
 
     let status = Path::new(env!("CARGO_TARGET_TMPDIR")).join("pbs-dpkg-status");
     fs::write(&status, node.get("/var/lib/dpkg/status")).expect("cannot save dpkg's status");
@@ -53,7 +62,8 @@ fn install(node: &Node) {
 
     node.put("/var/lib/node/pbs-start", include_str!("start.sh"));
     let start = format!("bash /var/lib/node/pbs-start; touch {STARTED}");
-    node.try_run_within(&start, Duration::from_secs(900)).assert_success();
+    node.try_run_within(&start, Duration::from_secs(900))
+        .assert_success();
 }
 
 /// Unpacks on the node the archive that a command on the host prints.
@@ -81,7 +91,9 @@ impl<'a> Job<'a> {
              ({script}) >$base.part 2>&1; mv $base.part $base.out
              until [ -e $base.end ]; do sleep 0.5; done"
         ));
-        let id = node.user(user).run(&format!("echo {script} | {BIN}/qsub -m n -k oe {options}"));
+        let id = node
+            .user(user)
+            .run(&format!("echo {script} | {BIN}/qsub -m n -k oe {options}"));
         let _guard = node.defer(&format!("{BIN}/qdel {id} || true; {}", until_gone(&id)));
         Self { id, node, _guard }
     }
@@ -104,13 +116,15 @@ impl<'a> Job<'a> {
     #[track_caller]
     pub fn finish(&self) {
         let id = &self.id;
-        self.node.run(&format!("touch /tmp/pbs.{id}.end; {}", until_gone(id)));
+        self.node
+            .run(&format!("touch /tmp/pbs.{id}.end; {}", until_gone(id)));
     }
 
     #[track_caller]
     pub fn qdel(&self) {
         let id = &self.id;
-        self.node.run(&format!("{BIN}/qdel {id}; {}", until_gone(id)));
+        self.node
+            .run(&format!("{BIN}/qdel {id}; {}", until_gone(id)));
     }
 }
 

@@ -63,7 +63,10 @@ fn a_hook_with_a_missing_event_is_noticed() {
 fn a_job_that_the_hook_never_saw_opens_no_gpu() {
     let node = complex::gated();
     let _grant = node.grant("alice", "/dev/nvidia5", "1h");
-    let _off = node.change(&qmgr("set hook gpu_gate enabled=false"), &qmgr("set hook gpu_gate enabled=true"));
+    let _off = node.change(
+        &qmgr("set hook gpu_gate enabled=false"),
+        &qmgr("set hook gpu_gate enabled=true"),
+    );
     node.wait_until("grep -q enabled=false /var/spool/pbs/mom_priv/hooks/gpu_gate.HK");
     let job = Job::submit(&node, "alice", "-l select=1:ngpus=2", "gpu-probe");
     assert_eq!(job.opened(), NONE);
@@ -80,7 +83,10 @@ fn a_job_from_before_setup_keeps_the_gpu_that_it_holds() {
     let job = Job::submit(&node, "alice", "-l select=1:ngpus=2", script);
     let base = format!("/tmp/pbs.{}", job.id);
     node.wait_until(&format!("test -e {base}.holds"));
-    assert_eq!(gpu_gate_node::opened(&node.run(&format!("cat {base}.before"))), ALL);
+    assert_eq!(
+        gpu_gate_node::opened(&node.run(&format!("cat {base}.before"))),
+        ALL
+    );
     node.gate();
     node.run(&format!("touch {base}.go"));
     assert_eq!(job.opened(), [2, 6]);
@@ -90,8 +96,15 @@ fn a_job_from_before_setup_keeps_the_gpu_that_it_holds() {
 #[ignore = "needs PBS_ROOT"]
 fn check_runs_a_job() {
     let node = complex::gated();
-    let _sudo = node.write("/etc/sudoers.d/alice", "alice ALL=NOPASSWD: /usr/bin/gpu-gate\n");
-    assert!(node.user("alice").run("sudo gpu-gate check --job").contains("pbs job"));
+    let _sudo = node.write(
+        "/etc/sudoers.d/alice",
+        "alice ALL=NOPASSWD: /usr/bin/gpu-gate\n",
+    );
+    assert!(
+        node.user("alice")
+            .run("sudo gpu-gate check --job")
+            .contains("pbs job")
+    );
 }
 
 #[test]
@@ -101,7 +114,12 @@ fn a_job_from_before_setup_that_has_host_wide_numbers_stays_unconfined() {
     node.install();
     node.ungate();
     let script = "touch $base.runs; until [ -e $base.go ]; do sleep 0.5; done; gpu-probe";
-    let job = Job::submit(&node, "alice", "-l select=1:ngpus=1 -v CUDA_VISIBLE_DEVICES=5", script);
+    let job = Job::submit(
+        &node,
+        "alice",
+        "-l select=1:ngpus=1 -v CUDA_VISIBLE_DEVICES=5",
+        script,
+    );
     node.wait_until(&format!("test -e /tmp/pbs.{}.runs", job.id));
     node.gate();
     node.run(&format!("touch /tmp/pbs.{}.go", job.id));
@@ -116,11 +134,17 @@ fn setup_stops_while_pbs_cgroups_is_enabled() {
     node.install();
     node.ungate();
     let is_disabled = "grep -q enabled=false /var/spool/pbs/mom_priv/hooks/pbs_cgroups.HK";
-    let disable = format!("{}; until {is_disabled}; do sleep 0.5; done", qmgr("set hook pbs_cgroups enabled=false"));
+    let disable = format!(
+        "{}; until {is_disabled}; do sleep 0.5; done",
+        qmgr("set hook pbs_cgroups enabled=false")
+    );
     let enabled = node.change(&qmgr("set hook pbs_cgroups enabled=true"), &disable);
     node.wait_until(&format!("! {is_disabled}"));
     let refusal = node.try_run("gpu-gate setup --dry-run").refusal();
-    assert!(refusal.contains("set hook pbs_cgroups enabled=false"), "{refusal}");
+    assert!(
+        refusal.contains("set hook pbs_cgroups enabled=false"),
+        "{refusal}"
+    );
     drop(enabled);
     node.run("gpu-gate setup --dry-run");
 }

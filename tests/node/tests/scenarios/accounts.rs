@@ -5,7 +5,10 @@ use gpu_gate_node::{Guard, NONE, Node};
 use crate::support::*;
 
 fn add_user<'a>(node: &'a Node, name: &str, options: &str) -> Guard<'a> {
-    node.change(&format!("useradd -m -s /bin/bash {options} {name}"), &delete_user(name))
+    node.change(
+        &format!("useradd -m -s /bin/bash {options} {name}"),
+        &delete_user(name),
+    )
 }
 
 fn delete_user(name: &str) -> String {
@@ -34,7 +37,13 @@ mod long {
         let _dave = add_user(&node, "dave", "-u 600");
         assert_eq!(node.user("dave").opens(), ALL);
         for command in ["gpu-gate setup --dry-run", "gpu-gate check"] {
-            assert_has(&node.run(command), &["people can log in as dave (uid 600)", "allow_system_users = false"]);
+            assert_has(
+                &node.run(command),
+                &[
+                    "people can log in as dave (uid 600)",
+                    "allow_system_users = false",
+                ],
+            );
         }
         let _config = configure(&node, "allow_system_users = false");
         assert_eq!(node.user("dave").opens(), NONE);
@@ -53,7 +62,10 @@ mod long {
         let mut erin = node.user("erin").shell();
         assert_eq!(erin.opens(), NONE);
         assert_eq!(listing(&node, "grants")[0]["orphaned"], true);
-        assert_has(&node.run("gpu-gate grants; gpu-gate status"), &["dave (orphaned)", "to dave is orphaned"]);
+        assert_has(
+            &node.run("gpu-gate grants; gpu-gate status"),
+            &["dave (orphaned)", "to dave is orphaned"],
+        );
 
         let _own = node.grant("erin", "2", "1h");
         assert_eq!(erin.opens(), [0]);
@@ -65,16 +77,25 @@ mod long {
     }
 
     #[test]
-    fn a_real_account_among_someones_subuids_has_none_of_their_gpus_and_is_not_reclaimed_with_them() {
+    fn a_real_account_among_someones_subuids_has_none_of_their_gpus_and_is_not_reclaimed_with_them()
+    {
         let node = Node::shared();
         assert_has(&node.run("cat /etc/subuid"), &["alice:100000:65536"]);
         let grant = node.grant("alice", "0", "1h");
-        let opens = |uid: u32| gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")));
+        let opens = |uid: u32| {
+            gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")))
+        };
         assert_eq!(opens(123_456), [2]);
         let _frank = add_user(&node, "frank", "-u 123456");
         let mut frank = node.user("frank").shell();
         assert_eq!((frank.opens(), opens(123_457)), (vec![], vec![2]));
-        assert_has(&node.run("gpu-gate check"), &["warn  subuids: the uid of frank, 123456, is among", "of alice"]);
+        assert_has(
+            &node.run("gpu-gate check"),
+            &[
+                "warn  subuids: the uid of frank, 123456, is among",
+                "of alice",
+            ],
+        );
 
         let paused = node.pause();
         let pid = hold(&mut frank, "/dev/nvidia2");
@@ -88,8 +109,19 @@ mod long {
         let node = Node::shared();
         let _shared = node.edit("/etc/subuid", "s/^bob:[0-9]*/bob:150000/; /^carol/d");
         let _grants = [node.grant("alice", "0", "1h"), node.grant("bob", "1", "1h")];
-        let opens = |uid: u32| gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")));
-        assert_eq!([149_999, 150_000, 165_536].map(opens), [vec![2], vec![], vec![3]]);
-        assert_has(&node.run("gpu-gate check"), &["warn  subuids", "of alice and bob overlap from 150000 to 165535"]);
+        let opens = |uid: u32| {
+            gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")))
+        };
+        assert_eq!(
+            [149_999, 150_000, 165_536].map(opens),
+            [vec![2], vec![], vec![3]]
+        );
+        assert_has(
+            &node.run("gpu-gate check"),
+            &[
+                "warn  subuids",
+                "of alice and bob overlap from 150000 to 165535",
+            ],
+        );
     }
 }

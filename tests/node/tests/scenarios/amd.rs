@@ -13,16 +13,25 @@ fn amd_gpus_are_open_until_the_config_gates_them_and_can_then_be_granted() {
     let node = Node::shared();
     let _amd = load_module(&node, "amdgpu");
     let mut alice = node.user("alice").shell();
-    assert_eq!(reachable(&mut alice, NODES), ["card0", "card1", "card2", "renderD128", "renderD129"]);
+    assert_eq!(
+        reachable(&mut alice, NODES),
+        ["card0", "card1", "card2", "renderD128", "renderD129"]
+    );
 
     let _config = configure(&node, GATED);
     assert_eq!(reachable(&mut alice, NODES), ["card0"]);
     let listed = status(&node);
     let last = &gpus_in(&listed)[9];
-    assert_eq!([&last["node"], &last["uuid"]], ["/dev/dri/renderD129", "GPU-e25d3c9a7b104f68"]);
+    assert_eq!(
+        [&last["node"], &last["uuid"]],
+        ["/dev/dri/renderD129", "GPU-e25d3c9a7b104f68"]
+    );
 
     let _grant = node.grant("alice", "GPU-e25d", "1h");
-    assert_eq!(reachable(&mut alice, &format!("{NODES} /dev/nvidia-modeset")), ["card0", "card2", "renderD129"]);
+    assert_eq!(
+        reachable(&mut alice, &format!("{NODES} /dev/nvidia-modeset")),
+        ["card0", "card2", "renderD129"]
+    );
     assert_eq!(alice.opens(), NONE);
 }
 
@@ -35,11 +44,22 @@ mod long {
         let node = Node::shared();
         let _amd = load_module(&node, "amdgpu");
         let _config = configure(&node, GATED);
-        let _slurm = give_slurm(&node, "Name=gpu File=/dev/dri/renderD[128-129] Flags=amd_gpu_env", 2);
+        let _slurm = give_slurm(
+            &node,
+            "Name=gpu File=/dev/dri/renderD[128-129] Flags=amd_gpu_env",
+            2,
+        );
         let mut jobs = ["alice", "bob"].map(|user| node.user(user).srun("--gres=gpu:1").shell());
-        for (job, own) in jobs.iter_mut().zip([["card0", "card1", "renderD128"], ["card0", "card2", "renderD129"]]) {
+        for (job, own) in jobs.iter_mut().zip([
+            ["card0", "card1", "renderD128"],
+            ["card0", "card2", "renderD129"],
+        ]) {
             assert_eq!(reachable(job, NODES), own);
-            assert_eq!(job.run("echo $ROCR_VISIBLE_DEVICES"), "0", "ROCm counts only the GPUs that it can open");
+            assert_eq!(
+                job.run("echo $ROCR_VISIBLE_DEVICES"),
+                "0",
+                "ROCm counts only the GPUs that it can open"
+            );
         }
     }
 
@@ -52,6 +72,9 @@ mod long {
         drop(amd);
         let _drm = load_module(&node, "nvidia-drm");
         let _amd = load_module(&node, "amdgpu");
-        assert_eq!(reachable(&mut node.user("alice").shell(), NODES), ["card0", "card9", "renderD136"]);
+        assert_eq!(
+            reachable(&mut node.user("alice").shell(), NODES),
+            ["card0", "card9", "renderD136"]
+        );
     }
 }

@@ -21,8 +21,17 @@ const FETCH: &str = r#"
 fn archive() -> PathBuf {
     let path = cache().join("apptainer.tar");
     if !path.exists() {
-        let fetched = Command::new("bash").args(["-ec", FETCH, "fetch"]).arg(&path).arg(PREFIX).output().unwrap();
-        assert!(fetched.status.success(), "{}", String::from_utf8_lossy(&fetched.stderr));
+        let fetched = Command::new("bash")
+            .args(["-ec", FETCH, "fetch"])
+            .arg(&path)
+            .arg(PREFIX)
+            .output()
+            .unwrap();
+        assert!(
+            fetched.status.success(),
+            "{}",
+            String::from_utf8_lossy(&fetched.stderr)
+        );
     }
     path
 }

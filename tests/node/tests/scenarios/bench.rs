@@ -10,20 +10,28 @@ use crate::ways_in::survey;
 const PATIENCE: Duration = Duration::from_secs(1800);
 const ROUNDS: usize = 7;
 /// Microseconds of CPU that all of user space has used, its time in the kernel included.
-const USED: &str = "used() { local sum=0 unit name value; for unit in system.slice user.slice init.scope; do
+const USED: &str =
+    "used() { local sum=0 unit name value; for unit in system.slice user.slice init.scope; do
     read -r name value </sys/fs/cgroup/$unit/cpu.stat; ((sum += value)); done; now=$sum; }";
 
 /// A node whose clock advances one nanosecond with each instruction.
 fn counting_node() -> Node {
-    let node = Node::attach(Spec { icount: true, ..Spec::from_env() });
+    let node = Node::attach(Spec {
+        icount: true,
+        ..Spec::from_env()
+    });
     node.gate();
     node
 }
 
 fn numbers(node: &Node, script: &str) -> Vec<f64> {
     let printed = node.try_run_within(script, PATIENCE).text();
-    let words = printed.split(|c: char| c.is_whitespace() || "[],".contains(c)).filter(|word| !word.is_empty());
-    let mut numbers: Vec<f64> = words.map(|word| word.parse().unwrap_or_else(|_| panic!("{printed}"))).collect();
+    let words = printed
+        .split(|c: char| c.is_whitespace() || "[],".contains(c))
+        .filter(|word| !word.is_empty());
+    let mut numbers: Vec<f64> = words
+        .map(|word| word.parse().unwrap_or_else(|_| panic!("{printed}")))
+        .collect();
     numbers.sort_by(f64::total_cmp);
     numbers
 }
@@ -43,7 +51,10 @@ fn median(sorted: &[f64]) -> f64 {
 }
 
 fn report(what: &str, ours: &[f64], beside: &[f64]) {
-    assert!(median(ours) > 0.0 && median(beside) > 0.0, "nothing was measured: {ours:?} and {beside:?}");
+    assert!(
+        median(ours) > 0.0 && median(beside) > 0.0,
+        "nothing was measured: {ours:?} and {beside:?}"
+    );
     let [low, high] = [ours[0], ours[ours.len() - 1]].map(|value| value / median(beside));
     let (ours, beside) = (median(ours), median(beside));
     println!(
@@ -65,7 +76,11 @@ fn counted_open_of_a_device_that_is_no_gpu() {
     };
     let ours = numbers(&node, &opens("auto"));
     let _paused = node.pause();
-    report("20,000 opens of /dev/null / DevicePolicy=closed", &ours, &numbers(&node, &opens("closed")));
+    report(
+        "20,000 opens of /dev/null / DevicePolicy=closed",
+        &ours,
+        &numbers(&node, &opens("closed")),
+    );
 }
 
 #[test]
@@ -76,13 +91,29 @@ fn counted_share_of_a_login() {
     let _manager = node.user("alice").shell();
     // From a service, since pam_systemd does nothing for a process that is in a session already.
     let time = |module| {
-        let seconds =
-            numbers(&node, &format!("systemd-run -q --wait --pipe python3 /tmp/pam.py time only-{module} {ROUNDS}"));
-        seconds.iter().map(|seconds| seconds * 1e6).collect::<Vec<_>>()
+        let seconds = numbers(
+            &node,
+            &format!(
+                "systemd-run -q --wait --pipe python3 /tmp/pam.py time only-{module} {ROUNDS}"
+            ),
+        );
+        seconds
+            .iter()
+            .map(|seconds| seconds * 1e6)
+            .collect::<Vec<_>>()
     };
     let empty = median(&time("permit"));
-    let share = |module| time(module).iter().map(|total| total - empty).collect::<Vec<_>>();
-    report("the module / pam_systemd", &share("gpu_gate"), &share("systemd"));
+    let share = |module| {
+        time(module)
+            .iter()
+            .map(|total| total - empty)
+            .collect::<Vec<_>>()
+    };
+    report(
+        "the module / pam_systemd",
+        &share("gpu_gate"),
+        &share("systemd"),
+    );
 }
 
 #[test]
@@ -123,7 +154,9 @@ fn daemon_at_rest() {
     let node = Node::shared();
     node.run("systemctl restart gpu-gate");
     let _grant = node.grant("alice", "0", "1d");
-    node.user("alice").srun("--gres=gpu:1").run("gpu-gate status");
+    node.user("alice")
+        .srun("--gres=gpu:1")
+        .run("gpu-gate status");
     let busy_seconds = node.try_run_within(
         "switches() { cat /proc/$(systemctl show --value -p MainPID gpu-gate)/task/*/status | grep ctxt_switches | cksum; }
          sleep 30; last=$(switches); SECONDS=0
@@ -138,10 +171,20 @@ fn daemon_at_rest() {
 }
 
 fn allow_other_devices_in_user_slice(node: &Node) -> Guard<'_> {
-    let allowed = ["/dev/fuse", "/dev/net/tun", "/dev/nvidiactl", "char-pts", "char-tty", "/dev/ptmx"]
-        .map(|device| format!("DeviceAllow='{device} rw'"));
+    let allowed = [
+        "/dev/fuse",
+        "/dev/net/tun",
+        "/dev/nvidiactl",
+        "char-pts",
+        "char-tty",
+        "/dev/ptmx",
+    ]
+    .map(|device| format!("DeviceAllow='{device} rw'"));
     node.change(
-        &format!("systemctl set-property --runtime user.slice DevicePolicy=closed {}", allowed.join(" ")),
+        &format!(
+            "systemctl set-property --runtime user.slice DevicePolicy=closed {}",
+            allowed.join(" ")
+        ),
         "systemctl set-property --runtime user.slice DevicePolicy=auto DeviceAllow=",
     )
 }
@@ -159,11 +202,17 @@ fn adopt_logins(node: &Node) -> [Guard<'_>; 6] {
     // With pam_systemd off she has no manager, so the one from an earlier login must go.
     node.run("loginctl terminate-user alice || true; systemctl stop user@1001");
     // podman remembers her runtime directory, which a user who never had one would not trip over.
-    let forget =
-        "pkill -u alice -x 'podman|catatonit' || true; rm -rf /home/alice/.local/share/containers /tmp/*-run-1001";
+    let forget = "pkill -u alice -x 'podman|catatonit' || true; rm -rf /home/alice/.local/share/containers /tmp/*-run-1001";
     let podman = node.change(forget, forget);
     let adopt = node.edit("/etc/pam.d/sshd", "$a account required pam_slurm_adopt.so");
-    [node.edit("/etc/pam.d/common-session", "/pam_systemd.so/s/^/#/"), adopt, podman, job, contain, restart]
+    [
+        node.edit("/etc/pam.d/common-session", "/pam_systemd.so/s/^/#/"),
+        adopt,
+        podman,
+        job,
+        contain,
+        restart,
+    ]
 }
 
 #[test]
@@ -182,8 +231,17 @@ fn ways_in_that_each_peer_closes() {
 
     println!("bench: | Way in | gpu-gate | `ConstrainDevices` | pam_slurm_adopt | `DeviceAllow` |");
     for (row, (way, _)) in columns[0].iter().enumerate() {
-        println!("bench: | {way} | {} |", columns.each_ref().map(|column| column[row].1).join(" | "));
+        println!(
+            "bench: | {way} | {} |",
+            columns.each_ref().map(|column| column[row].1).join(" | ")
+        );
     }
-    let closed = columns.map(|column| column.iter().filter(|(_, state)| *state == "closed").count().to_string());
+    let closed = columns.map(|column| {
+        column
+            .iter()
+            .filter(|(_, state)| *state == "closed")
+            .count()
+            .to_string()
+    });
     println!("bench: | Closed | {} |", closed.join(" | "));
 }

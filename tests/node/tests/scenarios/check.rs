@@ -8,19 +8,36 @@ use crate::support::*;
 fn a_sound_host_passes_with_a_real_job() {
     let node = Node::shared();
     let report = node.run("gpu-gate check --job");
-    assert_has(&report, &["refused 8 GPUs", "slurm job: was allocated, opened and saw only GPU-"]);
-    assert!(report.lines().all(|line| line.starts_with("ok")), "{report}");
+    assert_has(
+        &report,
+        &[
+            "refused 8 GPUs",
+            "slurm job: was allocated, opened and saw only GPU-",
+        ],
+    );
+    assert!(
+        report.lines().all(|line| line.starts_with("ok")),
+        "{report}"
+    );
 }
 
 #[test]
 fn a_file_alone_is_checked_without_root() {
     let node = Node::shared();
     let mut alice = node.user("alice").shell();
-    alice.run(r#"printf '\xef\xbb\xbf\r\nMode = "Audit"\r\n\r\n' >good.toml; echo 'mdoe = 1' >bad.toml"#);
-    assert_has(&alice.run("gpu-gate check --config good.toml"), &["is valid"]);
+    alice.run(
+        r#"printf '\xef\xbb\xbf\r\nMode = "Audit"\r\n\r\n' >good.toml; echo 'mdoe = 1' >bad.toml"#,
+    );
+    assert_has(
+        &alice.run("gpu-gate check --config good.toml"),
+        &["is valid"],
+    );
     let refused = alice.try_run("gpu-gate check --config bad.toml");
     assert_eq!(refused.status, 1);
-    assert_has(&refused.stdout, &["line 1: unknown key \"mdoe\"", "did you mean \"mode\"?"]);
+    assert_has(
+        &refused.stdout,
+        &["line 1: unknown key \"mdoe\"", "did you mean \"mode\"?"],
+    );
 }
 
 mod long {
@@ -55,7 +72,10 @@ mod long {
             assert_fails(
                 &node,
                 check,
-                &["FAIL  pam: pam_gpu_gate.so is not in the stack of sshd, login", "gpu-gate setup"],
+                &[
+                    "FAIL  pam: pam_gpu_gate.so is not in the stack of sshd, login",
+                    "gpu-gate setup",
+                ],
             );
         }
         {
@@ -65,21 +85,37 @@ mod long {
             assert_fails(
                 &node,
                 "gpu-gate check --job",
-                &["FAIL  slurm: Slurm is not wired", "FAIL  slurm job: the job had no record"],
+                &[
+                    "FAIL  slurm: Slurm is not wired",
+                    "FAIL  slurm job: the job had no record",
+                ],
             );
         }
         node.run("mkdir -p /etc/gpu-gate");
         for (config, cause) in [
             ("mode = 'of'", "line 1: mode"),
-            ("[[access]]\nusers = ['alcie']\ngpus = '0'", "did you mean alice?"),
-            ("[[access]]\nusers = ['alice']\ngpus = '9'", "there is no GPU \"9\""),
+            (
+                "[[access]]\nusers = ['alcie']\ngpus = '0'",
+                "did you mean alice?",
+            ),
+            (
+                "[[access]]\nusers = ['alice']\ngpus = '9'",
+                "there is no GPU \"9\"",
+            ),
             ("mode = 'audit'", "not in force"),
         ] {
             let _config = node.write(CONFIG, config);
             assert_fails(&node, check, &["FAIL  config", cause]);
         }
         let no_btf = "unshare -m sh -c 'mount -t tmpfs none /sys/kernel/btf; gpu-gate check'";
-        assert_fails(&node, no_btf, &["FAIL  kernel: this kernel has no BTF", "CONFIG_DEBUG_INFO_BTF"]);
+        assert_fails(
+            &node,
+            no_btf,
+            &[
+                "FAIL  kernel: this kernel has no BTF",
+                "CONFIG_DEBUG_INFO_BTF",
+            ],
+        );
         node.run(check);
     }
 }

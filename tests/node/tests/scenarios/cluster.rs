@@ -15,8 +15,11 @@ mod long {
     }
 
     fn member(number: u32, link: Link, gpus: &str) -> Member {
-        let member =
-            Member(Node::attach(Spec { name: format!("cluster{number}"), link: Some(link), ..Spec::from_env() }));
+        let member = Member(Node::attach(Spec {
+            name: format!("cluster{number}"),
+            link: Some(link),
+            ..Spec::from_env()
+        }));
         member.0.install();
         member.0.run(&format!(
             "systemctl stop slurmd slurmctld
@@ -36,15 +39,25 @@ mod long {
         let usual = Machine::new(Spec::from_env());
         let _turn = usual.lock();
         usual.stop();
-        let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let members = [member(1, Link::Listen(port), "0-3"), member(2, Link::Connect(port), "4-7")];
+        let port = std::net::TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap()
+            .port();
+        let members = [
+            member(1, Link::Listen(port), "0-3"),
+            member(2, Link::Connect(port), "4-7"),
+        ];
         let [Member(first), Member(second)] = &members;
         first.run("systemctl start slurmctld");
 
         for Member(node) in &members {
             node.run("systemctl start slurmd");
             let refusal = node.try_run("gpu-gate setup --yes").refusal();
-            assert_has(&refusal, &["shared with other hosts", "every compute node first"]);
+            assert_has(
+                &refusal,
+                &["shared with other hosts", "every compute node first"],
+            );
             node.run(&format!(
                 "[[ $(<{SLURM_CONF}) != *gpu-gate* ]]; echo '{}' >>{SLURM_CONF}",
                 lines_to_add(&refusal)
@@ -53,14 +66,29 @@ mod long {
         first.run("scontrol reconfigure");
         first.wait_until("[[ $(sinfo -h -o '%D %t') == '2 idle' ]]");
         first.run("gpu-gate setup --yes");
-        let on_second = opened(&first.user("alice").srun("-w gpu02 --gres=gpu:1").run("gpu-probe"));
-        assert_eq!(on_second, gpu_gate_node::ALL, "a node that is not set up yet runs jobs as before");
+        let on_second = opened(
+            &first
+                .user("alice")
+                .srun("-w gpu02 --gres=gpu:1")
+                .run("gpu-probe"),
+        );
+        assert_eq!(
+            on_second,
+            gpu_gate_node::ALL,
+            "a node that is not set up yet runs jobs as before"
+        );
         second.run("gpu-gate setup --yes");
 
         let _earlier = first.user("bob").srun("-w gpu02 --gres=gpu:1").shell();
-        first.user("alice").srun("-N 2 --gres=gpu:2").run(&format!("{{ {REPORT}; }} >/tmp/report"));
+        first
+            .user("alice")
+            .srun("-N 2 --gres=gpu:2")
+            .run(&format!("{{ {REPORT}; }} >/tmp/report"));
         let opened_on = |node: &Node| opened_and_numbered(&node.run("cat /tmp/report"));
-        assert_eq!((opened_on(first), opened_on(second)), (vec![0, 1], vec![5, 6]));
+        assert_eq!(
+            (opened_on(first), opened_on(second)),
+            (vec![0, 1], vec![5, 6])
+        );
         assert_eq!(second.user("alice").opens(), NONE);
     }
 }

@@ -36,19 +36,31 @@ mod long {
         let mut job = node.user("alice").srun("--gres=gpu:1").shell();
         assert_eq!(podman(&mut job, ""), NONE);
 
-        let _container =
-            node.defer("cd /; runuser -u alice -- env XDG_RUNTIME_DIR=/run/user/1001 podman rm -f -t 0 left");
-        job.run(&format!("podman run -d --name left {PROBE} --hold /dev/null"));
-        assert_has(&job.run("gpu-gate why $(podman inspect -f '{{.State.Pid}}' left)"), &[STAY_IN_JOB]);
+        let _container = node.defer(
+            "cd /; runuser -u alice -- env XDG_RUNTIME_DIR=/run/user/1001 podman rm -f -t 0 left",
+        );
+        job.run(&format!(
+            "podman run -d --name left {PROBE} --hold /dev/null"
+        ));
+        assert_has(
+            &job.run("gpu-gate why $(podman inspect -f '{{.State.Pid}}' left)"),
+            &[STAY_IN_JOB],
+        );
     }
 
     #[test]
     fn podman_with_the_documented_flag_has_its_jobs_gpus() {
         let node = Node::shared();
-        assert_has(&example("containers.md", "podman-in-a-job"), &[&format!("podman run {STAY_IN_JOB}")]);
+        assert_has(
+            &example("containers.md", "podman-in-a-job"),
+            &[&format!("podman run {STAY_IN_JOB}")],
+        );
         let mut job = node.user("alice").srun("--gres=gpu:2").shell();
         assert_eq!(podman(&mut job, STAY_IN_JOB), [0, 1]);
-        assert_eq!(podman(&mut job, &format!("{STAY_IN_JOB} --user 1000")), [0, 1]);
+        assert_eq!(
+            podman(&mut job, &format!("{STAY_IN_JOB} --user 1000")),
+            [0, 1]
+        );
     }
 
     #[test]
@@ -56,14 +68,20 @@ mod long {
         let node = Node::shared();
         let _installed = apptainer::install(&node);
         let probe = |shell: &mut Shell, flags: &str| {
-            opened(&shell.run(&format!("{} exec {flags} ~/rootfs /gpu-probe", apptainer::PROGRAM)))
+            opened(&shell.run(&format!(
+                "{} exec {flags} ~/rootfs /gpu-probe",
+                apptainer::PROGRAM
+            )))
         };
         let mut alice = node.user("alice").shell();
         assert_eq!(probe(&mut alice, ""), NONE);
         let _grant = node.grant("alice", "/dev/nvidia5", "1h");
         assert_eq!(probe(&mut alice, ""), [5]);
         assert_eq!(probe(&mut alice, "--fakeroot"), [5]);
-        assert_eq!(probe(&mut node.user("alice").srun("--gres=gpu:2").shell(), ""), [0, 1]);
+        assert_eq!(
+            probe(&mut node.user("alice").srun("--gres=gpu:2").shell(), ""),
+            [0, 1]
+        );
     }
 
     /// Starts Docker with an image named `probe`, on the releases that have it.
@@ -72,7 +90,10 @@ mod long {
             println!("this release's node has no Docker");
             return None;
         }
-        let offline = node.write("/etc/docker/daemon.json", r#"{"bridge": "none", "iptables": false}"#);
+        let offline = node.write(
+            "/etc/docker/daemon.json",
+            r#"{"bridge": "none", "iptables": false}"#,
+        );
         let running = node.change(
             "systemctl start docker; tar -C /etc/skel/rootfs -c . | docker import - probe",
             "docker ps -aq | xargs -r docker rm -f; systemctl stop docker.socket docker containerd",
@@ -81,25 +102,37 @@ mod long {
     }
 
     fn docker_run(flags: &str) -> String {
-        format!("docker run --network=none $(printf -- '--device=%s ' /dev/nvidia[0-7]) {flags} probe /gpu-probe")
+        format!(
+            "docker run --network=none $(printf -- '--device=%s ' /dev/nvidia[0-7]) {flags} probe /gpu-probe"
+        )
     }
 
     #[test]
     fn docker_is_unchanged_until_a_rule_confines_it_and_a_systemd_reload_changes_nothing() {
         let node = Node::shared();
         let Some(_docker) = docker(&node) else { return };
-        node.run(&format!("{} --hold /dev/null", docker_run("-d --name held")));
+        node.run(&format!(
+            "{} --hold /dev/null",
+            docker_run("-d --name held")
+        ));
         let opens = || opened(&node.run("docker exec held /gpu-probe"));
         assert_eq!(opens(), ALL);
         node.run("systemctl daemon-reload");
         assert_eq!(opens(), ALL);
-        assert_eq!(opened(&node.run("docker exec --user 1000 held /gpu-probe")), NONE, "uid 1000 is a regular user");
+        assert_eq!(
+            opened(&node.run("docker exec --user 1000 held /gpu-probe")),
+            NONE,
+            "uid 1000 is a regular user"
+        );
 
         let some = configure(&node, &example("containers.md", "docker"));
         assert_eq!(opens(), [4, 5]);
         node.run("systemctl daemon-reload");
         assert_eq!(opens(), [4, 5]);
-        assert_eq!(opened(&node.run(&docker_run("--rm --privileged --user 1000"))), [4, 5]);
+        assert_eq!(
+            opened(&node.run(&docker_run("--rm --privileged --user 1000"))),
+            [4, 5]
+        );
         drop(some);
     }
 
@@ -107,13 +140,24 @@ mod long {
     fn the_docker_group_gets_past_a_job_unless_a_rule_denies_docker_and_check_warns_of_it() {
         let node = Node::shared();
         let Some(_docker) = docker(&node) else { return };
-        assert!(!node.try_run("gpu-gate check").stdout.contains("docker group"));
+        assert!(
+            !node
+                .try_run("gpu-gate check")
+                .stdout
+                .contains("docker group")
+        );
         let _member = node.change("gpasswd -a bob docker", "gpasswd -d bob docker");
-        assert_has(&node.try_run("gpu-gate check").stdout, &["docker group can get round the gate: bob"]);
+        assert_has(
+            &node.try_run("gpu-gate check").stdout,
+            &["docker group can get round the gate: bob"],
+        );
 
         let mut job = node.user("bob").srun("--gres=gpu:1").shell();
         assert_eq!(opened(&job.run(&docker_run("--rm"))), ALL);
-        let _none = configure(&node, &example("containers.md", "docker").replace("6-7", "none"));
+        let _none = configure(
+            &node,
+            &example("containers.md", "docker").replace("6-7", "none"),
+        );
         assert_eq!(opened(&job.run(&docker_run("--rm"))), NONE);
     }
 

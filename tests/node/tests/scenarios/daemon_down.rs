@@ -64,7 +64,10 @@ fn with_the_daemon_frozen_a_login_waits_only_for_the_modules_deadline() {
     };
     // The faster of two, since the first may start the user's manager and the host may be busy.
     let usual = login().min(login());
-    let _frozen = node.change("systemctl kill -s STOP gpu-gate", "systemctl kill -s CONT gpu-gate");
+    let _frozen = node.change(
+        "systemctl kill -s STOP gpu-gate",
+        "systemctl kill -s CONT gpu-gate",
+    );
     let frozen = login().min(login());
     let limit = usual * 2 + MODULE_WAITS + Duration::from_millis(500);
     assert!(frozen < limit, "{frozen:?}, against {usual:?} as a rule");

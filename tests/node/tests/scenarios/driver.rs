@@ -2,7 +2,9 @@
 
 use gpu_gate_node::{ALL, Counts, NONE, Node};
 
-use crate::hardware::{break_nvml, gpus_in, notes, reachable, restore_driver_later, simulate, status};
+use crate::hardware::{
+    break_nvml, gpus_in, notes, reachable, restore_driver_later, simulate, status,
+};
 use crate::support::{assert_has, configure, stop_daemon};
 
 /// GPU 0 moves from minor 2 to minor 7, and GPU 1 from 3 to 6.
@@ -23,8 +25,14 @@ fn a_grant_follows_its_uuid_through_a_reload_even_with_the_daemon_down() {
     assert_eq!(alice.opens(), [7]);
 
     assert_ne!(node.run(CAPS_MAJOR), old_major);
-    let _other = node.change(&format!("mknod -m 666 /dev/other c {old_major} 147; gpu-sim mig 1:1:0"), "rm /dev/other");
-    assert_eq!(reachable(&mut alice, "/dev/other /dev/nvidia-caps/nvidia-cap147"), ["other"]);
+    let _other = node.change(
+        &format!("mknod -m 666 /dev/other c {old_major} 147; gpu-sim mig 1:1:0"),
+        "rm /dev/other",
+    );
+    assert_eq!(
+        reachable(&mut alice, "/dev/other /dev/nvidia-caps/nvidia-cap147"),
+        ["other"]
+    );
 }
 
 mod long {
@@ -37,7 +45,10 @@ mod long {
         let _grant = node.grant("alice", "0", "1h");
         simulate(&node, "unload");
         node.run("systemctl restart gpu-gate");
-        assert_has(&notes(&node), &["is the driver loaded?", "GPU-7c1e52a4", "(missing)"]);
+        assert_has(
+            &notes(&node),
+            &["is the driver loaded?", "GPU-7c1e52a4", "(missing)"],
+        );
 
         // Minor 2 was hers before, and will be another GPU.
         let _stop = node.defer("rm -f /run/stop");
@@ -91,7 +102,15 @@ mod long {
         node.run("echo 0000:3b:00.0 >/sys/bus/pci/drivers/nvidia/unbind; udevadm settle");
         assert_eq!(node.user("alice").opens(), NONE);
         assert_eq!(node.user("bob").opens(), [3]);
-        assert_has(&notes(&node), &["grant", "[[access]] rule at line", "GPU-7c1e52a4", "(missing)"]);
+        assert_has(
+            &notes(&node),
+            &[
+                "grant",
+                "[[access]] rule at line",
+                "GPU-7c1e52a4",
+                "(missing)",
+            ],
+        );
 
         node.run("echo 0000:3b:00.0 >/sys/bus/pci/drivers/nvidia/bind; udevadm settle");
         assert_eq!(node.user("alice").opens(), [2]);
@@ -104,8 +123,13 @@ mod long {
         let _lost = node.change(&format!("echo 3 >{lost}"), &format!("echo -1 >{lost}"));
         let _grant = node.grant("alice", "0", "1h");
         assert_eq!(node.user("alice").opens(), [2]);
-        gpu_gate_node::wait_for("status to name it", || notes(&node).contains("NVML cannot reach GPU 1;"));
-        let measured = gpus_in(&status(&node)).iter().filter(|gpu| gpu["load_percent"].is_u64()).count();
+        gpu_gate_node::wait_for("status to name it", || {
+            notes(&node).contains("NVML cannot reach GPU 1;")
+        });
+        let measured = gpus_in(&status(&node))
+            .iter()
+            .filter(|gpu| gpu["load_percent"].is_u64())
+            .count();
         assert_eq!(measured, 7);
     }
 
@@ -113,9 +137,15 @@ mod long {
     fn a_reboot_that_renumbers_the_gpus_hands_nobody_the_wrong_one() {
         let node = Node::shared();
         let _driver = restore_driver_later(&node);
-        let _config = configure(&node, "[[access]]\nusers = [\"bob\"]\ngpus = \"/dev/nvidia3\"\n");
+        let _config = configure(
+            &node,
+            "[[access]]\nusers = [\"bob\"]\ngpus = \"/dev/nvidia3\"\n",
+        );
         let _grant = node.grant("alice", "/dev/nvidia2", "1h");
-        let _options = node.write("/etc/modprobe.d/renumber.conf", &format!("options nvidia {RENUMBERED}\n"));
+        let _options = node.write(
+            "/etc/modprobe.d/renumber.conf",
+            &format!("options nvidia {RENUMBERED}\n"),
+        );
         node.reboot();
         assert_eq!(node.user("alice").opens(), [7]);
         assert_eq!(node.user("bob").opens(), [6]);
@@ -127,9 +157,16 @@ mod long {
         // The daemon would otherwise leave a hung NVML alone for a while longer.
         let _forget = node.defer("systemctl restart gpu-gate");
         let library = "/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1";
-        for (fault, cause) in [("absent", "does not load"), ("mismatch", "mismatch"), ("hang", "no answer")] {
+        for (fault, cause) in [
+            ("absent", "does not load"),
+            ("mismatch", "mismatch"),
+            ("hang", "no answer"),
+        ] {
             let _broken = match fault {
-                "absent" => node.change(&format!("mv {library} /root/nvml"), &format!("mv /root/nvml {library}")),
+                "absent" => node.change(
+                    &format!("mv {library} /root/nvml"),
+                    &format!("mv /root/nvml {library}"),
+                ),
                 _ => break_nvml(&node, fault),
             };
             let _grant = node.grant("alice", "0", "1h");
@@ -139,7 +176,10 @@ mod long {
             }
             let now = status(&node);
             assert_has(&now["notes"].to_string(), &["no load or memory", cause]);
-            assert_eq!((&now["daemon_running"], gpus_in(&now).len()), (&true.into(), ALL.len()));
+            assert_eq!(
+                (&now["daemon_running"], gpus_in(&now).len()),
+                (&true.into(), ALL.len())
+            );
             let first = &gpus_in(&now)[0];
             assert_eq!(first["holders"][0]["user"], "alice");
             assert!(first["load_percent"].is_null() && first["memory_used_bytes"].is_null());

@@ -15,7 +15,10 @@ fn a_gpus_card_and_render_nodes_follow_it_and_the_bmcs_display_stays_open() {
     let mut alice = node.user("alice").shell();
     assert_eq!(reachable(&mut alice, NODES), ["card0"]);
     let _grant = node.grant("alice", "2", "1h");
-    assert_eq!(reachable(&mut alice, NODES), ["card0", "card3", "renderD130", "nvidia-modeset"]);
+    assert_eq!(
+        reachable(&mut alice, NODES),
+        ["card0", "card3", "renderD130", "nvidia-modeset"]
+    );
     let _pause = node.pause();
     assert_eq!(reachable(&mut alice, NODES).len(), 18);
 }
@@ -30,7 +33,10 @@ mod long {
         let _drm = load_module(&node, "nvidia-drm");
         let mut job = node.user("alice").srun("--gres=gpu:1").shell();
         assert_eq!(job.opens(), [0]);
-        assert_eq!(reachable(&mut job, NODES), ["card0", "card3", "renderD130", "nvidia-modeset"]);
+        assert_eq!(
+            reachable(&mut job, NODES),
+            ["card0", "card3", "renderD130", "nvidia-modeset"]
+        );
         let mut without = node.user("bob").srun("-n1").shell();
         assert_eq!(reachable(&mut without, NODES), ["card0"]);
     }

@@ -80,7 +80,10 @@ fn a_gpu_that_a_job_holds_is_refused_with_the_holders_name() {
     let id = job.run("echo $SLURM_JOB_ID");
     let refused = node.try_run("gpu-gate grant alice --gpus /dev/nvidia0 --for 1h");
     let message = refused.refusal();
-    assert!(message.contains("bob") && message.contains(&id), "{message}");
+    assert!(
+        message.contains("bob") && message.contains(&id),
+        "{message}"
+    );
     assert!(listing(&node, "grants").is_empty());
 }
 

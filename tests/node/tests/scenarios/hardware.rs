@@ -17,7 +17,10 @@ pub fn restore_driver_later(node: &Node) -> Guard<'_> {
 
 /// Loads `nvidia-drm` or `amdgpu` until the guard is dropped.
 pub fn load_module<'a>(node: &'a Node, name: &str) -> Guard<'a> {
-    node.change(&format!("modprobe {name}; udevadm settle"), &format!("rmmod {name}; udevadm settle"))
+    node.change(
+        &format!("modprobe {name}; udevadm settle"),
+        &format!("rmmod {name}; udevadm settle"),
+    )
 }
 
 /// Has the stand-in NVML act out a `mismatch` or a `hang`.
@@ -39,7 +42,9 @@ pub fn give_slurm<'a>(node: &'a Node, gres_conf: &str, count: u32) -> [Guard<'a>
 pub fn reachable(shell: &mut Shell, paths: &str) -> Vec<String> {
     let report = shell.run(&format!("gpu-probe {paths}"));
     opened(&report);
-    let open = report.lines().filter_map(|line| line.strip_suffix(": open")?.rsplit('/').next());
+    let open = report
+        .lines()
+        .filter_map(|line| line.strip_suffix(": open")?.rsplit('/').next());
     open.map(Into::into).collect()
 }
 

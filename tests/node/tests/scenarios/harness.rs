@@ -6,7 +6,10 @@ use gpu_gate_node::Node;
 fn an_emulated_guest_is_not_offered_the_instruction_that_qemu_gets_wrong() {
     let node = Node::shared();
     let is_emulated = node.run("systemd-detect-virt") != "kvm";
-    let has_cmpxchg16b = node.run("cat /proc/cpuinfo").split_whitespace().any(|flag| flag == "cx16");
+    let has_cmpxchg16b = node
+        .run("cat /proc/cpuinfo")
+        .split_whitespace()
+        .any(|flag| flag == "cx16");
     assert_eq!(has_cmpxchg16b, !is_emulated);
 }
 
@@ -20,7 +23,11 @@ mod long {
         let node = Node::attach(Spec::from_env());
         assert_eq!(node.machine().crash(), None);
         node.run("systemd-run --on-active=1 --timer-property=AccuracySec=1ms sh -c 'echo c >/proc/sysrq-trigger'");
-        wait_for("the panic", || node.machine().crash().is_some_and(|console| console.contains("sysrq triggered")));
+        wait_for("the panic", || {
+            node.machine()
+                .crash()
+                .is_some_and(|console| console.contains("sysrq triggered"))
+        });
         node.machine().stop();
     }
 }

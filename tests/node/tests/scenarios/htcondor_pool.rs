@@ -53,7 +53,9 @@ impl<'a> Pool<'a> {
         node.put(DISCOVERY, DISCOVERY_SCRIPT);
         let pool = Self { node, _guard };
         pool.configure(layout, ids, settings);
-        node.run(&format!("chmod 755 {DISCOVERY}; mkdir -m 1777 {JOBS}; systemctl start condor"));
+        node.run(&format!(
+            "chmod 755 {DISCOVERY}; mkdir -m 1777 {JOBS}; systemctl start condor"
+        ));
         pool.wait_for_slots(layout, ids);
         Some(pool)
     }
@@ -83,7 +85,9 @@ impl<'a> Pool<'a> {
     }
 
     fn wait_for_slots(&self, layout: &str, ids: &str) {
-        self.node.wait_until(&format!("condor_status -af Discovered | grep -qx '{layout} {ids}'"));
+        self.node.wait_until(&format!(
+            "condor_status -af Discovered | grep -qx '{layout} {ids}'"
+        ));
     }
 
     /// Restarts the startd with another inventory.
@@ -101,11 +105,18 @@ impl<'a> Pool<'a> {
             "#!/bin/bash\nPATH=/usr/local/bin:/usr/bin\n({script}) >{base}.part 2>&1; mkfifo -m 666 {base}.end
              mv {base}.part {base}.out; read <{base}.end\n"
         ));
-        let description =
-            quote(&format!("executable = {base}\nerror = {base}.err\nshould_transfer_files = no\n{settings}\nqueue\n"));
-        let submit = format!("echo {script} >{base}; chmod +x {base}; echo {description} | condor_submit -terse");
+        let description = quote(&format!(
+            "executable = {base}\nerror = {base}.err\nshould_transfer_files = no\n{settings}\nqueue\n"
+        ));
+        let submit = format!(
+            "echo {script} >{base}; chmod +x {base}; echo {description} | condor_submit -terse"
+        );
         let printed = self.node.user(user).run(&submit);
-        Job { id: printed.split(' ').next().expect("a job's id").into(), base, node: self.node }
+        Job {
+            id: printed.split(' ').next().expect("a job's id").into(),
+            base,
+            node: self.node,
+        }
     }
 }
 
@@ -130,7 +141,13 @@ impl Job<'_> {
             "condor_status -direct \"$(head -1 /var/log/condor/.startd_address)\" -af JobId AssignedGPUs | grep '^{} '",
             self.id
         );
-        self.node.run(&query).split([' ', ',']).skip(1).filter(|id| !id.is_empty()).map(Into::into).collect()
+        self.node
+            .run(&query)
+            .split([' ', ','])
+            .skip(1)
+            .filter(|id| !id.is_empty())
+            .map(Into::into)
+            .collect()
     }
 
     /// The minors of those GPUs.
@@ -138,10 +155,16 @@ impl Job<'_> {
     pub fn assigned(&self, uuids: &[String]) -> Vec<u32> {
         let minor = |id: &str| match id.strip_prefix("CUDA") {
             Some(number) => number.parse().ok(),
-            None => uuids.iter().position(|uuid| uuid.starts_with(id)).map(|minor| minor as u32),
+            None => uuids
+                .iter()
+                .position(|uuid| uuid.starts_with(id))
+                .map(|minor| minor as u32),
         };
-        let mut minors: Vec<u32> =
-            self.assigned_ids().iter().map(|id| minor(id).unwrap_or_else(|| panic!("no GPU {id}"))).collect();
+        let mut minors: Vec<u32> = self
+            .assigned_ids()
+            .iter()
+            .map(|id| minor(id).unwrap_or_else(|| panic!("no GPU {id}")))
+            .collect();
         minors.sort_unstable();
         minors
     }
@@ -151,6 +174,8 @@ impl Job<'_> {
     pub fn finish(&self) {
         self.node.run(&format!("echo >{}.end", self.base));
         let id = format!("\"{}@", self.id);
-        wait_for("the job's record to go", || !self.node.run("gpu-gate jobs --json").contains(&id));
+        wait_for("the job's record to go", || {
+            !self.node.run("gpu-gate jobs --json").contains(&id)
+        });
     }
 }

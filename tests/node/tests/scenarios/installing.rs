@@ -17,8 +17,15 @@ mod long {
              export CARGO_TARGET_DIR=$fresh/target ROOT=$fresh/root
              {script} >&2; tar -c -C $ROOT $(cd $ROOT; find . ! -type d)"
         );
-        let built = Command::new("bash").args(["-ec", &script]).output().unwrap();
-        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+        let built = Command::new("bash")
+            .args(["-ec", &script])
+            .output()
+            .unwrap();
+        assert!(
+            built.status.success(),
+            "{}",
+            String::from_utf8_lossy(&built.stderr)
+        );
         built.stdout
     }
 
@@ -33,7 +40,8 @@ mod long {
     fn assert_gates(node: &Node) {
         assert_eq!(node.user("alice").opens(), NONE);
         assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1]);
-        node.user("carol").run("gpu-gate grant bob --gpus 0 --for 1h; gpu-gate revoke --user bob");
+        node.user("carol")
+            .run("gpu-gate grant bob --gpus 0 --for 1h; gpu-gate revoke --user bob");
     }
 
     #[test]
@@ -45,18 +53,27 @@ mod long {
         );
         node.run("gpu-gate setup --yes");
         assert_gates(&node);
-        assert!(node.run("gpu-gate check").lines().all(|line| line.starts_with("ok")));
+        assert!(
+            node.run("gpu-gate check")
+                .lines()
+                .all(|line| line.starts_with("ok"))
+        );
     }
 
     #[test]
     fn the_binary_of_cargo_install_installs_itself_and_says_what_is_missing() {
-        let node = without_the_package(&build("cargo install --locked --git file://$PWD --root $ROOT gpu-gate"));
+        let node = without_the_package(&build(
+            "cargo install --locked --git file://$PWD --root $ROOT gpu-gate",
+        ));
         let binary = "/home/alice/.cargo/bin/gpu-gate";
         let _binary = node.change(
             "runuser -u alice -- sh -c 'mkdir ~/.cargo; tar -xf /tmp/files.tar -C ~/.cargo'",
             &format!("{binary} setup --undo --yes; rm -r /home/alice/.cargo"),
         );
-        assert_has(&node.run(&format!("{binary} setup --yes")), &["pam_gpu_gate.so is not installed"]);
+        assert_has(
+            &node.run(&format!("{binary} setup --yes")),
+            &["pam_gpu_gate.so is not installed"],
+        );
         assert_eq!(node.run("stat -c '%U %a' /usr/bin/gpu-gate"), "root 755");
         assert_gates(&node);
         assert_has(&node.run("gpu-gate check"), &["warn  pam"]);

@@ -45,8 +45,10 @@ fn ssh_commands_scp_and_sftp_carry_no_extra_byte() {
 
     let get = format!("@get /tmp/payload \"{copy}\"\n");
     // -O is scp's own protocol, which a stray byte breaks. Without it scp speaks sftp.
-    for (program, args, input) in [("scp", ["-O", "node:/tmp/payload", &copy], ""), ("sftp", ["-b", "-", "node"], &get)]
-    {
+    for (program, args, input) in [
+        ("scp", ["-O", "node:/tmp/payload", &copy], ""),
+        ("sftp", ["-b", "-", "node"], &get),
+    ] {
         let transfer = alice.client(program, &args, input);
         transfer.assert_success();
         assert_eq!((&*transfer.stdout, &*transfer.stderr), ("", ""));
@@ -82,7 +84,8 @@ mod long {
         let node = Node::shared();
         let _pam = without_pam_systemd(&node);
         // The daemon may finish a move after the module has stopped waiting for it.
-        let script = format!("until grep -q ^{ALICES_SLICE} /proc/self/cgroup; do sleep 1; done; gpu-probe");
+        let script =
+            format!("until grep -q ^{ALICES_SLICE} /proc/self/cgroup; do sleep 1; done; gpu-probe");
         thread::scope(|scope| {
             for _ in 0..30 {
                 scope.spawn(|| assert_eq!(opened(&node.user("alice").run(&script)), NONE));

@@ -29,7 +29,10 @@ fn a_slice_is_listed_and_its_grant_opens_its_parent_and_its_own_two_nodes() {
     let _slices = partition(&node);
     let mut alice = node.user("alice").shell();
     let second = uuid(&node, "1:2:0");
-    assert_has(&alice.run("gpu-gate status"), &["3/1.0", "3/2.0", "7/1.0", &second]);
+    assert_has(
+        &alice.run("gpu-gate status"),
+        &["3/1.0", "3/2.0", "7/1.0", &second],
+    );
     assert!(capabilities(&mut alice).is_empty());
 
     let _grant = node.grant("alice", &second, "1h");
@@ -44,7 +47,10 @@ fn a_whole_gpu_covers_its_slices_and_no_others() {
     let node = Node::shared();
     let _slices = partition(&node);
     let _grant = node.grant("alice", "/dev/nvidia1", "1h");
-    assert_eq!(capabilities(&mut node.user("alice").shell()), [FIRST, SECOND].concat());
+    assert_eq!(
+        capabilities(&mut node.user("alice").shell()),
+        [FIRST, SECOND].concat()
+    );
 }
 
 mod long {
@@ -55,7 +61,10 @@ mod long {
         let node = Node::shared();
         let _slices = partition(&node);
         let line = |caps: [&str; 2]| {
-            format!("Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/{}", caps.join(",/dev/nvidia-caps/"))
+            format!(
+                "Name=gpu MultipleFiles=/dev/nvidia1,/dev/nvidia-caps/{}",
+                caps.join(",/dev/nvidia-caps/")
+            )
         };
         // The daemon learns the slices' UUIDs for a report.
         status(&node);
@@ -65,7 +74,10 @@ mod long {
             assert_eq!(job.opens(), [1]);
             assert_eq!(capabilities(job), own);
         }
-        assert_eq!(jobs[1].run("echo $CUDA_VISIBLE_DEVICES"), uuid(&node, "1:2:0"));
+        assert_eq!(
+            jobs[1].run("echo $CUDA_VISIBLE_DEVICES"),
+            uuid(&node, "1:2:0")
+        );
     }
 
     #[test]
@@ -77,7 +89,12 @@ mod long {
         assert_eq!(capabilities(&mut node.user("alice").shell()), FIRST);
         assert_eq!(capabilities(&mut node.user("bob").shell()), SECOND);
         let _carol = node.revoke_later("carol");
-        assert_has(&node.try_run("gpu-gate grant carol --gpus /dev/nvidia1 --for 1h").refusal(), &["alice"]);
+        assert_has(
+            &node
+                .try_run("gpu-gate grant carol --gpus /dev/nvidia1 --for 1h")
+                .refusal(),
+            &["alice"],
+        );
     }
 
     #[test]
@@ -92,7 +109,11 @@ mod long {
         node.run("gpu-sim mig; gpu-sim mig 1:1:0");
         let now = status(&node);
         assert_has(&now["notes"].to_string(), &[&format!("{old} (missing)")]);
-        assert!(gpus_in(&now).iter().any(|gpu| gpu["uuid"] == uuid(&node, "1:1:0")));
+        assert!(
+            gpus_in(&now)
+                .iter()
+                .any(|gpu| gpu["uuid"] == uuid(&node, "1:1:0"))
+        );
         assert!(capabilities(&mut alice).is_empty());
         assert_eq!(alice.opens(), NONE);
     }
@@ -121,7 +142,10 @@ mod long {
         let node = Node::shared();
         let _slices = partition(&node);
         let _grant = node.grant("alice", &uuid(&node, "1:1:0"), "1h");
-        assert!(gpus_in(&status(&node))[0]["memory_total_bytes"].is_u64(), "NVML was asked");
+        assert!(
+            gpus_in(&status(&node))[0]["memory_total_bytes"].is_u64(),
+            "NVML was asked"
+        );
         // The daemon's own timer may be asking just now.
         node.wait_until("[[ $(</sys/module/nvidia/refcnt) == 0 ]]");
         let maps = node.run("cat /proc/$(systemctl show --value -p MainPID gpu-gate)/maps");

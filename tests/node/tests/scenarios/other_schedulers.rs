@@ -12,7 +12,10 @@ fn the_documented_wrapper_gives_a_job_exactly_its_gpus() {
     node.put("/tmp/report", REPORT);
     let report = node.run("bash /tmp/run-job 7 alice 0,2 bash /tmp/report");
     assert_eq!(opened_and_named(&report, &uuids(&node)), [0, 2]);
-    assert_eq!(opened(&node.run("bash /tmp/run-job 8 root none gpu-probe")), NONE);
+    assert_eq!(
+        opened(&node.run("bash /tmp/run-job 8 root none gpu-probe")),
+        NONE
+    );
     assert!(!node.try_run("bash /tmp/run-job 9 alice 0 false").success());
     assert!(listing(&node, "jobs").is_empty());
 }
@@ -42,14 +45,23 @@ fn a_cgroup_that_reaches_beyond_the_job_is_refused() {
         ("/", "covers every process"),
         ("system.slice", "more than one job"),
         ("system.slice/cron.service", "more than one job"),
-        ("user.slice/user-1001.slice/user@1001.service/job", "a user owns"),
+        (
+            "user.slice/user-1001.slice/user@1001.service/job",
+            "a user owns",
+        ),
         ("system.slice/owned/job", "a user owns"),
         ("system.slice/1/2/3/4/5/6/7/8", "too deep"),
     ] {
-        let start = format!("gpu-gate job start --scheduler local --id 1 --user alice --gpus 0 --cgroup {cgroup}");
+        let start = format!(
+            "gpu-gate job start --scheduler local --id 1 --user alice --gpus 0 --cgroup {cgroup}"
+        );
         assert_has(&node.try_run(&start).refusal(), &[cause]);
     }
-    let by_a_user = "gpu-gate job start --scheduler local --id 1 --user alice --gpus 0 --cgroup system.slice/j";
-    assert_has(&node.user("alice").try_run(by_a_user).refusal(), &["only root"]);
+    let by_a_user =
+        "gpu-gate job start --scheduler local --id 1 --user alice --gpus 0 --cgroup system.slice/j";
+    assert_has(
+        &node.user("alice").try_run(by_a_user).refusal(),
+        &["only root"],
+    );
     assert!(listing(&node, "jobs").is_empty());
 }

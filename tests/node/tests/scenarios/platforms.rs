@@ -34,7 +34,11 @@ mod boots {
     use super::*;
 
     fn boot(release: &str, kernel_args: &str) -> Node {
-        let node = Node::attach(Spec { release: release.into(), kernel_args: kernel_args.into(), ..Spec::from_env() });
+        let node = Node::attach(Spec {
+            release: release.into(),
+            kernel_args: kernel_args.into(),
+            ..Spec::from_env()
+        });
         node.install();
         node
     }
@@ -44,14 +48,21 @@ mod boots {
         let files = "cat /etc/pam.d/* /etc/slurm/* 2>/dev/null | cksum; ls -d /{var/lib,run,sys/fs/bpf}/gpu-gate 2>/dev/null || true";
         let before = node.run(files);
         assert_has(&node.try_run(setup).refusal(), missing_and_fix);
-        assert_eq!((node.run(files), node.user("alice").opens()), (before, ALL.to_vec()));
+        assert_eq!(
+            (node.run(files), node.user("alice").opens()),
+            (before, ALL.to_vec())
+        );
     }
 
     #[test]
     #[ignore = "boots another kernel: make test-matrix"]
     fn on_a_hybrid_host_logins_are_refused_and_slurm_keeps_its_jobs_exact() {
         let node = boot("bookworm", "systemd.unified_cgroup_hierarchy=0");
-        assert_setup_changes_nothing(&node, "gpu-gate setup --yes", &["hybrid", "enforced_by = \"scheduler\""]);
+        assert_setup_changes_nothing(
+            &node,
+            "gpu-gate setup --yes",
+            &["hybrid", "enforced_by = \"scheduler\""],
+        );
         node.run("sed -i s/=no/=yes/ /etc/slurm/cgroup.conf");
         node.restart_slurm();
         node.put(CONFIG, "[slurm]\nenforced_by = \"scheduler\"\n");
@@ -64,12 +75,18 @@ mod boots {
              sed -i /pam_systemd.so/d /etc/pam.d/common-session"
         ));
         node.restart_slurm();
-        node.run("runuser -u alice -- sbatch -D /tmp -o /dev/null --gres=gpu:2 --wrap 'sleep infinity'");
+        node.run(
+            "runuser -u alice -- sbatch -D /tmp -o /dev/null --gres=gpu:2 --wrap 'sleep infinity'",
+        );
         node.wait_until("pgrep -u alice -x sleep");
-        let adopted = node.user("alice").run("grep :devices: /proc/self/cgroup; gpu-probe");
+        let adopted = node
+            .user("alice")
+            .run("grep :devices: /proc/self/cgroup; gpu-probe");
         assert_has(&adopted, &["step_extern"]);
         assert_eq!(opened(&adopted), NONE, "in our tree it is still a login");
-        node.run(&format!("printf '[logins]\\nshare_job_gpus = true\\n' >>{CONFIG}; systemctl reload gpu-gate"));
+        node.run(&format!(
+            "printf '[logins]\\nshare_job_gpus = true\\n' >>{CONFIG}; systemctl reload gpu-gate"
+        ));
         assert_eq!(node.user("alice").opens(), [0, 1]);
         node.machine().stop();
     }
@@ -77,7 +94,10 @@ mod boots {
     #[test]
     #[ignore = "boots another kernel: make test-matrix"]
     fn without_cgroup_v2_btf_or_the_right_to_read_the_kernel_setup_names_what_is_missing() {
-        let node = boot("bullseye", "systemd.unified_cgroup_hierarchy=0 systemd.legacy_systemd_cgroup_controller=1");
+        let node = boot(
+            "bullseye",
+            "systemd.unified_cgroup_hierarchy=0 systemd.legacy_systemd_cgroup_controller=1",
+        );
         assert_setup_changes_nothing(
             &node,
             "gpu-gate setup --yes",

@@ -19,7 +19,9 @@ mod long {
         // On one CPU, each loop runs only by preempting the other.
         job.start("taskset -c 0 gpu-probe --loop /dev/nvidia0 /tmp/stop");
         assert_eq!(job.read_line(), "looping");
-        let refused = login.run(&format!("taskset -c 0 gpu-probe --loop /dev/nvidia0 {OPENS}"));
+        let refused = login.run(&format!(
+            "taskset -c 0 gpu-probe --loop /dev/nvidia0 {OPENS}"
+        ));
         node.run("touch /tmp/stop");
 
         let (login, job) = (Counts::parse(&refused), Counts::parse(&job.finish().text()));

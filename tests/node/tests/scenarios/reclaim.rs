@@ -16,7 +16,9 @@ mod long {
         let with_a_right = hold(&mut alice, "/dev/nvidia3");
         let _short = node.grant("alice", "0", "10s");
         let left = hold(&mut alice, "/dev/nvidia2");
-        node.wait_until(&format!("journalctl GPU_GATE_EVENT=left | grep 'pid {left} still has'"));
+        node.wait_until(&format!(
+            "journalctl GPU_GATE_EVENT=left | grep 'pid {left} still has'"
+        ));
         assert!(is_alive(&node, &left));
 
         let _config = configure(&node, "[grants]\non_expiry = 'terminate'\n");
@@ -45,12 +47,23 @@ mod long {
         ] {
             let grant = node.json(&format!("gpu-gate grant {user} --count 1 {term} --json"));
             assert_eq!(grant["uid"], 3_000_000_001_u32);
-            assert!((seconds - 60..=seconds + 1).contains(&grant["seconds_left"].as_u64().unwrap()), "{grant}");
+            assert!(
+                (seconds - 60..=seconds + 1).contains(&grant["seconds_left"].as_u64().unwrap()),
+                "{grant}"
+            );
         }
-        assert_eq!(gpu_gate_node::opened(&node.run("setpriv --reuid=alice.k gpu-probe")), [0, 1, 4, 5, 6, 7]);
+        assert_eq!(
+            gpu_gate_node::opened(&node.run("setpriv --reuid=alice.k gpu-probe")),
+            [0, 1, 4, 5, 6, 7]
+        );
         node.run("gpu-gate revoke --user alice.k");
         assert!(listing(&node, "grants").is_empty());
-        assert_has(&node.try_run("gpu-gate grant alcie --count 1 --for 1h").refusal(), &["did you mean alice?"]);
+        assert_has(
+            &node
+                .try_run("gpu-gate grant alcie --count 1 --for 1h")
+                .refusal(),
+            &["did you mean alice?"],
+        );
     }
 
     #[test]
@@ -64,7 +77,8 @@ mod long {
         node.wait_until("pgrep -u alice -x sleep");
         let told = |words: &str| node.wait_until(&format!("grep '{words}' /tmp/terminal"));
 
-        let grant = node.json("gpu-gate grant alice --count 2 --for 1h --reason $'a\\e[2Jb' --json");
+        let grant =
+            node.json("gpu-gate grant alice --count 2 --for 1h --reason $'a\\e[2Jb' --json");
         told("root lent you GPUs 6, 7 until");
         let job = node.change(
             "gpu-gate job start --scheduler local --id 9 --user bob --cgroup system.slice/j.scope --gpus 7",
@@ -85,10 +99,20 @@ mod long {
         let uuids = uuids(&node);
         for event in ["grant", "extend", "revoke", "expire"] {
             let entry = journal_entry(&node, event);
-            let by = if event == "expire" { "gpu-gate" } else { "root" };
-            let expected = [by, "alice", &format!("{},{}", uuids[4], uuids[5]), "a\\u{1b}[2Jb"];
+            let by = if event == "expire" {
+                "gpu-gate"
+            } else {
+                "root"
+            };
+            let expected = [
+                by,
+                "alice",
+                &format!("{},{}", uuids[4], uuids[5]),
+                "a\\u{1b}[2Jb",
+            ];
             assert_eq!(
-                ["BY", "USER", "GPUS", "REASON"].map(|field| entry[format!("GPU_GATE_{field}")].clone()),
+                ["BY", "USER", "GPUS", "REASON"]
+                    .map(|field| entry[format!("GPU_GATE_{field}")].clone()),
                 expected
             );
         }
@@ -99,15 +123,24 @@ mod long {
         let node = Node::shared();
         let _config = configure(&node, "[grants]\ngrace = '1s'\n");
         let _kill = node.defer("pkill -KILL -x gpu-probe || true");
-        let (mut alice, mut bob, mut root) =
-            (node.user("alice").shell(), node.user("bob").shell(), node.user("root").shell());
+        let (mut alice, mut bob, mut root) = (
+            node.user("alice").shell(),
+            node.user("bob").shell(),
+            node.user("root").shell(),
+        );
         let mut job = node.user("bob").srun("--gres=gpu:1").shell();
         let paused = node.pause();
         bob.run("trap '' TERM");
         let stubborn = hold(&mut bob, "/dev/nvidia2");
-        let spared =
-            [hold(&mut job, "/dev/nvidia2"), hold(&mut root, "/dev/nvidia2"), hold(&mut alice, "/dev/nvidia2")];
-        assert_has(&node.try_run("gpu-gate reclaim --yes").refusal(), &["paused"]);
+        let spared = [
+            hold(&mut job, "/dev/nvidia2"),
+            hold(&mut root, "/dev/nvidia2"),
+            hold(&mut alice, "/dev/nvidia2"),
+        ];
+        assert_has(
+            &node.try_run("gpu-gate reclaim --yes").refusal(),
+            &["paused"],
+        );
         drop(paused);
 
         let _revoke = node.revoke_later("alice");
@@ -116,7 +149,13 @@ mod long {
             &[&format!("(pid {stubborn}) of bob is still on it")],
         );
         let listed = listing(&node, "reclaim");
-        assert_eq!(listed.iter().map(|process| process["pid"].to_string()).collect::<Vec<_>>(), [stubborn.as_str()]);
+        assert_eq!(
+            listed
+                .iter()
+                .map(|process| process["pid"].to_string())
+                .collect::<Vec<_>>(),
+            [stubborn.as_str()]
+        );
         bob.try_run("gpu-gate reclaim --yes").refusal();
         assert!(is_alive(&node, &stubborn));
 

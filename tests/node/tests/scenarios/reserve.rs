@@ -7,7 +7,9 @@ use crate::support::*;
 const QUEUE_IS_EMPTY: &str = "[[ ! $(squeue -h) ]]";
 
 fn reserve(node: &Node, count: u32, length: &str) -> serde_json::Value {
-    node.json(&format!("gpu-gate grant alice --count {count} --for {length} --reserve --json"))
+    node.json(&format!(
+        "gpu-gate grant alice --count {count} --for {length} --reserve --json"
+    ))
 }
 
 #[test]
@@ -19,13 +21,22 @@ fn a_full_queue_cannot_take_reserved_gpus_and_revoking_frees_them() {
     assert_eq!(alice.opens(), [0, 1]);
 
     let waiting = node.user("bob").sbatch("--gres=gpu:8").submit("gpu-probe");
-    node.wait_until(&format!("squeue -h -j {} -o %r | grep Resources", waiting.id));
+    node.wait_until(&format!(
+        "squeue -h -j {} -o %r | grep Resources",
+        waiting.id
+    ));
     assert_eq!(alice.opens(), [0, 1]);
     node.run(&format!("gpu-gate extend {} --by 1h", grant["id"]));
-    assert_has(&node.run(&format!("squeue -h -j {} -o %l", grant["placeholder_job"])), &["3:0"]);
+    assert_has(
+        &node.run(&format!("squeue -h -j {} -o %l", grant["placeholder_job"])),
+        &["3:0"],
+    );
 
     node.run(&format!("gpu-gate revoke {}", grant["id"]));
-    assert_eq!(gpu_gate_node::opened(&waiting.wait().concat()), gpu_gate_node::ALL);
+    assert_eq!(
+        gpu_gate_node::opened(&waiting.wait().concat()),
+        gpu_gate_node::ALL
+    );
     assert_eq!(alice.opens(), NONE);
 }
 
@@ -37,7 +48,9 @@ mod long {
         let node = Node::shared();
         let _revoke = node.revoke_later("alice");
         reserve(&node, 1, "5s");
-        node.wait_until(&format!("{QUEUE_IS_EMPTY} && scontrol show job | grep -q CANCELLED\\\\\\|COMPLETED"));
+        node.wait_until(&format!(
+            "{QUEUE_IS_EMPTY} && scontrol show job | grep -q CANCELLED\\\\\\|COMPLETED"
+        ));
         assert!(listing(&node, "grants").is_empty());
 
         let grant = reserve(&node, 1, "2h");
@@ -53,7 +66,10 @@ mod long {
         let node = Node::shared();
         let _revoke = node.revoke_later("alice");
         let _bobs = node.grant("bob", "/dev/nvidia0", "1h");
-        assert_has(&node.run("gpu-gate grant alice --count 1 --for 2h --reserve"), &["That suspends", "bob on GPU 2"]);
+        assert_has(
+            &node.run("gpu-gate grant alice --count 1 --for 2h --reserve"),
+            &["That suspends", "bob on GPU 2"],
+        );
         assert_eq!(node.user("bob").opens(), NONE);
     }
 
@@ -61,8 +77,13 @@ mod long {
     fn with_no_gpu_free_it_says_so_and_leaves_nothing_queued() {
         let node = Node::shared();
         let _job = node.user("bob").srun("--gres=gpu:7").shell();
-        let refusal = node.try_run("gpu-gate grant alice --count 2 --for 2h --reserve").refusal();
-        assert_has(&refusal, &["does not have 2 GPUs free", "for the reason Resources"]);
+        let refusal = node
+            .try_run("gpu-gate grant alice --count 2 --for 2h --reserve")
+            .refusal();
+        assert_has(
+            &refusal,
+            &["does not have 2 GPUs free", "for the reason Resources"],
+        );
         assert_eq!(node.run("squeue -h -o %u"), "bob");
         assert!(listing(&node, "grants").is_empty());
     }
@@ -70,18 +91,32 @@ mod long {
     #[test]
     fn a_refusal_gives_slurms_own_reason() {
         let node = Node::shared();
-        let refusal = || node.try_run("gpu-gate grant alice --count 1 --for 2h --reserve").refusal();
+        let refusal = || {
+            node.try_run("gpu-gate grant alice --count 1 --for 2h --reserve")
+                .refusal()
+        };
         for (change, undo, reason) in [
-            ("update partition=main MaxTime=60", "update partition=main MaxTime=INFINITE", "PartitionTimeLimit"),
+            (
+                "update partition=main MaxTime=60",
+                "update partition=main MaxTime=INFINITE",
+                "PartitionTimeLimit",
+            ),
             (
                 "create reservation=works user=bob nodes=gpu01 start=now+30minutes duration=60 flags=maint",
                 "delete reservation=works",
                 "ReqNodeNotAvail",
             ),
-            ("update partition=main DisableRootJobs=YES", "update partition=main DisableRootJobs=NO", "user id"),
+            (
+                "update partition=main DisableRootJobs=YES",
+                "update partition=main DisableRootJobs=NO",
+                "user id",
+            ),
         ] {
             let _changed = node.change(&format!("scontrol {change}"), &format!("scontrol {undo}"));
-            assert_has(&refusal(), &["in the partition main", reason, "reserve_options"]);
+            assert_has(
+                &refusal(),
+                &["in the partition main", reason, "reserve_options"],
+            );
             node.run(QUEUE_IS_EMPTY);
         }
     }
@@ -95,9 +130,18 @@ mod long {
         node.restart_slurm();
         let _revoke = node.revoke_later("alice");
         let _running = node.user("bob").srun("--gres=gpu:1 --mem=100M").shell();
-        let _waiting = node.user("bob").sbatch("--gres=gpu:8 --mem=100M").submit("true");
+        let _waiting = node
+            .user("bob")
+            .sbatch("--gres=gpu:8 --mem=100M")
+            .submit("true");
         let grant = reserve(&node, 1, "2h");
-        assert_eq!(node.run(&format!("squeue -h -j {} -o '%C %m'", grant["placeholder_job"])), "1 64M");
+        assert_eq!(
+            node.run(&format!(
+                "squeue -h -j {} -o '%C %m'",
+                grant["placeholder_job"]
+            )),
+            "1 64M"
+        );
     }
 
     #[test]
@@ -109,22 +153,39 @@ mod long {
         node.restart_slurm();
         let _revoke = node.revoke_later("alice");
         let mut job = node.user("bob").srun("--gres=gpu:8").shell();
-        for request in ["grant alice --count 1 --for 1h --reserve 2>&1", "check --job"] {
+        for request in [
+            "grant alice --count 1 --for 1h --reserve 2>&1",
+            "check --job",
+        ] {
             let refused = node.try_run(&format!("gpu-gate {request}"));
-            assert_has(&refused.stdout, &["in the partition urgent, the job would preempt job"]);
+            assert_has(
+                &refused.stdout,
+                &["in the partition urgent, the job would preempt job"],
+            );
         }
-        assert_eq!((job.opens().len(), node.run("squeue -h -o %T")), (8, "RUNNING".into()));
+        assert_eq!(
+            (job.opens().len(), node.run("squeue -h -o %T")),
+            (8, "RUNNING".into())
+        );
         drop(job);
         let grant = reserve(&node, 1, "1h");
-        assert_eq!(node.run(&format!("squeue -h -j {} -o %P", grant["placeholder_job"])), "urgent");
+        assert_eq!(
+            node.run(&format!("squeue -h -j {} -o %P", grant["placeholder_job"])),
+            "urgent"
+        );
     }
 
     #[test]
     fn a_placeholder_that_is_given_more_than_it_asked_for_is_cancelled() {
         let node = Node::shared();
         let _config = configure(&node, "[slurm]\nreserve_options = ['--exclusive']\n");
-        let refusal = node.try_run("gpu-gate grant alice --count 1 --for 1h --reserve").refusal();
-        assert_has(&refusal, &["gave the placeholder job 8 GPUs when it was asked for 1 GPU"]);
+        let refusal = node
+            .try_run("gpu-gate grant alice --count 1 --for 1h --reserve")
+            .refusal();
+        assert_has(
+            &refusal,
+            &["gave the placeholder job 8 GPUs when it was asked for 1 GPU"],
+        );
         node.wait_until(QUEUE_IS_EMPTY);
         assert_eq!(node.user("alice").opens(), NONE);
     }
@@ -135,11 +196,17 @@ mod long {
         let _revoke = node.revoke_later("alice");
         let grant = reserve(&node, 4, "1d");
         let down = node.change("systemctl stop slurmctld", "systemctl start slurmctld");
-        assert_has(&node.run(&format!("gpu-gate revoke {}", grant["id"])), &["is revoked", "Slurm does not answer"]);
+        assert_has(
+            &node.run(&format!("gpu-gate revoke {}", grant["id"])),
+            &["is revoked", "Slurm does not answer"],
+        );
         assert_eq!(node.user("alice").opens(), NONE);
         node.run("systemctl restart gpu-gate");
         drop(down);
-        node.wait_until(&format!("[[ $(squeue -h -t all -j {} -o %T) == CANCELLED ]]", grant["placeholder_job"]));
+        node.wait_until(&format!(
+            "[[ $(squeue -h -t all -j {} -o %T) == CANCELLED ]]",
+            grant["placeholder_job"]
+        ));
     }
 
     #[test]
@@ -148,8 +215,14 @@ mod long {
         let _revoke = node.revoke_later("alice");
         let grant = reserve(&node, 4, "1d");
         node.reboot();
-        node.wait_until(&format!("[[ $(squeue -h -t all -j {} -o %T) == CANCELLED ]]", grant["placeholder_job"]));
-        assert_eq!((listing(&node, "grants").len(), node.user("alice").opens()), (0, NONE.to_vec()));
+        node.wait_until(&format!(
+            "[[ $(squeue -h -t all -j {} -o %T) == CANCELLED ]]",
+            grant["placeholder_job"]
+        ));
+        assert_eq!(
+            (listing(&node, "grants").len(), node.user("alice").opens()),
+            (0, NONE.to_vec())
+        );
     }
 
     #[test]
@@ -168,11 +241,20 @@ mod long {
                  sed -i /^FirstJobId/d {SLURM_CONF}; echo FirstJobId={id} >>{SLURM_CONF}; systemctl start slurmctld"
             ));
             let mut job = node.user("bob").srun(options).shell();
-            assert_eq!((job.run("echo $SLURM_JOB_ID"), job.opens()), (id.to_owned(), expected.to_vec()));
+            assert_eq!(
+                (job.run("echo $SLURM_JOB_ID"), job.opens()),
+                (id.to_owned(), expected.to_vec())
+            );
             assert_eq!(node.user("alice").opens(), NONE);
             drop(down);
-            node.run(&format!("gpu-gate revoke {} || true; gpu-gate status", grant["id"]));
-            assert_eq!((job.opens(), node.run("squeue -h -o '%u %T'")), (expected.to_vec(), "bob RUNNING".into()));
+            node.run(&format!(
+                "gpu-gate revoke {} || true; gpu-gate status",
+                grant["id"]
+            ));
+            assert_eq!(
+                (job.opens(), node.run("squeue -h -o '%u %T'")),
+                (expected.to_vec(), "bob RUNNING".into())
+            );
         }
     }
 
@@ -197,7 +279,10 @@ mod long {
         let said = node.try_run("gpu-gate setup --undo --yes 2>&1").stdout;
         assert_has(&said, &["gpu-gate-placeholders.service will cancel any"]);
         drop(down);
-        node.wait_until(&format!("[[ $(squeue -h -t all -j {} -o %T) == CANCELLED ]]", grant["placeholder_job"]));
+        node.wait_until(&format!(
+            "[[ $(squeue -h -t all -j {} -o %T) == CANCELLED ]]",
+            grant["placeholder_job"]
+        ));
         node.wait_until("! systemctl is-active gpu-gate-placeholders");
     }
 
@@ -214,17 +299,33 @@ mod long {
     fn a_site_may_ask_for_memory_and_cpus_in_its_own_way() {
         let node = Node::shared();
         let _revoke = node.revoke_later("alice");
-        let _config = configure(&node, "[slurm]\nreserve_options = ['--mem-per-cpu=10M', '--cpus-per-gpu=2']\n");
+        let _config = configure(
+            &node,
+            "[slurm]\nreserve_options = ['--mem-per-cpu=10M', '--cpus-per-gpu=2']\n",
+        );
         let grant = reserve(&node, 1, "1h");
-        assert_eq!(node.run(&format!("squeue -h -j {} -o '%C %m'", grant["placeholder_job"])), "2 10M");
+        assert_eq!(
+            node.run(&format!(
+                "squeue -h -j {} -o '%C %m'",
+                grant["placeholder_job"]
+            )),
+            "2 10M"
+        );
     }
 
     #[test]
     fn a_drained_node_is_named_as_the_cause() {
         let node = Node::shared();
-        let _drained =
-            node.change("scontrol update node=gpu01 state=drain reason=fan", "scontrol update node=gpu01 state=resume");
-        let refusal = node.try_run("gpu-gate grant alice --count 1 --for 2h --reserve").refusal();
-        assert!(refusal.contains("drained or down") && !refusal.contains("ask for less"), "{refusal}");
+        let _drained = node.change(
+            "scontrol update node=gpu01 state=drain reason=fan",
+            "scontrol update node=gpu01 state=resume",
+        );
+        let refusal = node
+            .try_run("gpu-gate grant alice --count 1 --for 2h --reserve")
+            .refusal();
+        assert!(
+            refusal.contains("drained or down") && !refusal.contains("ask for less"),
+            "{refusal}"
+        );
     }
 }

@@ -10,8 +10,10 @@ use crate::support::*;
 #[test]
 fn status_shows_a_refused_user_who_has_what_and_who_should_not() {
     let node = Node::shared();
-    let _usage =
-        node.change("mkdir -p /run/gpu-sim/usage; echo 87 40960 >/run/gpu-sim/usage/0", "rm -r /run/gpu-sim/usage");
+    let _usage = node.change(
+        "mkdir -p /run/gpu-sim/usage; echo 87 40960 >/run/gpu-sim/usage/0",
+        "rm -r /run/gpu-sim/usage",
+    );
     let mut job = node.user("bob").srun("--gres=gpu:1 --time=90").shell();
     hold(&mut job, "/dev/nvidia0");
     let _grant = node.grant("carol", "0", "2h");
@@ -22,27 +24,48 @@ fn status_shows_a_refused_user_who_has_what_and_who_should_not() {
     assert_eq!(alice.opens(), NONE);
 
     let status = alice.run("gpu-gate status");
-    let row = |index: &str| status.lines().find(|line| line.starts_with(index)).unwrap_or_default();
+    let row = |index: &str| {
+        status
+            .lines()
+            .find(|line| line.starts_with(index))
+            .unwrap_or_default()
+    };
     assert_has(row("0 "), &["Simulated GPU", "carol grant", "2h", "idle"]);
     assert_has(row("1 "), &["free", "!alice:"]);
     assert_has(row("2 "), &["bob job", "87%", "40.0/80G", "gpu-probe"]);
-    assert!(status.lines().all(|line| line.chars().count() <= 80) && !status.contains('\x1b'), "{status}");
+    assert!(
+        status.lines().all(|line| line.chars().count() <= 80) && !status.contains('\x1b'),
+        "{status}"
+    );
 
-    let on_terminal =
-        |variable| format!("env TERM=xterm {variable} script -qec 'gpu-gate status' /dev/null </dev/null");
+    let on_terminal = |variable| {
+        format!("env TERM=xterm {variable} script -qec 'gpu-gate status' /dev/null </dev/null")
+    };
     assert!(alice.run(&on_terminal("")).contains('\x1b'));
     assert!(!alice.run(&on_terminal("NO_COLOR=1")).contains('\x1b'));
-    let watched =
-        alice.run("(gpu-gate status --watch; echo exit $? >&2) 2>errors | grep -m 2 -c enforcing; cat errors");
-    assert_eq!(watched, "2\nexit 0", "it redraws, and ends quietly with its reader");
+    let watched = alice.run(
+        "(gpu-gate status --watch; echo exit $? >&2) 2>errors | grep -m 2 -c enforcing; cat errors",
+    );
+    assert_eq!(
+        watched, "2\nexit 0",
+        "it redraws, and ends quietly with its reader"
+    );
 
     let metrics = alice.run("gpu-gate metrics");
     assert_has(
         &metrics,
-        &["gpu_gate_enforcing 1", "gpu_gate_grants 1", "kind=\"slurm\",user=\"bob\"", "\ngpu_gate_denials_total "],
+        &[
+            "gpu_gate_enforcing 1",
+            "gpu_gate_grants 1",
+            "kind=\"slurm\",user=\"bob\"",
+            "\ngpu_gate_denials_total ",
+        ],
     );
-    let mut promtool =
-        Command::new("promtool").args(["check", "metrics"]).stdin(Stdio::piped()).spawn().expect("promtool");
+    let mut promtool = Command::new("promtool")
+        .args(["check", "metrics"])
+        .stdin(Stdio::piped())
+        .spawn()
+        .expect("promtool");
     writeln!(promtool.stdin.take().unwrap(), "{metrics}").unwrap();
     assert!(promtool.wait().unwrap().success());
 }
@@ -52,9 +75,16 @@ fn status_shows_a_refused_user_who_has_what_and_who_should_not() {
 fn rule_in(shell: &mut Shell) -> String {
     let why: serde_json::Value = serde_json::from_str(&shell.run("gpu-gate why --json")).unwrap();
     let answers = why["gpus"].as_array().unwrap();
-    let minor =
-        |answer: &serde_json::Value| answer["node"].as_str().unwrap()["/dev/nvidia".len()..].parse::<u32>().unwrap();
-    let mut said: Vec<u32> = answers.iter().filter(|answer| answer["opens"] == true).map(minor).collect();
+    let minor = |answer: &serde_json::Value| {
+        answer["node"].as_str().unwrap()["/dev/nvidia".len()..]
+            .parse::<u32>()
+            .unwrap()
+    };
+    let mut said: Vec<u32> = answers
+        .iter()
+        .filter(|answer| answer["opens"] == true)
+        .map(minor)
+        .collect();
     said.sort_unstable();
     assert_eq!(said, shell.opens(), "{why}");
     answers[2]["rule"].as_str().unwrap().to_owned()
@@ -73,8 +103,14 @@ fn why_names_the_rule_and_agrees_with_the_kernel() {
     let _grant = node.grant("alice", "2-3", "1h");
     assert_eq!(rule_in(&mut alice), "grant");
     let mut job = node.user("bob").srun("--gres=gpu:1").shell();
-    assert_eq!((rule_in(&mut job), rule_in(&mut alice)), ("job".into(), "default".into()));
-    assert_has(&alice.run("gpu-gate why"), &["is suspended while Slurm job", "srun --gres=gpu:1"]);
+    assert_eq!(
+        (rule_in(&mut job), rule_in(&mut alice)),
+        ("job".into(), "default".into())
+    );
+    assert_has(
+        &alice.run("gpu-gate why"),
+        &["is suspended while Slurm job", "srun --gres=gpu:1"],
+    );
 }
 
 #[test]
@@ -100,11 +136,16 @@ fn the_documented_dbus_examples_work_and_signals_follow_changes() {
     );
     node.wait_until("grep -q GrantsChanged /tmp/signals && grep -q JobsChanged /tmp/signals");
 
-    let elements =
-        "sed -n '/name=.org.gpugate.Gate1\"/,/<.interface/p' | grep -oE '<(method|signal) name=\"\\w+|<arg [^/]*'";
-    let served =
-        node.run(&format!("busctl introspect --xml-interface org.gpugate.Gate1 /org/gpugate/Gate1 | {elements}"));
-    assert_eq!(served, node.run(&format!("cat /usr/share/dbus-1/interfaces/org.gpugate.Gate1.xml | {elements}")));
+    let elements = "sed -n '/name=.org.gpugate.Gate1\"/,/<.interface/p' | grep -oE '<(method|signal) name=\"\\w+|<arg [^/]*'";
+    let served = node.run(&format!(
+        "busctl introspect --xml-interface org.gpugate.Gate1 /org/gpugate/Gate1 | {elements}"
+    ));
+    assert_eq!(
+        served,
+        node.run(&format!(
+            "cat /usr/share/dbus-1/interfaces/org.gpugate.Gate1.xml | {elements}"
+        ))
+    );
 }
 
 #[test]
@@ -113,7 +154,12 @@ fn the_package_holds_the_manual_the_completions_and_the_metrics_timer() {
     let files = node.run("dpkg -L gpu-gate");
     assert_has(
         &files,
-        &["man1/gpu-gate.1.gz", "man1/gpu-gate-grant.1.gz", "man5/gpu-gate.toml.5.gz", "man8/pam_gpu_gate.8.gz"],
+        &[
+            "man1/gpu-gate.1.gz",
+            "man1/gpu-gate-grant.1.gz",
+            "man5/gpu-gate.toml.5.gz",
+            "man8/pam_gpu_gate.8.gz",
+        ],
     );
     let completed = node.run(
         "source /usr/share/bash-completion/completions/gpu-gate

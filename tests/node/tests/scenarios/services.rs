@@ -10,12 +10,17 @@ fn service<'a>(node: &'a Node, name: &str, identity: &str) -> Guard<'a> {
     let unit = format!(
         "[Service]\nType=oneshot\nRemainAfterExit=yes\n{identity}\nExecStart=gpu-probe\nStandardOutput=file:/run/probed"
     );
-    node.change(&format!("echo {} >{path}", quote(&unit)), &format!("systemctl stop {name}; rm -f {path} /run/probed"))
+    node.change(
+        &format!("echo {} >{path}", quote(&unit)),
+        &format!("systemctl stop {name}; rm -f {path} /run/probed"),
+    )
 }
 
 #[track_caller]
 fn restart(node: &Node, name: &str) -> Vec<u32> {
-    opened(&node.run(&format!("rm -f /run/probed; systemctl restart {name}; cat /run/probed")))
+    opened(&node.run(&format!(
+        "rm -f /run/probed; systemctl restart {name}; cat /run/probed"
+    )))
 }
 
 #[test]
@@ -44,13 +49,21 @@ mod long {
 a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
 {UNLISTED}:x:4000000002:3000000100::/home/4000000002:/bin/bash\n"
         );
-        let shadow = [LISTED, "a.b", UNLISTED].map(|name| format!("{name}:*:20000::::::\n")).concat();
+        let shadow = [LISTED, "a.b", UNLISTED]
+            .map(|name| format!("{name}:*:20000::::::\n"))
+            .concat();
         let homes = "for uid in 3000000001 4000000002; do cp -r /etc/skel /home/$uid; chown -R $uid /home/$uid; done";
         [
-            node.edit("/etc/nsswitch.conf", "s/^(passwd|group|shadow):.*/& extrausers/"),
+            node.edit(
+                "/etc/nsswitch.conf",
+                "s/^(passwd|group|shadow):.*/& extrausers/",
+            ),
             node.write("/var/lib/extrausers/passwd", &passwd),
             node.write("/var/lib/extrausers/shadow", &shadow),
-            node.write("/var/lib/extrausers/group", &format!("gpu users:x:3000000100:{LISTED}\n")),
+            node.write(
+                "/var/lib/extrausers/group",
+                &format!("gpu users:x:3000000100:{LISTED}\n"),
+            ),
             node.change(homes, "rm -rf /home/3000000001 /home/4000000002"),
         ]
     }
@@ -62,8 +75,15 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
         // An old C library reads nsswitch.conf only once.
         node.run("systemctl restart gpu-gate");
         assert_eq!(node.user(LISTED).opens(), NONE);
-        let _config = configure(&node, "[[access]]\ngroups = [\"gpu users\"]\ngpus = \"6-7\"\n");
-        assert_eq!(opened(&node.run("setpriv --reuid=3000000001 gpu-probe")), [4, 5], "with no login");
+        let _config = configure(
+            &node,
+            "[[access]]\ngroups = [\"gpu users\"]\ngpus = \"6-7\"\n",
+        );
+        assert_eq!(
+            opened(&node.run("setpriv --reuid=3000000001 gpu-probe")),
+            [4, 5],
+            "with no login"
+        );
         assert_eq!(node.user(UNLISTED).opens(), [4, 5]);
         assert_eq!(node.user("bob").opens(), NONE);
 
@@ -91,8 +111,10 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
         // It would move the hub into the first session that the hub opens, and hide whether we do.
         let _pam = without_pam_systemd(&node);
         let _reload = node.defer("systemctl daemon-reload");
-        let _devices =
-            node.write("/run/systemd/system/jupyterhub.service.d/gpus.conf", &example("containers.md", "jupyterhub"));
+        let _devices = node.write(
+            "/run/systemd/system/jupyterhub.service.d/gpus.conf",
+            &example("containers.md", "jupyterhub"),
+        );
         let _config = node.write("/etc/jupyterhub/jupyterhub_config.py", HUB_CONFIG);
         let _client = node.write("/root/notebook.py", include_str!("../guest/notebook.py"));
         let _shadow = node.preserve("/etc/shadow");
@@ -104,11 +126,22 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
         let answers = "ss -Hltn 'sport = 8081' | grep -q . && python3 /root/notebook.py";
         gpu_gate_node::wait_for_within("the hub", limit, || node.try_run(answers).success());
         let opens = |user: &str| {
-            opened(&node.try_run_within(&format!("python3 /root/notebook.py {user} gpu-probe"), limit).text())
+            opened(
+                &node
+                    .try_run_within(
+                        &format!("python3 /root/notebook.py {user} gpu-probe"),
+                        limit,
+                    )
+                    .text(),
+            )
         };
         assert_eq!(opens("alice"), NONE);
         let _grant = node.grant("alice", "0", "1h");
-        assert_eq!(opens("alice"), [2], "in the kernel that was already running");
+        assert_eq!(
+            opens("alice"),
+            [2],
+            "in the kernel that was already running"
+        );
         assert_eq!(opens("bob"), NONE);
         let hub = node.run("cat /proc/$(systemctl show --value -p MainPID jupyterhub)/cgroup");
         assert_eq!(hub, "0::/system.slice/jupyterhub.service");

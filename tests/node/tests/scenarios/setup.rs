@@ -18,8 +18,14 @@ fn pause_and_resume_need_no_daemon_and_a_pause_is_plain_to_see() {
     let _down = stop_daemon(&node);
     let paused = node.change("gpu-gate pause --reason 'driver test'", "gpu-gate resume");
     assert_eq!(alice.opens(), ALL);
-    assert_has(&alice.run("gpu-gate status; gpu-gate metrics"), &["PAUSED", "gpu_gate_state{state=\"paused\"} 1"]);
-    assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  filter: the gate is paused", "gpu-gate resume"]);
+    assert_has(
+        &alice.run("gpu-gate status; gpu-gate metrics"),
+        &["PAUSED", "gpu_gate_state{state=\"paused\"} 1"],
+    );
+    assert_has(
+        &node.try_run("gpu-gate check").stdout,
+        &["FAIL  filter: the gate is paused", "gpu-gate resume"],
+    );
     node.run("systemctl start gpu-gate");
     assert_eq!(alice.opens(), ALL, "a restart does not end a pause");
     node.run("systemctl stop gpu-gate");
@@ -27,7 +33,10 @@ fn pause_and_resume_need_no_daemon_and_a_pause_is_plain_to_see() {
     assert_eq!(alice.opens(), NONE);
     assert_has(
         &journal_entry(&node, "pause").to_string(),
-        &["\"GPU_GATE_BY\":\"root\"", "\"GPU_GATE_REASON\":\"driver test\""],
+        &[
+            "\"GPU_GATE_BY\":\"root\"",
+            "\"GPU_GATE_REASON\":\"driver test\"",
+        ],
     );
 }
 
@@ -38,8 +47,12 @@ fn grants_and_reloads_work_during_a_pause_and_the_daemon_puts_a_lost_filter_back
     let mut alice = node.user("alice").shell();
     let paused = node.pause();
     let id = node.json("gpu-gate grant alice --gpus /dev/nvidia4 --for 1h --json")["id"].clone();
-    node.run(&format!("gpu-gate extend {id} --by 1h; systemctl reload gpu-gate"));
-    node.run(&format!("gpu-gate grant alice --gpus /dev/nvidia5 --for 1h; gpu-gate revoke {id}"));
+    node.run(&format!(
+        "gpu-gate extend {id} --by 1h; systemctl reload gpu-gate"
+    ));
+    node.run(&format!(
+        "gpu-gate grant alice --gpus /dev/nvidia5 --for 1h; gpu-gate revoke {id}"
+    ));
     assert_eq!(alice.opens(), ALL);
     drop(paused);
     assert_eq!(alice.opens(), [5]);
@@ -67,8 +80,15 @@ mod long {
             "rm -r /run/systemd/system/gpu-gate.service.d; systemctl daemon-reload",
         );
         let before = node.run(SNAPSHOT);
-        assert!(!node.try_run("echo n | script -qec 'gpu-gate setup' /dev/null").success());
-        assert_has(&node.try_run("gpu-gate setup --yes").refusal(), &["systemctl restart", "is as it was"]);
+        assert!(
+            !node
+                .try_run("echo n | script -qec 'gpu-gate setup' /dev/null")
+                .success()
+        );
+        assert_has(
+            &node.try_run("gpu-gate setup --yes").refusal(),
+            &["systemctl restart", "is as it was"],
+        );
         assert_eq!(node.run(SNAPSHOT), before);
         assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), ALL);
     }
@@ -100,32 +120,56 @@ mod long {
         assert_eq!(alice.run(WRAPPED), "ran");
         drop(down);
 
-        node.run(&format!("sed -i '/^# END/i gate_amd_gpus = false' {CONFIG}"));
-        assert_has(&node.try_run("gpu-gate setup --yes").refusal(), &["gate_amd_gpus", "below `# END gpu-gate`"]);
-        node.run(&format!("sed -i /^gate_amd/d {CONFIG}; gpu-gate setup --yes; test ! -e {CONFIG}"));
+        node.run(&format!(
+            "sed -i '/^# END/i gate_amd_gpus = false' {CONFIG}"
+        ));
+        assert_has(
+            &node.try_run("gpu-gate setup --yes").refusal(),
+            &["gate_amd_gpus", "below `# END gpu-gate`"],
+        );
+        node.run(&format!(
+            "sed -i /^gate_amd/d {CONFIG}; gpu-gate setup --yes; test ! -e {CONFIG}"
+        ));
         assert_eq!(alice.opens(), NONE);
         let rows = node.json("gpu-gate denials --since 1d --json");
-        let row =
-            |n: usize| ["user", "unit", "program", "refused", "audited"].map(|key| rows[n][key].to_string()).join(" ");
+        let row = |n: usize| {
+            ["user", "unit", "program", "refused", "audited"]
+                .map(|key| rows[n][key].to_string())
+                .join(" ")
+        };
         assert_eq!(
             [row(0), row(1)],
-            [r#""alice" "login" "gpu-probe" 8 8"#, r#""bob" "inference.service" "gpu-probe" 0 1"#]
+            [
+                r#""alice" "login" "gpu-probe" 8 8"#,
+                r#""bob" "inference.service" "gpu-probe" 0 1"#
+            ]
         );
 
         let shown = node.run("gpu-gate denials");
-        let _config = configure(&node, &shown[shown.find("[[access]]").expect("a rule to paste")..]);
-        assert!(!node.run("gpu-gate denials").contains("[[access]]"), "the rule is in force");
-        let opened = node.run("systemd-run -q --wait --pipe --unit=inference -p User=bob gpu-probe");
+        let _config = configure(
+            &node,
+            &shown[shown.find("[[access]]").expect("a rule to paste")..],
+        );
+        assert!(
+            !node.run("gpu-gate denials").contains("[[access]]"),
+            "the rule is in force"
+        );
+        let opened =
+            node.run("systemd-run -q --wait --pipe --unit=inference -p User=bob gpu-probe");
         assert_eq!(gpu_gate_node::opened(&opened), [3]);
-        assert_has(&node.run("gpu-gate denials"), &["[[access]]", "gpus = \"0,1,2,3,4,5,6,7\""]);
+        assert_has(
+            &node.run("gpu-gate denials"),
+            &["[[access]]", "gpus = \"0,1,2,3,4,5,6,7\""],
+        );
     }
 
     #[test]
     fn setup_starts_enforcing_under_a_config_that_was_copied_from_a_host_in_audit_mode() {
         let node = installed_only();
         let _undo = node.defer(&format!("gpu-gate setup --undo --yes; rm -f {CONFIG}"));
-        let copied =
-            node.run(&format!("gpu-gate setup --audit --yes >&2; cat {CONFIG}; gpu-gate setup --undo --yes >&2"));
+        let copied = node.run(&format!(
+            "gpu-gate setup --audit --yes >&2; cat {CONFIG}; gpu-gate setup --undo --yes >&2"
+        ));
         node.run("mkdir -p /etc/gpu-gate");
         node.put(CONFIG, format!("{copied}\n# mine\n"));
         assert_eq!(node.user("alice").opens(), ALL);
@@ -141,7 +185,9 @@ mod long {
         let _defs = node.preserve("/etc/login.defs");
         let opens = || gpu_gate_node::opened(&node.run("setpriv --reuid=600 gpu-probe"));
         assert_eq!(opens(), ALL);
-        node.run("printf '# caf\\351\\nUID_MIN 500\\n' >>/etc/login.defs; systemctl reload gpu-gate");
+        node.run(
+            "printf '# caf\\351\\nUID_MIN 500\\n' >>/etc/login.defs; systemctl reload gpu-gate",
+        );
         assert_eq!(opens(), NONE);
     }
 
@@ -150,8 +196,15 @@ mod long {
         let node = installed_only();
         let _restart = node.restart_slurm_later();
         // pam-auth-update manages a stack only while it matches its own record, so both go back.
-        let _files = [SLURM_CONF, "/etc/pam.d/common-session", "/var/lib/pam/session"].map(|path| node.preserve(path));
-        let edit = format!("echo '# later' >>{SLURM_CONF}; sed -i '/pam_systemd/s/^/#/' /etc/pam.d/common-session");
+        let _files = [
+            SLURM_CONF,
+            "/etc/pam.d/common-session",
+            "/var/lib/pam/session",
+        ]
+        .map(|path| node.preserve(path));
+        let edit = format!(
+            "echo '# later' >>{SLURM_CONF}; sed -i '/pam_systemd/s/^/#/' /etc/pam.d/common-session"
+        );
         let expected = node.run(&format!(
             "cp -a {SLURM_CONF} /etc/pam.d/common-session /tmp; {edit}; ({SNAPSHOT})
              cp -a /tmp/slurm.conf /etc/slurm; cp -a /tmp/common-session /etc/pam.d"
@@ -160,11 +213,23 @@ mod long {
         let job = node.user("alice").srun("--gres=gpu:1").shell();
         node.run("apt-get remove -y gpu-gate; ! command -v gpu-gate");
         drop(job);
-        let without_records = |snapshot: &str| snapshot.lines().rev().skip(1).collect::<Vec<_>>().join("\n");
-        assert_eq!(without_records(&node.run(SNAPSHOT)), without_records(&expected));
+        let without_records = |snapshot: &str| {
+            snapshot
+                .lines()
+                .rev()
+                .skip(1)
+                .collect::<Vec<_>>()
+                .join("\n")
+        };
+        assert_eq!(
+            without_records(&node.run(SNAPSHOT)),
+            without_records(&expected)
+        );
         assert_eq!(
             node.run(&format!("cat {SLURM_CONF} /etc/pam.d/common-session")),
-            node.run("cat /tmp/slurm.conf; echo '# later'; sed '/pam_systemd/s/^/#/' /tmp/common-session")
+            node.run(
+                "cat /tmp/slurm.conf; echo '# later'; sed '/pam_systemd/s/^/#/' /tmp/common-session"
+            )
         );
         assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), ALL);
         node.wait_until("[[ $(sinfo -h -o %t) == idle ]]");
@@ -177,7 +242,10 @@ mod long {
         let files = "cat /etc/pam.d/* | cksum";
         let before = node.run(files);
         let undo = node.change("gpu-gate setup --yes", "gpu-gate setup --undo --yes");
-        assert_has(&node.user("alice").run("cat /proc/self/cgroup"), &["/user.slice/user-1001.slice/"]);
+        assert_has(
+            &node.user("alice").run("cat /proc/self/cgroup"),
+            &["/user.slice/user-1001.slice/"],
+        );
         assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
         drop(undo);
         assert_eq!(node.run(files), before);
@@ -195,25 +263,54 @@ mod long {
         let plan = node.run("gpu-gate setup --dry-run");
         assert_has(
             &plan,
-            &["+++ /etc/slurm/slurm.conf", "\n+Prolog=", "+++ /etc/pam.d/common-session", "pam-auth-update"],
+            &[
+                "+++ /etc/slurm/slurm.conf",
+                "\n+Prolog=",
+                "+++ /etc/pam.d/common-session",
+                "pam-auth-update",
+            ],
         );
-        assert_has(&plan, &[&format!("gpu-probe (pid {pid}) of alice"), "users = [\"alice\"]\n    gpus = \"0\""]);
         assert_has(
             &plan,
-            &["of bob in inference.service", "cgroups = [\"system.slice/inference.service\"]\n    gpus = \"1\""],
+            &[
+                &format!("gpu-probe (pid {pid}) of alice"),
+                "users = [\"alice\"]\n    gpus = \"0\"",
+            ],
         );
-        assert_has(&node.try_run("gpu-gate setup </dev/null").refusal(), &["--yes"]);
-        assert_eq!((node.run(SNAPSHOT), alice.opens()), (before.clone(), ALL.to_vec()));
+        assert_has(
+            &plan,
+            &[
+                "of bob in inference.service",
+                "cgroups = [\"system.slice/inference.service\"]\n    gpus = \"1\"",
+            ],
+        );
+        assert_has(
+            &node.try_run("gpu-gate setup </dev/null").refusal(),
+            &["--yes"],
+        );
+        assert_eq!(
+            (node.run(SNAPSHOT), alice.opens()),
+            (before.clone(), ALL.to_vec())
+        );
 
         let _undo = node.defer("gpu-gate setup --undo --yes");
-        assert_has(&node.run("echo y | script -qec 'gpu-gate setup' /dev/null"), &["Go ahead?", "The gate is set up"]);
+        assert_has(
+            &node.run("echo y | script -qec 'gpu-gate setup' /dev/null"),
+            &["Go ahead?", "The gate is set up"],
+        );
         assert_eq!(alice.opens(), NONE);
         let after = node.run(SNAPSHOT);
         assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
         assert_eq!(node.run(SNAPSHOT), after);
-        assert_eq!(node.run("systemctl show --value -p NeedDaemonReload ssh"), "no");
+        assert_eq!(
+            node.run("systemctl show --value -p NeedDaemonReload ssh"),
+            "no"
+        );
 
-        assert_has(&node.run("gpu-gate setup --undo --yes"), &["have Slurm reread its configuration"]);
+        assert_has(
+            &node.run("gpu-gate setup --undo --yes"),
+            &["have Slurm reread its configuration"],
+        );
         assert_eq!((node.run(SNAPSHOT), alice.opens()), (before, ALL.to_vec()));
     }
 }

@@ -50,7 +50,10 @@ mod long {
 
     #[test]
     fn a_comment_or_a_task_prolog_is_not_a_prolog() {
-        assert_both_hooks_run("/opt/site/t", "$a #Prolog=/opt/old\\nTaskProlog=/opt/site/t");
+        assert_both_hooks_run(
+            "/opt/site/t",
+            "$a #Prolog=/opt/old\\nTaskProlog=/opt/site/t",
+        );
     }
 
     #[test]

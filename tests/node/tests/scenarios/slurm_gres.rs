@@ -8,8 +8,11 @@ use crate::support::{GRES_CONF, REPORT, SLURM_CONF, opened_and_numbered};
 /// `…` stands for `Name=gpu File=/dev/nvidia`.
 fn configure<'a>(node: &'a Node, gres_conf: &str, gres: &str) -> [Guard<'a>; 2] {
     let lines = gres_conf.replace('…', "Name=gpu File=/dev/nvidia") + "\n";
-    let types: String =
-        ["shard", "mps", "scratch"].iter().filter(|name| gres.contains(*name)).map(|name| format!(",{name}")).collect();
+    let types: String = ["shard", "mps", "scratch"]
+        .iter()
+        .filter(|name| gres.contains(*name))
+        .map(|name| format!(",{name}"))
+        .collect();
     // The trailing space makes it an edit even where the value stays the same.
     let sed = format!("s/ Gres=gpu:8/ Gres={gres} /; s/^GresTypes=gpu$/&{types}/");
     let guards = [node.write(GRES_CONF, &lines), node.edit(SLURM_CONF, &sed)];
@@ -57,7 +60,10 @@ mod long {
     fn only_this_nodes_lines_count() {
         let others = "NodeName=gpu[02-03] …0\nNodeName=big,gpu[01,07-09] …[2-3]";
         let detection_off = "AutoDetect=nvml\nNodeName=gpu01 AutoDetect=off …[1-2]";
-        check(&[(others, "gpu:2", &[2, 3]), (detection_off, "gpu:2", &[1, 2])]);
+        check(&[
+            (others, "gpu:2", &[2, 3]),
+            (detection_off, "gpu:2", &[1, 2]),
+        ]);
     }
 
     #[test]
@@ -72,7 +78,10 @@ mod long {
     #[test]
     fn slurm_conf_limits_and_orders_the_list() {
         let two_types = "…[0-1] Type=l40\n…3 Type=t4";
-        check(&[("…[1-3]", "gpu:2", &[1, 2]), (two_types, "gpu:t4:1,gpu:l40:2", &[3, 0, 1])]);
+        check(&[
+            ("…[1-3]", "gpu:2", &[1, 2]),
+            (two_types, "gpu:t4:1,gpu:l40:2", &[3, 0, 1]),
+        ]);
     }
 
     #[test]
@@ -87,7 +96,10 @@ mod long {
     fn a_link_stands_for_its_target_whatever_digit_ends_its_name() {
         let node = Node::shared();
         let _restart = node.restart_slurm_later();
-        let _links = node.change("ln -s nvidia6 /dev/card0; ln -s nvidia1 /dev/card1", "rm /dev/card[01]");
+        let _links = node.change(
+            "ln -s nvidia6 /dev/card0; ln -s nvidia1 /dev/card1",
+            "rm /dev/card[01]",
+        );
         assert_positions(&node, "Name=gpu File=/dev/card[0-1]", "gpu:2", &[6, 1]);
     }
 
@@ -124,8 +136,12 @@ mod long {
         let mut jobs = Vec::new();
         for shards in [3, 1] {
             let mut job = alice.srun(&format!("--gres=shard:{shards}")).shell();
-            let shares = job.run("scontrol -d show job $SLURM_JOB_ID | grep -oP ' GRES=shard:\\d+\\(\\K[^)]*'");
-            let position = shares.split(',').position(|share| !share.starts_with("0/")).expect("a share in use");
+            let shares = job
+                .run("scontrol -d show job $SLURM_JOB_ID | grep -oP ' GRES=shard:\\d+\\(\\K[^)]*'");
+            let position = shares
+                .split(',')
+                .position(|share| !share.starts_with("0/"))
+                .expect("a share in use");
             assert_eq!(job.opens(), [[2, 3][position]], "{shares}");
             jobs.push((job.opens(), job));
         }

@@ -16,7 +16,9 @@ fn check_sbatch(node: &Node) {
 fn check_array(node: &Node) {
     let array = node.user("alice").sbatch("--gres=gpu:2 --array=0-2");
     let job = array.submit(&format!("{REPORT}; exec sleep infinity"));
-    wait_for("three tasks to report", || job.outputs().concat().matches("visible=").count() == 3);
+    wait_for("three tasks to report", || {
+        job.outputs().concat().matches("visible=").count() == 3
+    });
     let mut taken = BTreeSet::new();
     for report in job.outputs() {
         let minors = opened_and_numbered(&report);
@@ -28,7 +30,8 @@ fn check_array(node: &Node) {
 
 /// bob takes the job's first GPUs while it is held, so a rule left from its first run would show.
 fn check_requeue(node: &Node) {
-    let script = format!("{REPORT}; echo --; [ -n \"$SLURM_RESTART_COUNT\" ] || exec sleep infinity");
+    let script =
+        format!("{REPORT}; echo --; [ -n \"$SLURM_RESTART_COUNT\" ] || exec sleep infinity");
     let job = node.user("alice").sbatch(TWO).submit(&script);
     let id = job.id;
     wait_for("the first run", || job.outputs().concat().contains("--"));
@@ -38,8 +41,13 @@ fn check_requeue(node: &Node) {
     let mut bob = node.user("bob").srun(TWO).shell();
     assert_eq!(bob.opens(), [0, 1]);
     // Within two seconds of another launch, Slurm 22.05 takes the job for one whose Prolog has run.
-    node.wait_until(&format!("((EPOCHSECONDS > {} + 2))", node.run("echo $EPOCHSECONDS")));
-    node.run(&format!("scontrol update job={id} StartTime=now; scontrol release {id}"));
+    node.wait_until(&format!(
+        "((EPOCHSECONDS > {} + 2))",
+        node.run("echo $EPOCHSECONDS")
+    ));
+    node.run(&format!(
+        "scontrol update job={id} StartTime=now; scontrol release {id}"
+    ));
     let output = job.wait().concat();
     let runs: Vec<_> = output.split("--").collect();
     assert_eq!(opened_and_numbered(runs[0]), [0, 1]);
@@ -112,8 +120,13 @@ fn a_job_is_listed_while_it_runs() {
 fn a_step_keeps_its_narrower_choice_of_visible_gpus() {
     let node = Node::shared();
     let mut allocation = node.user("alice").salloc("--gres=gpu:3").shell();
-    let report = allocation.run(&format!("srun --gres=gpu:1 bash -c '{REPORT}; echo $CUDA_DEVICE_ORDER' </dev/null"));
-    assert_eq!((opened(&report), cuda_uses(&report)), (vec![0, 1, 2], vec![0]));
+    let report = allocation.run(&format!(
+        "srun --gres=gpu:1 bash -c '{REPORT}; echo $CUDA_DEVICE_ORDER' </dev/null"
+    ));
+    assert_eq!(
+        (opened(&report), cuda_uses(&report)),
+        (vec![0, 1, 2], vec![0])
+    );
     assert!(report.ends_with("PCI_BUS_ID"), "{report}");
 }
 

@@ -20,12 +20,16 @@ mod long {
             "rm -rf /opt/site /tmp/site",
         );
         let _restart = node.restart_slurm_later();
-        let lines = "$a Prolog=/opt/site/Prolog\\nEpilog=/opt/site/Epi*\\nTaskProlog=/opt/site/TaskProlog";
+        let lines =
+            "$a Prolog=/opt/site/Prolog\\nEpilog=/opt/site/Epi*\\nTaskProlog=/opt/site/TaskProlog";
         let _conf = node.edit(SLURM_CONF, lines);
         let before = node.get(SLURM_CONF);
         let undo = node.change("gpu-gate setup --yes", "gpu-gate setup --undo --yes");
 
-        let report = node.user("alice").srun("--gres=gpu:2").run(&format!("test $RAN = TaskProlog; {REPORT}"));
+        let report = node
+            .user("alice")
+            .srun("--gres=gpu:2")
+            .run(&format!("test $RAN = TaskProlog; {REPORT}"));
         assert_eq!(opened_and_numbered(&report), [0, 1]);
         assert_eq!(node.run("cat /tmp/site/ran"), "Prolog\nTaskProlog\nEpilog");
 
@@ -34,7 +38,9 @@ mod long {
             let job = node.user("alice").try_run("srun --gres=gpu:1 true");
             assert_eq!(job.success(), hook == "Epilog", "{job:?}");
             if hook != "TaskProlog" {
-                node.wait_until(&format!("sinfo -Rh | grep '{hook} error' && [[ ! $(squeue -h) ]]"));
+                node.wait_until(&format!(
+                    "sinfo -Rh | grep '{hook} error' && [[ ! $(squeue -h) ]]"
+                ));
                 node.run("scontrol update node=$HOSTNAME state=resume");
             }
         }
@@ -48,19 +54,28 @@ mod long {
         node.install();
         let _restart = node.restart_slurm_later();
         let _conf = node.edit(SLURM_CONF, "$a SlurmctldParameters=enable_configless");
-        let _options = node.write("/etc/default/slurmd", "SLURMD_OPTIONS=\"--conf-server gpu01\"\n");
+        let _options = node.write(
+            "/etc/default/slurmd",
+            "SLURMD_OPTIONS=\"--conf-server gpu01\"\n",
+        );
         node.restart_slurm();
         let _undo = node.defer("gpu-gate setup --undo --yes");
         let before = node.get(SLURM_CONF);
         let refusal = node.try_run("gpu-gate setup --yes").refusal();
         assert_has(&refusal, &["comes from the controller"]);
-        assert_eq!((node.get(SLURM_CONF), node.user("alice").opens()), (before, gpu_gate_node::ALL.to_vec()));
+        assert_eq!(
+            (node.get(SLURM_CONF), node.user("alice").opens()),
+            (before, gpu_gate_node::ALL.to_vec())
+        );
 
         node.run(&format!("echo '{}' >>{SLURM_CONF}", lines_to_add(&refusal)));
         node.restart_slurm();
         node.run("gpu-gate setup --yes");
         assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1]);
-        assert_has(&node.try_run("gpu-gate check-unwired").refusal(), &["still runs a gpu-gate hook"]);
+        assert_has(
+            &node.try_run("gpu-gate check-unwired").refusal(),
+            &["still runs a gpu-gate hook"],
+        );
     }
 
     #[test]
@@ -75,7 +90,11 @@ mod long {
             "scancel -u alice; while [[ $(squeue -h) ]]; do sleep 0.2; done",
         );
         node.wait_until("pgrep -u alice -x sleep");
-        assert_eq!(node.user("alice").opens(), NONE, "pam_systemd moves the login out again");
+        assert_eq!(
+            node.user("alice").opens(),
+            NONE,
+            "pam_systemd moves the login out again"
+        );
         let _no_systemd = without_pam_systemd(&node);
         let report = node.user("alice").run("cat /proc/self/cgroup; gpu-probe");
         assert_has(&report, &["step_extern"]);
@@ -87,14 +106,22 @@ mod long {
     fn a_job_whose_epilog_never_ran_loses_its_rule_once_slurm_confirms_the_end() {
         let node = Node::shared();
         let epilog = "/usr/libexec/gpu-gate/slurm-epilog";
-        let _broken =
-            node.change(&format!("ln -sf /bin/true {epilog}"), &format!("ln -sf ../../bin/gpu-gate {epilog}"));
+        let _broken = node.change(
+            &format!("ln -sf /bin/true {epilog}"),
+            &format!("ln -sf ../../bin/gpu-gate {epilog}"),
+        );
         let mut allocation = node.user("alice").salloc("--gres=gpu:1").shell();
         allocation.run("srun true </dev/null");
         node.run("systemctl reload gpu-gate");
-        assert_eq!(listing(&node, "jobs").len(), 1, "between steps a job has no cgroup, and is not over");
+        assert_eq!(
+            listing(&node, "jobs").len(),
+            1,
+            "between steps a job has no cgroup, and is not over"
+        );
         drop(allocation);
-        wait_for("the daemon to ask Slurm", || listing(&node, "jobs").is_empty());
+        wait_for("the daemon to ask Slurm", || {
+            listing(&node, "jobs").is_empty()
+        });
         node.wait_until("journalctl -t gpu-gate -n 20 | grep 'ended without its end hook'");
     }
 
@@ -122,7 +149,11 @@ mod long {
         let _restart = node.restart_slurm_later();
         let _off = node.edit("/etc/slurm/cgroup.conf", "s/=yes/=no/");
         node.restart_slurm();
-        assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1], "the gate takes over by itself");
+        assert_eq!(
+            node.user("alice").srun("--gres=gpu:2").opens(),
+            [0, 1],
+            "the gate takes over by itself"
+        );
     }
 
     #[test]

@@ -11,15 +11,27 @@ fn a_pause_names_the_jobs_that_it_disturbs_and_a_job_from_the_pause_keeps_its_vi
     let node = Node::shared();
     let mut earlier = node.user("bob").srun(TWO).shell();
     let _resume = node.defer("gpu-gate resume");
-    assert_has(&node.run("gpu-gate pause"), &[&format!("Slurm job {} of bob", earlier.run("echo $SLURM_JOB_ID"))]);
+    assert_has(
+        &node.run("gpu-gate pause"),
+        &[&format!(
+            "Slurm job {} of bob",
+            earlier.run("echo $SLURM_JOB_ID")
+        )],
+    );
     let mut allocation = node.user("alice").salloc(TWO).shell();
     let step = format!("srun bash -c '{REPORT}' </dev/null");
     let in_the_pause = allocation.run(&step);
-    assert_eq!((opened(&in_the_pause), visible(&in_the_pause)), (ALL.to_vec(), "2,3"));
+    assert_eq!(
+        (opened(&in_the_pause), visible(&in_the_pause)),
+        (ALL.to_vec(), "2,3")
+    );
 
     node.run("gpu-gate resume");
     assert_eq!(allocation.run(&step), in_the_pause);
-    let name = format!("Slurm job {} of alice", allocation.run("echo $SLURM_JOB_ID"));
+    let name = format!(
+        "Slurm job {} of alice",
+        allocation.run("echo $SLURM_JOB_ID")
+    );
     assert_has(&node.run("gpu-gate status"), &[&name, "stays unconfined"]);
     assert_eq!(opened_and_numbered(&earlier.run(REPORT)), [0, 1]);
 }
@@ -40,20 +52,38 @@ mod long {
         assert_eq!(first.opens(), ALL);
 
         let said = node.run("gpu-gate setup --yes");
-        assert_eq!((opened_and_numbered(&first.run(REPORT)), without_gpus.opens()), (vec![0, 1], vec![]));
+        assert_eq!(
+            (
+                opened_and_numbered(&first.run(REPORT)),
+                without_gpus.opens()
+            ),
+            (vec![0, 1], vec![])
+        );
         for (job, numbers) in [(&mut second, "2,3"), (&mut audited, "6,7")] {
             let report = job.run(REPORT);
             assert_eq!((opened(&report), visible(&report)), (ALL.to_vec(), numbers));
-            assert_has(&said, &[&format!("Slurm job {} of", job.run("echo $SLURM_JOB_ID"))]);
+            assert_has(
+                &said,
+                &[&format!("Slurm job {} of", job.run("echo $SLURM_JOB_ID"))],
+            );
             assert_has(&job.run("gpu-gate why"), &["stays unconfined"]);
         }
-        assert_eq!(opened_and_numbered(&without_a_step.run(&format!("srun bash -c '{REPORT}' </dev/null"))), [4, 5]);
+        assert_eq!(
+            opened_and_numbered(
+                &without_a_step.run(&format!("srun bash -c '{REPORT}' </dev/null"))
+            ),
+            [4, 5]
+        );
         drop(second);
-        assert_eq!(opened_and_numbered(&node.user("bob").srun(TWO).run(REPORT)), [2, 3]);
+        assert_eq!(
+            opened_and_numbered(&node.user("bob").srun(TWO).run(REPORT)),
+            [2, 3]
+        );
     }
 
     #[test]
-    fn a_job_from_before_slurms_own_filter_was_turned_on_stays_unconfined_and_a_later_one_does_not() {
+    fn a_job_from_before_slurms_own_filter_was_turned_on_stays_unconfined_and_a_later_one_does_not()
+    {
         let node = installed_only();
         let _restart = node.restart_slurm_later();
         let _undo = node.defer("gpu-gate setup --undo --yes");
@@ -64,11 +94,17 @@ mod long {
         let _later = node.user("alice").srun(TWO).shell();
         node.run("gpu-gate setup --yes");
         assert_eq!(earlier.opens(), ALL);
-        let unconfined: Vec<_> = listing(&node, "jobs").iter().map(|job| job["unconfined"] == true).collect();
+        let unconfined: Vec<_> = listing(&node, "jobs")
+            .iter()
+            .map(|job| job["unconfined"] == true)
+            .collect();
         assert_eq!(unconfined.iter().filter(|&&flag| flag).count(), 1);
         // Only carol's job depends on the gate for its numbers.
         let disturbed = node.run("gpu-gate pause; gpu-gate resume >/dev/null");
-        assert_eq!(["of carol", "of bob", "of alice"].map(|job| disturbed.contains(job)), [true, false, false]);
+        assert_eq!(
+            ["of carol", "of bob", "of alice"].map(|job| disturbed.contains(job)),
+            [true, false, false]
+        );
     }
 
     #[test]
@@ -92,9 +128,20 @@ mod long {
         let reports = node
             .user("alice")
             .srun("-n 3 --gpus-per-task=1")
-            .run(&format!("echo $SLURM_PROCID $({{ {REPORT}; }} | tr '\\n' '|')"));
-        let mut lines: Vec<String> = reports.lines().map(|line| line.replace('|', "\n")).collect();
+            .run(&format!(
+                "echo $SLURM_PROCID $({{ {REPORT}; }} | tr '\\n' '|')"
+            ));
+        let mut lines: Vec<String> = reports
+            .lines()
+            .map(|line| line.replace('|', "\n"))
+            .collect();
         lines.sort();
-        assert_eq!(lines.iter().map(|report| cuda_uses(report)).collect::<Vec<_>>(), [[1], [2], [3]]);
+        assert_eq!(
+            lines
+                .iter()
+                .map(|report| cuda_uses(report))
+                .collect::<Vec<_>>(),
+            [[1], [2], [3]]
+        );
     }
 }

@@ -45,11 +45,15 @@ pub fn visible(report: &str) -> &str {
 #[track_caller]
 pub fn cuda_uses(report: &str) -> Vec<u32> {
     let open = opened(report);
-    let counted: Vec<u32> = PCI_ORDER.into_iter().filter(|minor| open.contains(minor)).collect();
+    let counted: Vec<u32> = PCI_ORDER
+        .into_iter()
+        .filter(|minor| open.contains(minor))
+        .collect();
     let minor = |number: &str| counted.get(number.parse::<usize>().ok()?).copied();
     let numbers = visible(report).split_terminator(',');
-    let mut used: Vec<u32> =
-        numbers.map(|number| minor(number).unwrap_or_else(|| panic!("no GPU {number} in:\n{report}"))).collect();
+    let mut used: Vec<u32> = numbers
+        .map(|number| minor(number).unwrap_or_else(|| panic!("no GPU {number} in:\n{report}")))
+        .collect();
     used.sort_unstable();
     used
 }
@@ -97,7 +101,10 @@ pub fn assert_setup_stops(node: &Node, cause_and_fix: &[&str]) {
     let real = node.try_run("gpu-gate setup --yes");
     assert_eq!((real.refusal(), &*real.stdout), (refusal, ""));
     assert_eq!(node.run(SNAPSHOT), before);
-    assert_eq!(opened(&node.run("setpriv --reuid=alice gpu-probe")), gpu_gate_node::ALL);
+    assert_eq!(
+        opened(&node.run("setpriv --reuid=alice gpu-probe")),
+        gpu_gate_node::ALL
+    );
 }
 
 /// Puts a config in force until the guards are dropped.
@@ -111,7 +118,10 @@ pub fn configure<'a>(node: &'a Node, config: &str) -> [Guard<'a>; 2] {
 
 pub fn constrain_devices(node: &Node) -> [Guard<'_>; 2] {
     let restart = node.restart_slurm_later();
-    let edit = node.edit("/etc/slurm/cgroup.conf", "s/ConstrainDevices=no/ConstrainDevices=yes/");
+    let edit = node.edit(
+        "/etc/slurm/cgroup.conf",
+        "s/ConstrainDevices=no/ConstrainDevices=yes/",
+    );
     node.restart_slurm();
     [edit, restart]
 }
@@ -124,9 +134,15 @@ pub fn stop_daemon(node: &Node) -> Guard<'_> {
 /// The fenced block that follows `<!-- example: NAME -->` in a page of the docs.
 #[track_caller]
 pub fn example(page: &str, name: &str) -> String {
-    let text = std::fs::read_to_string(format!("{}/../../docs/{page}", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let (_, rest) = text.split_once(&format!("<!-- example: {name} -->")).expect("the page has this example");
-    let block = rest.split("```").nth(1).and_then(|block| block.split_once('\n'));
+    let text = std::fs::read_to_string(format!("{}/../../docs/{page}", env!("CARGO_MANIFEST_DIR")))
+        .unwrap();
+    let (_, rest) = text
+        .split_once(&format!("<!-- example: {name} -->"))
+        .expect("the page has this example");
+    let block = rest
+        .split("```")
+        .nth(1)
+        .and_then(|block| block.split_once('\n'));
     block.expect("a fenced block follows").1.to_owned()
 }
 
@@ -134,7 +150,10 @@ pub fn example(page: &str, name: &str) -> String {
 pub fn assert_has(text: &str, parts: &[&str]) {
     let flowing = text.split_whitespace().collect::<Vec<_>>().join(" ");
     for part in parts {
-        assert!(text.contains(part) || flowing.contains(part), "{part:?} is not in:\n{text}");
+        assert!(
+            text.contains(part) || flowing.contains(part),
+            "{part:?} is not in:\n{text}"
+        );
     }
 }
 
@@ -147,12 +166,17 @@ pub fn hold(shell: &mut gpu_gate_node::Shell, device: &str) -> String {
 }
 
 pub fn is_alive(node: &Node, pid: &str) -> bool {
-    node.try_run(&format!("grep -q '^State:.[^Z]' /proc/{pid}/status")).success()
+    node.try_run(&format!("grep -q '^State:.[^Z]' /proc/{pid}/status"))
+        .success()
 }
 
 /// The settings that `setup` asks an admin to add to slurm.conf.
 pub fn lines_to_add(refusal: &str) -> String {
-    let lines: Vec<&str> = refusal.lines().map(str::trim).filter(|line| line.contains("log=/")).collect();
+    let lines: Vec<&str> = refusal
+        .lines()
+        .map(str::trim)
+        .filter(|line| line.contains("log=/"))
+        .collect();
     assert!(lines.len() >= 2, "{refusal}");
     lines.join("\n")
 }
@@ -160,17 +184,28 @@ pub fn lines_to_add(refusal: &str) -> String {
 /// The newest journal entry of a kind, with all its fields.
 #[track_caller]
 pub fn journal_entry(node: &Node, event: &str) -> Value {
-    node.json(&format!("journalctl --sync; journalctl -n 1 -o json GPU_GATE_EVENT={event}"))
+    node.json(&format!(
+        "journalctl --sync; journalctl -n 1 -o json GPU_GATE_EVENT={event}"
+    ))
 }
 
 /// Installs `tests/guest/pam.py`, and a PAM service `only-NAME` that runs just that module.
 pub fn pam_driver<'a>(node: &'a Node, modules: &[&str]) -> Guard<'a> {
     node.put("/tmp/pam.py", include_str!("../guest/pam.py"));
-    let service = |name| format!("printf 'session optional pam_%s.so\\n' {name} permit >/etc/pam.d/only-{name}");
-    node.change(&modules.iter().map(service).collect::<Vec<_>>().join("\n"), "rm /etc/pam.d/only-*")
+    let service = |name| {
+        format!("printf 'session optional pam_%s.so\\n' {name} permit >/etc/pam.d/only-{name}")
+    };
+    node.change(
+        &modules.iter().map(service).collect::<Vec<_>>().join("\n"),
+        "rm /etc/pam.d/only-*",
+    )
 }
 
 /// The daemon's resident memory.
 pub fn daemon_kib(node: &Node) -> u64 {
-    node.run("awk '/^VmRSS/ { print $2 }' /proc/$(systemctl show --value -p MainPID gpu-gate)/status").parse().unwrap()
+    node.run(
+        "awk '/^VmRSS/ { print $2 }' /proc/$(systemctl show --value -p MainPID gpu-gate)/status",
+    )
+    .parse()
+    .unwrap()
 }

@@ -16,18 +16,28 @@ const RESULT: &str = "/home/alice/result";
 
 const WAYS: [Way; 11] = [
     ("ssh command", |node| node.user("alice").run("gpu-probe")),
-    ("ssh terminal", |node| node.user("alice").terminal("gpu-probe")),
+    ("ssh terminal", |node| {
+        node.user("alice").terminal("gpu-probe")
+    }),
     ("console login", console),
-    ("systemd-run --user", |node| node.user("alice").run(AS_USER_SERVICE)),
+    ("systemd-run --user", |node| {
+        node.user("alice").run(AS_USER_SERVICE)
+    }),
     ("cron", cron),
     ("at", |node| {
         let submit = format!("echo 'gpu-probe >{RESULT}' | at now");
         node.user("alice").run(&submit);
         result(node)
     }),
-    ("su from a root service", |node| node.run(&format!("{AS_SERVICE} su alice -c gpu-probe"))),
-    ("sudo -u from a root login", |node| node.run("sudo -u alice /usr/local/bin/gpu-probe")),
-    ("a system service with User=", |node| node.run(&format!("{AS_SERVICE} -p User=alice gpu-probe"))),
+    ("su from a root service", |node| {
+        node.run(&format!("{AS_SERVICE} su alice -c gpu-probe"))
+    }),
+    ("sudo -u from a root login", |node| {
+        node.run("sudo -u alice /usr/local/bin/gpu-probe")
+    }),
+    ("a system service with User=", |node| {
+        node.run(&format!("{AS_SERVICE} -p User=alice gpu-probe"))
+    }),
     ("ssh without pam_systemd", |node| {
         let _pam = without_pam_systemd(node);
         node.user("alice").run("gpu-probe")
@@ -39,9 +49,15 @@ const WAYS: [Way; 11] = [
 ];
 
 const SLURM_WAYS: [Way; 3] = [
-    ("an salloc shell", |node| node.user("alice").salloc("-n1").run("gpu-probe")),
-    ("a job that asked for no GPU", |node| node.user("alice").srun("-n1").run("gpu-probe")),
-    ("a job that starts a user service", |node| node.user("alice").srun("-n1").run(AS_USER_SERVICE)),
+    ("an salloc shell", |node| {
+        node.user("alice").salloc("-n1").run("gpu-probe")
+    }),
+    ("a job that asked for no GPU", |node| {
+        node.user("alice").srun("-n1").run("gpu-probe")
+    }),
+    ("a job that starts a user service", |node| {
+        node.user("alice").srun("-n1").run(AS_USER_SERVICE)
+    }),
 ];
 
 fn console(node: &Node) -> String {
@@ -110,15 +126,22 @@ fn other_devices_and_user_services_still_work() {
     let mut alice = node.user("alice").shell();
     let others = alice.run("gpu-probe /dev/fuse /dev/net/tun /dev/nvidiactl /dev/nvidia-uvm");
     assert!(others.contains("opened 4 of 4"), "{others}");
-    assert_eq!(alice.run("systemctl --user is-active default.target"), "active");
+    assert_eq!(
+        alice.run("systemctl --user is-active default.target"),
+        "active"
+    );
 }
 
 /// Each way's name, and whether it is `open`, `closed`, or `broken`: no longer runs a program at all.
 pub fn survey(node: &Node) -> Vec<(&'static str, &'static str)> {
-    let attempt = |way: fn(&Node) -> String| match catch_unwind(AssertUnwindSafe(|| opened(&way(node)))) {
-        Ok(minors) if minors.is_empty() => "closed",
-        Ok(_) => "open",
-        Err(_) => "broken",
-    };
-    WAYS.iter().chain(&SLURM_WAYS).map(|&(name, way)| (name, attempt(way))).collect()
+    let attempt =
+        |way: fn(&Node) -> String| match catch_unwind(AssertUnwindSafe(|| opened(&way(node)))) {
+            Ok(minors) if minors.is_empty() => "closed",
+            Ok(_) => "open",
+            Err(_) => "broken",
+        };
+    WAYS.iter()
+        .chain(&SLURM_WAYS)
+        .map(|&(name, way)| (name, attempt(way)))
+        .collect()
 }

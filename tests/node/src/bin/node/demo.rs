@@ -14,8 +14,12 @@ pub fn play(stay: bool) {
     let node = Node::ungated();
     node.install();
     story(&node);
-    let settings = std::env::vars().filter(|(name, _)| name == "NODE_NAME" || name == "NODE_RELEASE");
-    let command = settings.map(|(name, value)| format!("{name}={value} ")).collect::<String>() + NODE;
+    let settings =
+        std::env::vars().filter(|(name, _)| name == "NODE_NAME" || name == "NODE_RELEASE");
+    let command = settings
+        .map(|(name, value)| format!("{name}={value} "))
+        .collect::<String>()
+        + NODE;
     if stay {
         println!(
             "\nThe node is still running, with the gate shut.\n  \
@@ -41,7 +45,11 @@ fn story(node: &Node) {
 
     say("3. The kernel now refuses her, even in the shell that she already had open.");
     assert_eq!(opened(&as_alice(&mut alice, PROBE)), NONE);
-    show("alice$", "gpu-gate why", &alice.try_run("gpu-gate why").stdout);
+    show(
+        "alice$",
+        "gpu-gate why",
+        &alice.try_run("gpu-gate why").stdout,
+    );
 
     say("4. A Slurm job gets exactly the GPUs that it asked for.");
     let job = as_alice(&mut alice, &format!("srun -Q --gres=gpu:2 {PROBE}"));
@@ -50,7 +58,10 @@ fn story(node: &Node) {
 
     say("5. The admin lends her GPU 0, which is /dev/nvidia2: nvidia-smi counts in PCI order.");
     let _revoke = node.revoke_later("alice");
-    as_root(node, "gpu-gate grant alice --gpus 0 --for 15s --reason demo");
+    as_root(
+        node,
+        "gpu-gate grant alice --gpus 0 --for 15s --reason demo",
+    );
     assert_eq!(opened(&as_alice(&mut alice, PROBE)), [2]);
     as_root(node, "gpu-gate status");
 

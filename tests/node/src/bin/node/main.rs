@@ -46,7 +46,10 @@ fn main() -> ExitCode {
     match Action::parse() {
         Action::Build => println!("{}", spec.image().display()),
         Action::Up => {
-            eprintln!("Getting the node {} ready, once no test is using it.", spec.name);
+            eprintln!(
+                "Getting the node {} ready, once no test is using it.",
+                spec.name
+            );
             drop(Node::attach(spec));
         }
         Action::Down => Machine::new(spec).stop(),

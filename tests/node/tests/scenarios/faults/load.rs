@@ -20,18 +20,26 @@ mod long {
                     -o KexAlgorithms=curve25519-sha256 alice@127.0.0.1 \
                     'gpu-probe --summary; cut -d/ -f3 /proc/self/cgroup' &
             done | sort | uniq -c | xargs";
-        assert_eq!(node.try_run_within(script, PATIENCE).text(), "100 opened 0 of 8 100 user-1001.slice");
+        assert_eq!(
+            node.try_run_within(script, PATIENCE).text(),
+            "100 opened 0 of 8 100 user-1001.slice"
+        );
     }
 
     #[test]
     fn five_hundred_short_jobs_each_get_one_gpu_and_leave_no_rule() {
         let node = Node::shared();
         let _output = node.defer("scancel -u alice; rm -f /tmp/short.*");
-        node.user("alice").run("sbatch -a 1-500 --gres=gpu:1 -o /tmp/short.%a --wrap 'gpu-probe --summary'");
-        node.try_run_within("while [[ $(squeue -h -o %A) ]]; do sleep 3; done", PATIENCE).assert_success();
+        node.user("alice")
+            .run("sbatch -a 1-500 --gres=gpu:1 -o /tmp/short.%a --wrap 'gpu-probe --summary'");
+        node.try_run_within("while [[ $(squeue -h -o %A) ]]; do sleep 3; done", PATIENCE)
+            .assert_success();
         // On a starved node slurmstepd may add remarks of its own.
         println!("{}", node.run("grep -h ^slurmstepd /tmp/short.* || true"));
-        assert_eq!(node.run("grep -hv ^slurmstepd /tmp/short.* | cut -d: -f1 | sort | uniq -c"), "500 opened 1 of 8");
+        assert_eq!(
+            node.run("grep -hv ^slurmstepd /tmp/short.* | cut -d: -f1 | sort | uniq -c"),
+            "500 opened 1 of 8"
+        );
         assert_eq!(node.run("ls -A /run/gpu-gate/jobs; sinfo -h -o %t"), "idle");
         // In Slurm's tree root opens every GPU, unless a job's rule is still there.
         let without_rule = node.run(
@@ -58,12 +66,22 @@ mod long {
     fn a_flood_fills_no_journal_grows_no_daemon_and_holds_nobody_up() {
         let node = Node::shared();
         let lines = || {
-            node.run("journalctl --sync; journalctl -q -b -t gpu-gate -t dbus-daemon -t kernel | wc -l")
+            node.run(
+                "journalctl --sync; journalctl -q -b -t gpu-gate -t dbus-daemon -t kernel | wc -l",
+            )
+            .parse::<u64>()
+            .unwrap()
+        };
+        let calls = || {
+            node.run("cat /tmp/calls 2>/dev/null || echo 0")
                 .parse::<u64>()
+                .unwrap_or(0)
+        };
+        let refused = || {
+            node.json("gpu-gate status --json")["denials_total"]
+                .as_u64()
                 .unwrap()
         };
-        let calls = || node.run("cat /tmp/calls 2>/dev/null || echo 0").parse::<u64>().unwrap_or(0);
-        let refused = || node.json("gpu-gate status --json")["denials_total"].as_u64().unwrap();
         let (refused_before, lines_before, kib_before) = (refused(), lines(), daemon_kib(&node));
         node.put("/tmp/flood.py", include_str!("../../guest/flood.py"));
         let flood = node.change(
@@ -93,10 +111,15 @@ mod long {
         for slice in ["a", "b"] {
             // With Slurm's tree, this is all that fits.
             let rules = format!("\"$(seq -f '\"{slice}/%g\"' -s, 32766)\"");
-            node.run(&format!("printf '[[access]]\\ngpus = 0\\ncgroups = [%s]' {rules} >{CONFIG}; gpu-gate reload"));
+            node.run(&format!(
+                "printf '[[access]]\\ngpus = 0\\ncgroups = [%s]' {rules} >{CONFIG}; gpu-gate reload"
+            ));
         }
         let start = "gpu-gate job start --scheduler local --id 1 --user alice --cgroup system.slice/j.scope --gpus 0";
-        assert_has(&node.try_run(start).refusal(), &["fewer than 32768 cgroup rules"]);
+        assert_has(
+            &node.try_run(start).refusal(),
+            &["fewer than 32768 cgroup rules"],
+        );
         assert_eq!(listing(&node, "jobs").len(), 0);
     }
 
@@ -110,15 +133,23 @@ mod long {
         let path = "/var/lib/gpu-gate/standing.json";
         let _record = node.preserve(path);
         let mut standing = node.json(&format!("cat {path}"));
-        let members = (70_000..90_000).map(|uid| serde_json::json!({ "uid": uid, "name": "member" }));
+        let members =
+            (70_000..90_000).map(|uid| serde_json::json!({ "uid": uid, "name": "member" }));
         standing["groups"]["gpu-admins"] = members.collect();
         node.put(path, standing.to_string());
         // An upgrade runs this, and takes a failure to mean that the new filter did not load.
-        assert_has(&node.run("gpu-gate sync 2>&1"), &["fewer than 131072 user entries"]);
-        assert_has(&node.user("alice").run("gpu-gate why"), &["the filter is full"]);
+        assert_has(
+            &node.run("gpu-gate sync 2>&1"),
+            &["fewer than 131072 user entries"],
+        );
+        assert_has(
+            &node.user("alice").run("gpu-gate why"),
+            &["the filter is full"],
+        );
         assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), [0]);
 
-        let in_scope = || opened(&node.run("systemd-run -q --scope --collect --unit=j --uid=alice gpu-probe"));
+        let in_scope =
+            || opened(&node.run("systemd-run -q --scope --collect --unit=j --uid=alice gpu-probe"));
         let job = node.change(
             "gpu-gate job start --scheduler local --id 1 --user alice --cgroup system.slice/j.scope --gpus /dev/nvidia5",
             "gpu-gate job end --scheduler local --id 1",
@@ -133,7 +164,8 @@ mod long {
         node.run("gpu-gate resume");
         assert_eq!(node.user("alice").opens(), NONE);
         assert_eq!(node.user("bob").opens(), [7]);
-        let member_opens = |uid| opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe"))).len();
+        let member_opens =
+            |uid| opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe"))).len();
         assert_eq!([70_000, 89_999].map(member_opens), [8, 0]);
 
         node.run("systemctl start gpu-gate");
@@ -155,13 +187,23 @@ mod long {
         node.run("seq -f 'alice:%.0f:65534' 1048577 65536 330000000 >>/etc/subuid");
         node.run("gpasswd -a alice lab");
         // So many entries can take longer to write than a login waits for the daemon.
-        wait_for("alice to gain the group's GPUs", || node.user("alice").opens().len() == 8);
-        assert_has(&node.run("gpu-gate sync 2>&1"), &["fewer than 131072 user entries"]);
+        wait_for("alice to gain the group's GPUs", || {
+            node.user("alice").opens().len() == 8
+        });
+        assert_has(
+            &node.run("gpu-gate sync 2>&1"),
+            &["fewer than 131072 user entries"],
+        );
         node.run("gpasswd -d bob lab");
-        wait_for("bob to lose the group's GPUs", || node.user("bob").opens() == NONE);
+        wait_for("bob to lose the group's GPUs", || {
+            node.user("bob").opens() == NONE
+        });
         // Someone whose rule was left out would look just the same.
         assert_has(&node.run("gpu-gate reclaim"), &["For now, no process"]);
-        assert_has(&node.try_run("gpu-gate reclaim --yes").refusal(), &["no process is ended"]);
+        assert_has(
+            &node.try_run("gpu-gate reclaim --yes").refusal(),
+            &["no process is ended"],
+        );
         assert!(is_alive(&node, &holder));
     }
 
@@ -172,16 +214,28 @@ mod long {
         let _config = configure(&node, "");
         let _down = stop_daemon(&node);
         // Where the record is lost, the file stands in for it unchecked.
-        let _lost = node.change("mv /var/lib/gpu-gate/standing.json /tmp", "mv /tmp/standing.json /var/lib/gpu-gate");
+        let _lost = node.change(
+            "mv /var/lib/gpu-gate/standing.json /tmp",
+            "mv /tmp/standing.json /var/lib/gpu-gate",
+        );
         node.run(&format!(
             "printf '[[access]]\\ngpus = 0\\ncgroups = [%s]' \"$(seq -f '\"a/%g\"' -s, 33000)\" >{CONFIG}"
         ));
         // As at boot, from empty maps.
-        let _paused = node.change("gpu-gate pause; rm -r /sys/fs/bpf/gpu-gate", "rm -f /run/gpu-gate/paused");
+        let _paused = node.change(
+            "gpu-gate pause; rm -r /sys/fs/bpf/gpu-gate",
+            "rm -f /run/gpu-gate/paused",
+        );
         assert_eq!(node.user("alice").opens().len(), 8);
-        assert_has(&node.try_run("gpu-gate resume").refusal(), &["fewer than 32768 cgroup rules"]);
+        assert_has(
+            &node.try_run("gpu-gate resume").refusal(),
+            &["fewer than 32768 cgroup rules"],
+        );
         assert_eq!(node.user("alice").opens(), NONE);
-        assert_eq!(reachable(&mut node.user("alice").shell(), "/dev/dri/card*"), ["card0"]);
+        assert_eq!(
+            reachable(&mut node.user("alice").shell(), "/dev/dri/card*"),
+            ["card0"]
+        );
         assert_eq!(opened(&node.run("gpu-probe")).len(), 8, "root");
     }
 
@@ -197,9 +251,18 @@ mod long {
                 ),
                 "fewer than 32768 cgroup rules",
             ),
-            (format!("yes '#' | head -c 2M >{CONFIG}; gpu-gate reload"), "larger than 1 MiB"),
-            ("gpu-gate grant alice --gpus 0 --for 1h --reason $(seq -s_ 1000)".to_owned(), "longer than 1024 bytes"),
-            ("gpu-gate grant alice --gpus $(seq -s, 2000) --for 1h".to_owned(), "more than 1024 items"),
+            (
+                format!("yes '#' | head -c 2M >{CONFIG}; gpu-gate reload"),
+                "larger than 1 MiB",
+            ),
+            (
+                "gpu-gate grant alice --gpus 0 --for 1h --reason $(seq -s_ 1000)".to_owned(),
+                "longer than 1024 bytes",
+            ),
+            (
+                "gpu-gate grant alice --gpus $(seq -s, 2000) --for 1h".to_owned(),
+                "more than 1024 items",
+            ),
         ] {
             assert_has(&node.try_run(&fault).refusal(), &[cause]);
         }

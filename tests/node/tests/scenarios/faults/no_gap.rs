@@ -19,7 +19,10 @@ fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
         [("alice", 0, false), ("carol", 6, true), ("bob", 3, true)]
             .map(|(user, minor, has_right)| (node.user(user).shell(), minor, has_right)),
     );
-    openers.extend(node.has_slurm().then(|| (node.user("bob").srun("--gres=gpu:1").shell(), 0, true)));
+    openers.extend(
+        node.has_slurm()
+            .then(|| (node.user("bob").srun("--gres=gpu:1").shell(), 0, true)),
+    );
     for (shell, minor, _) in &mut openers {
         shell.start(&format!("gpu-probe --loop /dev/nvidia{minor} /tmp/stop"));
         assert_eq!(shell.read_line(), "looping");
@@ -36,7 +39,11 @@ fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
     let mut total = 0;
     for (shell, _, has_right) in &mut openers {
         let counts = Counts::parse(&shell.finish().text());
-        let (right, wrong) = if *has_right { (counts.allowed, counts.eperm) } else { (counts.eperm, counts.allowed) };
+        let (right, wrong) = if *has_right {
+            (counts.allowed, counts.eperm)
+        } else {
+            (counts.eperm, counts.allowed)
+        };
         println!("with a right: {has_right}; {counts:?}");
         assert!(right > 0 && wrong == 0 && counts.other == 0, "{counts:?}");
         total += right;
@@ -46,7 +53,8 @@ fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
 
 /// Kills land anywhere from the start of `ExecStartPre` to the end of a grant. The delays are seeded.
 fn kill_daemon(node: &Node, times: usize) {
-    const START_AND_LEND: &str = "systemctl start gpu-gate && gpu-gate grant nobody --gpus 5 --for 5s --force";
+    const START_AND_LEND: &str =
+        "systemctl start gpu-gate && gpu-gate grant nobody --gpus 5 --for 5s --force";
     let _revoke = node.revoke_later("nobody");
     node.run("systemctl stop gpu-gate");
     let started = Instant::now();
@@ -71,15 +79,24 @@ fn kill_daemon(node: &Node, times: usize) {
         ));
         kills = node
             .run(&format!("journalctl --sync; journalctl --after-cursor='{since}' -u gpu-gate | grep status=9/KILL"));
-        assert!(kills.lines().count() > before, "a round of kills hit nothing");
+        assert!(
+            kills.lines().count() > before,
+            "a round of kills hit nothing"
+        );
     }
     let early = kills.matches("Control process").count();
-    println!("systemd saw {} kills, {early} of them in ExecStartPre", kills.lines().count());
+    println!(
+        "systemd saw {} kills, {early} of them in ExecStartPre",
+        kills.lines().count()
+    );
     node.wait_until("systemctl start gpu-gate && gpu-gate reload");
 }
 
 fn reload_config(node: &Node) {
-    drop(configure(node, &format!("[[access]]\ncgroups = ['system.slice/a/b/c/d']\ngpus = 'all'\n{RULE}")));
+    drop(configure(
+        node,
+        &format!("[[access]]\ncgroups = ['system.slice/a/b/c/d']\ngpus = 'all'\n{RULE}"),
+    ));
 }
 
 #[test]
@@ -97,7 +114,8 @@ mod long {
 
     #[test]
     fn nor_do_two_hundred_kills_restarts_of_the_bus_and_an_upgrade() {
-        let next = std::env::var("NODE_NEXT_DEB").expect("NODE_NEXT_DEB is set by `make test-faults`");
+        let next =
+            std::env::var("NODE_NEXT_DEB").expect("NODE_NEXT_DEB is set by `make test-faults`");
         let node = Node::shared();
         node.put("/tmp/next.deb", std::fs::read(next).unwrap());
         let versions = "ls /sys/fs/bpf/gpu-gate";
@@ -110,13 +128,19 @@ mod long {
             node.wait_until("gpu-gate reload");
 
             let before = node.run(versions);
-            let upgraded = node.change("dpkg --unpack /tmp/next.deb", "dpkg -i /var/lib/node/gpu-gate.deb");
+            let upgraded = node.change(
+                "dpkg --unpack /tmp/next.deb",
+                "dpkg -i /var/lib/node/gpu-gate.deb",
+            );
             // A new hook meets the old filter, and finds the lock taken for longer than it usually waits.
             node.run("systemd-run -q flock /run/gpu-gate/lock sleep 20");
             assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), [1]);
             node.run("dpkg --configure gpu-gate");
             let after = node.run(versions);
-            assert!(after != before && after.lines().count() == 2, "{before}\n{after}");
+            assert!(
+                after != before && after.lines().count() == 2,
+                "{before}\n{after}"
+            );
             drop(upgraded);
             assert_eq!(node.run(versions), before);
         });

@@ -12,25 +12,42 @@ fn a_damaged_file_is_set_aside_and_a_newer_one_is_left_untouched() {
     let mut alice = node.user("alice").shell();
     let _restart = node.defer("rm -f /var/lib/gpu-gate/*.damaged-*; systemctl restart gpu-gate");
     let _grants = node.preserve(GRANTS);
-    node.run(&format!("gpu-gate grant alice --gpus 0 --for 1h; sed -i 's/\"format\": 1/\"format\": 2/' {GRANTS}"));
+    node.run(&format!(
+        "gpu-gate grant alice --gpus 0 --for 1h; sed -i 's/\"format\": 1/\"format\": 2/' {GRANTS}"
+    ));
     let newer = node.get(GRANTS);
     node.run("systemctl restart gpu-gate");
-    assert_has(&node.try_run("gpu-gate grant alice --gpus 1 --for 1h").refusal(), &["has format 2"]);
-    assert_eq!((alice.opens(), node.get(GRANTS)), (NONE.to_vec(), newer.clone()));
+    assert_has(
+        &node
+            .try_run("gpu-gate grant alice --gpus 1 --for 1h")
+            .refusal(),
+        &["has format 2"],
+    );
+    assert_eq!(
+        (alice.opens(), node.get(GRANTS)),
+        (NONE.to_vec(), newer.clone())
+    );
 
     node.put(GRANTS, &newer[..100]);
     node.run("systemctl restart gpu-gate");
     assert_eq!(alice.opens(), NONE);
     node.run("gpu-gate grant alice --gpus 1 --for 1h");
     assert_eq!(alice.opens(), [3]);
-    assert_eq!(node.run(&format!("cat {GRANTS}.damaged-*")), String::from_utf8_lossy(&newer[..100]).trim());
-    assert_has(&node.try_run("gpu-gate check").stdout, &["FAIL  state: a damaged file was set aside"]);
+    assert_eq!(
+        node.run(&format!("cat {GRANTS}.damaged-*")),
+        String::from_utf8_lossy(&newer[..100]).trim()
+    );
+    assert_has(
+        &node.try_run("gpu-gate check").stdout,
+        &["FAIL  state: a damaged file was set aside"],
+    );
 }
 
 #[test]
 fn losing_the_record_of_the_config_opens_nothing_and_a_failed_read_takes_nothing_away() {
     let node = Node::shared();
-    let opens = |user| gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={user} gpu-probe")));
+    let opens =
+        |user| gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={user} gpu-probe")));
     assert_eq!(opens("daemon"), gpu_gate_node::ALL);
     let _grant = node.grant("alice", "0", "1h");
     let _config = configure(&node, "allow_system_users = false");
@@ -40,15 +57,22 @@ fn losing_the_record_of_the_config_opens_nothing_and_a_failed_read_takes_nothing
     );
     assert_eq!(opens("daemon"), NONE);
 
-    let unreadable = format!("unshare -m sh -c 'mount --bind /proc/1/mem {GRANTS}; exec gpu-gate sync'");
-    assert_has(&node.try_run(&unreadable).refusal(), &["cannot read /var/lib/gpu-gate/grants.json"]);
+    let unreadable =
+        format!("unshare -m sh -c 'mount --bind /proc/1/mem {GRANTS}; exec gpu-gate sync'");
+    assert_has(
+        &node.try_run(&unreadable).refusal(),
+        &["cannot read /var/lib/gpu-gate/grants.json"],
+    );
     assert_eq!(opens("alice"), [2]);
 }
 
 #[test]
 fn a_writer_that_is_killed_leaves_the_old_file_and_nothing_else() {
     let node = Node::shared();
-    let _old = node.change("mkdir /var/tmp/out; echo old >/var/tmp/out/m", "rm -r /var/tmp/out");
+    let _old = node.change(
+        "mkdir /var/tmp/out; echo old >/var/tmp/out/m",
+        "rm -r /var/tmp/out",
+    );
     let killed = "(ulimit -c 0 -f 0; exec gpu-gate metrics --output /var/tmp/out/m) || kill -l $?";
     assert_eq!(node.run(killed), "XFSZ");
     assert_eq!(node.run("cd /var/tmp/out; ls -A; cat m"), "m\nold");
@@ -68,11 +92,22 @@ mod long {
             &format!("umount -l {state}; systemctl restart gpu-gate"),
         );
         let fill = format!("cat /dev/zero >{state}/filler || true");
-        for (fault, cause) in [(fill, "No space left"), (format!("mount -o remount,ro {state}"), "Read-only")] {
+        for (fault, cause) in [
+            (fill, "No space left"),
+            (format!("mount -o remount,ro {state}"), "Read-only"),
+        ] {
             let before = node.get(GRANTS);
-            node.run(&format!("systemctl stop gpu-gate; {fault}; systemctl start gpu-gate"));
-            for request in ["grant alice --gpus 1 --for 1h".to_owned(), format!("revoke {}", grant.id)] {
-                assert_has(&node.try_run(&format!("gpu-gate {request}")).refusal(), &[cause]);
+            node.run(&format!(
+                "systemctl stop gpu-gate; {fault}; systemctl start gpu-gate"
+            ));
+            for request in [
+                "grant alice --gpus 1 --for 1h".to_owned(),
+                format!("revoke {}", grant.id),
+            ] {
+                assert_has(
+                    &node.try_run(&format!("gpu-gate {request}")).refusal(),
+                    &[cause],
+                );
             }
             assert_eq!((alice.opens(), node.get(GRANTS)), (vec![2], before));
             assert_eq!(node.user("bob").srun("--gres=gpu:1").opens(), [0]);
@@ -84,9 +119,15 @@ mod long {
         let node = Node::shared();
         let _grant = node.grant("alice", "0", "1h");
         let _config = configure(&node, "");
-        let unreadable = node.change(&format!("mount --bind /proc/1/mem {GRANTS}"), &format!("umount {GRANTS}"));
+        let unreadable = node.change(
+            &format!("mount --bind /proc/1/mem {GRANTS}"),
+            &format!("umount {GRANTS}"),
+        );
         node.put(CONFIG, "[[access]]\nusers = 'bob'\ngpus = 'all'\n");
-        assert_has(&node.try_run("gpu-gate reload").refusal(), &["the running rules stay", "cannot read"]);
+        assert_has(
+            &node.try_run("gpu-gate reload").refusal(),
+            &["the running rules stay", "cannot read"],
+        );
         drop(unreadable);
         node.run("gpu-gate sync");
         assert_eq!(node.user("bob").opens(), NONE);
@@ -112,11 +153,21 @@ mod long {
         }
         node.run("systemctl stop granting");
         node.wait_until("systemctl start gpu-gate && gpu-gate reload");
-        let kept: Vec<String> = listing(&node, "grants").iter().map(|grant| format!("Grant {}", grant["id"])).collect();
+        let kept: Vec<String> = listing(&node, "grants")
+            .iter()
+            .map(|grant| format!("Grant {}", grant["id"]))
+            .collect();
         let acknowledged = node.run("cat /tmp/acknowledged");
-        println!("20 kills: {} grants acknowledged, {} kept", acknowledged.lines().count(), kept.len());
+        println!(
+            "20 kills: {} grants acknowledged, {} kept",
+            acknowledged.lines().count(),
+            kept.len()
+        );
         assert!(
-            acknowledged.lines().count() >= 20 && acknowledged.lines().all(|line| kept.iter().any(|id| id == line))
+            acknowledged.lines().count() >= 20
+                && acknowledged
+                    .lines()
+                    .all(|line| kept.iter().any(|id| id == line))
         );
     }
 
@@ -138,13 +189,16 @@ mod long {
         let _long = node.grant("alice", "0", "1h");
         for (step, back) in [("+2days", "-2days"), ("-2days", "+2days")] {
             let _short = node.change("gpu-gate grant bob --gpus 1 --for 10s", "true");
-            let _clock =
-                node.change(&format!("date -s {step}; systemctl restart gpu-gate"), &format!("date -s {back}"));
+            let _clock = node.change(
+                &format!("date -s {step}; systemctl restart gpu-gate"),
+                &format!("date -s {back}"),
+            );
             assert_eq!(alice.opens(), [2]);
             node.wait_until("setpriv --reuid=bob gpu-probe /dev/nvidia3 | grep 'errno 1 '");
             let grants = listing(&node, "grants");
             assert!(
-                grants.len() == 1 && (3300..3600).contains(&grants[0]["seconds_left"].as_u64().unwrap()),
+                grants.len() == 1
+                    && (3300..3600).contains(&grants[0]["seconds_left"].as_u64().unwrap()),
                 "{grants:?}"
             );
         }

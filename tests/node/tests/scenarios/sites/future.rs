@@ -19,7 +19,9 @@ mod long {
     #[test]
     fn setup_leaves_the_rereading_to_the_admin_with_steps_that_work() {
         let node = installed_only();
-        let Some(_hosted) = FUTURE_NODE.host_on(&node) else { return };
+        let Some(_hosted) = FUTURE_NODE.host_on(&node) else {
+            return;
+        };
         let hand_back = "scontrol update NodeName=NAME State=FUTURE";
         assert_setup_stops(&node, &["does not run our hooks yet", hand_back]);
 
@@ -28,8 +30,13 @@ mod long {
             "(($(date +%s) > $(SLURM_TIME_FORMAT=%s scontrol show slurmd | sed -n 's/^Boot time *= //p')))",
         );
         let lines = lines_to_add(&node.try_run("gpu-gate setup --dry-run").refusal());
-        node.run(&format!("echo '{lines}' >>{SLURM_CONF}; touch -d yesterday {SLURM_CONF}"));
-        assert_setup_stops(&node, &["slurm.conf has changed since slurmd read it", hand_back]);
+        node.run(&format!(
+            "echo '{lines}' >>{SLURM_CONF}; touch -d yesterday {SLURM_CONF}"
+        ));
+        assert_setup_stops(
+            &node,
+            &["slurm.conf has changed since slurmd read it", hand_back],
+        );
 
         node.run(
             "scontrol update NodeName=spare1 State=DRAIN Reason=gate; systemctl stop slurmd
@@ -38,15 +45,23 @@ mod long {
         node.wait_until("sinfo -h -o %t | grep -qx idle");
         node.run("gpu-gate setup --yes");
         assert_eq!(opened(&node.user("alice").run("gpu-probe")), NONE);
-        assert_eq!(opened(&node.user("alice").run("srun --gres=gpu:2 gpu-probe")).len(), 2);
+        assert_eq!(
+            opened(&node.user("alice").run("srun --gres=gpu:2 gpu-probe")).len(),
+            2
+        );
     }
 
     /// The reason for the test above. It fails on a Slurm that has mended this.
     #[test]
     fn slurm_alone_rejects_the_node_when_it_is_reconfigured_or_restarted() {
         let node = installed_only();
-        for rereading in ["scontrol reconfigure", "systemctl restart --no-block slurmd"] {
-            let Some(_hosted) = FUTURE_NODE.host_on(&node) else { return };
+        for rereading in [
+            "scontrol reconfigure",
+            "systemctl restart --no-block slurmd",
+        ] {
+            let Some(_hosted) = FUTURE_NODE.host_on(&node) else {
+                return;
+            };
             node.run(rereading);
             node.wait_until("sinfo -h -o %t | grep -qx inval");
         }

@@ -42,7 +42,9 @@ impl Site {
              {AT_SITE}; until {node_is_idle}; do ((SECONDS < 100)) || {{ sinfo -R; exit 1; }}; sleep 0.2; done",
             self.start_slurmd
         ));
-        Some(Hosted { _guards: [site, restart] })
+        Some(Hosted {
+            _guards: [site, restart],
+        })
     }
 
     fn configuration(&self) -> String {
@@ -56,17 +58,26 @@ impl Site {
         for (key, _) in lines.iter().filter_map(|line| line.split_once('=')) {
             script += &format!("sed -i '/^{key}=/d' {SLURM_CONF}\n");
         }
-        script += &format!("printf '%s\\n' {} >>{SLURM_CONF}\n", quote(&lines.join("\n")));
+        script += &format!(
+            "printf '%s\\n' {} >>{SLURM_CONF}\n",
+            quote(&lines.join("\n"))
+        );
         script += &write(GRES_CONF, self.gres_conf);
         if self.constrains_devices {
             script += &write("/etc/slurm/cgroup.conf", "ConstrainDevices=yes");
         }
         if !self.slurmd_unit.is_empty() {
-            script +=
-                &write("/run/systemd/system/slurmd.service.d/site.conf", &format!("[Service]\n{}", self.slurmd_unit));
+            script += &write(
+                "/run/systemd/system/slurmd.service.d/site.conf",
+                &format!("[Service]\n{}", self.slurmd_unit),
+            );
             script += "systemctl daemon-reload\n";
         }
-        script.extend(self.files.iter().map(|(path, content)| write(path, content)));
+        script.extend(
+            self.files
+                .iter()
+                .map(|(path, content)| write(path, content)),
+        );
         script + self.prepare
     }
 }

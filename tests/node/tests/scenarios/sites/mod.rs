@@ -46,8 +46,14 @@ pub const LAB: Site = Site {
 };
 
 pub const PYXIS: [(&str, &str); 2] = [
-    ("/etc/slurm/plugstack.conf", "include /etc/slurm/plugstack.conf.d/*.conf\n"),
-    ("/etc/slurm/plugstack.conf.d/pyxis.conf", "required /usr/local/lib/spank_pyxis.so\n"),
+    (
+        "/etc/slurm/plugstack.conf",
+        "include /etc/slurm/plugstack.conf.d/*.conf\n",
+    ),
+    (
+        "/etc/slurm/plugstack.conf.d/pyxis.conf",
+        "required /usr/local/lib/spank_pyxis.so\n",
+    ),
 ];
 
 /// A value for [`Site::needs`].

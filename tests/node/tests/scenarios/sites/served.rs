@@ -12,8 +12,12 @@ macro_rules! sites {
     };
 }
 
-const BINDING_JOBS: &[&str] =
-    &["--gres=gpu:2", "-n 1", "-n 3 --gpus-per-task=1", "-n 2 --gres=gpu:4 --gpu-bind=mask_gpu:0x6,0x18"];
+const BINDING_JOBS: &[&str] = &[
+    "--gres=gpu:2",
+    "-n 1",
+    "-n 3 --gpus-per-task=1",
+    "-n 2 --gres=gpu:4 --gpu-bind=mask_gpu:0x6,0x18",
+];
 const CONTAINER_JOBS: &[&str] = &["--gres=gpu:2", "--gres=gpu:2 --container-image=ubuntu"];
 const MIXED_CARDS: &str = "…[2-3] Type=a\n…[0-1] Type=a\n…[6-7] Type=b\n…[4-5] Type=b";
 

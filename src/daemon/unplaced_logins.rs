@@ -19,15 +19,29 @@ const SWEEP_AFTER: Duration = Duration::from_secs(3);
 const SWEEPS: usize = 5;
 
 /// Going by the unit spares a hub that opens sessions for many users from one process.
-pub fn is_stray(process: &Process) -> bool {
+pub fn is_unplaced(process: &Process) -> bool {
     // On a hybrid host pam_slurm_adopt moves a login only in the v1 trees, and a scope would undo that.
-    is_login_unit(unit_of(&process.cgroup)) && !process.v1_cgroups().iter().any(|path| is_slurm_v1_job(path))
+    is_login_unit(unit_of(&process.cgroup))
+        && !process
+            .v1_cgroups()
+            .iter()
+            .any(|path| is_slurm_v1_job(path))
 }
 
 pub async fn place(bus: &Connection, user: &Account, login: &[Process]) -> Result<()> {
-    let scope = format!("gpu-gate-login-{}-{}.scope", login[0].id.pid, login[0].id.started);
+    let scope = format!(
+        "gpu-gate-login-{}-{}.scope",
+        login[0].id.pid, login[0].id.started
+    );
     let pids: Vec<u32> = login.iter().map(|process| process.id.pid).collect();
-    systemd::start_scope(bus, &scope, &format!("user-{}.slice", user.uid), &format!("Login of {user}"), &pids).await
+    systemd::start_scope(
+        bus,
+        &scope,
+        &format!("user-{}.slice", user.uid),
+        &format!("Login of {user}"),
+        &pids,
+    )
+    .await
 }
 
 /// On a busy host a login may go on before its call is answered. This catches up with those.
@@ -55,7 +69,11 @@ impl Sweeper {
 
 fn sweep(bus: &Connection) {
     let mut sessions: BTreeMap<(u32, u32), Vec<Process>> = BTreeMap::new();
-    for process in process::pids().into_iter().filter_map(|pid| Process::read(pid).ok()).filter(is_stray) {
+    for process in process::pids()
+        .into_iter()
+        .filter_map(|pid| Process::read(pid).ok())
+        .filter(is_unplaced)
+    {
         if let Some(key) = users::login_uid(process.id.pid).zip(process.session()) {
             sessions.entry(key).or_default().push(process);
         }

@@ -10,25 +10,38 @@ use crate::error::{Cannot, Result};
 use crate::host::{command::Program, users};
 
 /// A directory of the account that submits: whoever logged in, or `nobody` for root.
-pub struct Trial {
+pub struct TestJob {
     directory: TempDir,
     uid: u32,
     gid: u32,
 }
 
-impl Trial {
+impl TestJob {
     /// Puts one file in the directory first, while nobody else can.
     pub fn with_file(name: &str, content: impl FnOnce(&str) -> String) -> Result<Self> {
-        let user = Some(users::operator()).filter(|user| user.uid != 0).map_or_else(|| users::require("nobody"), Ok)?;
-        let (uid, gid) = (user.uid, users::primary_gid(&user.name)?.unwrap_or(user.uid));
+        let user = Some(users::operator())
+            .filter(|user| user.uid != 0)
+            .map_or_else(|| users::require("nobody"), Ok)?;
+        let (uid, gid) = (
+            user.uid,
+            users::primary_gid(&user.name)?.unwrap_or(user.uid),
+        );
         let make = || {
-            let directory = tempfile::Builder::new().prefix("gpu-gate-check-").tempdir_in("/tmp")?;
+            let directory = tempfile::Builder::new()
+                .prefix("gpu-gate-check-")
+                .tempdir_in("/tmp")?;
             let file = directory.path().join(name);
             fs::write(&file, content(&directory.path().to_string_lossy()))?;
-            [&file, directory.path()].into_iter().try_for_each(|path| chown(path, Some(uid), Some(gid)))?;
+            [&file, directory.path()]
+                .into_iter()
+                .try_for_each(|path| chown(path, Some(uid), Some(gid)))?;
             std::io::Result::Ok(directory)
         };
-        Ok(Self { directory: make().cannot(|| "make a directory for the job")?, uid, gid })
+        Ok(Self {
+            directory: make().cannot(|| "make a directory for the job")?,
+            uid,
+            gid,
+        })
     }
 
     pub fn path(&self, name: &str) -> String {

@@ -23,7 +23,7 @@ struct Peer {
 }
 
 #[derive(Default)]
-pub struct Callers {
+pub struct Authorizer {
     /// The bus never reuses a name, so this cannot go stale. It makes a flood cheap to refuse.
     known: Mutex<VecDeque<(String, Peer)>>,
     in_progress: Mutex<HashMap<u32, usize>>,
@@ -35,23 +35,35 @@ pub struct Callers {
 pub struct Call<'a> {
     pub uid: u32,
     pub pid: u32,
-    callers: &'a Callers,
+    authorizer: &'a Authorizer,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl Callers {
+impl Authorizer {
     async fn identify(&self, bus: &Connection, header: &Header<'_>) -> Result<Peer> {
-        let sender = header.sender().ok_or_else(|| Error::failed("the call has no sender"))?.as_str();
+        let sender = header
+            .sender()
+            .ok_or_else(|| Error::failed("the call has no sender"))?
+            .as_str();
         if let Some((_, peer)) = lock(&self.known).iter().find(|(name, _)| name == sender) {
             return Ok(*peer);
         }
         let driver = Some("org.freedesktop.DBus");
-        let reply = bus.call_method(driver, "/org/freedesktop/DBus", driver, "GetConnectionCredentials", &sender).await;
-        let credentials: ConnectionCredentials =
-            reply.and_then(|reply| reply.body().deserialize()).cannot(|| "identify the caller")?;
+        let reply = bus
+            .call_method(
+                driver,
+                "/org/freedesktop/DBus",
+                driver,
+                "GetConnectionCredentials",
+                &sender,
+            )
+            .await;
+        let credentials: ConnectionCredentials = reply
+            .and_then(|reply| reply.body().deserialize())
+            .cannot(|| "identify the caller")?;
         let (uid, pid) = credentials
             .unix_user_id()
             .zip(credentials.process_id())
@@ -65,19 +77,33 @@ impl Callers {
     pub async fn anyone(&self, bus: &Connection, header: &Header<'_>) -> Result<Call<'_>> {
         let Peer { uid, pid } = self.identify(bus, header).await?;
         let mut in_progress = lock(&self.in_progress);
-        let others: usize = in_progress.iter().filter(|(uid, _)| **uid != 0).map(|(_, count)| count).sum();
-        if uid != 0 && (others >= CALLS_IN_ALL || in_progress.get(&uid).is_some_and(|&count| count >= CALLS_PER_USER)) {
-            return Err(
-                Error::new(Kind::LimitExceeded, "too many calls at once").fix("wait for the earlier ones to return")
-            );
+        let others: usize = in_progress
+            .iter()
+            .filter(|(uid, _)| **uid != 0)
+            .map(|(_, count)| count)
+            .sum();
+        if uid != 0
+            && (others >= CALLS_IN_ALL
+                || in_progress
+                    .get(&uid)
+                    .is_some_and(|&count| count >= CALLS_PER_USER))
+        {
+            return Err(Error::new(Kind::LimitExceeded, "too many calls at once")
+                .fix("wait for the earlier ones to return"));
         }
         *in_progress.entry(uid).or_default() += 1;
-        Ok(Call { uid, pid, callers: self })
+        Ok(Call {
+            uid,
+            pid,
+            authorizer: self,
+        })
     }
 
     pub async fn root(&self, bus: &Connection, header: &Header<'_>) -> Result<Call<'_>> {
         let call = self.anyone(bus, header).await?;
-        (call.uid == 0).then_some(call).ok_or_else(|| Error::new(Kind::NotAuthorized, "only root may call this"))
+        (call.uid == 0)
+            .then_some(call)
+            .ok_or_else(|| Error::new(Kind::NotAuthorized, "only root may call this"))
     }
 
     /// root is decided here, since a server may have no polkit.
@@ -87,21 +113,34 @@ impl Callers {
             return Ok(call);
         }
         let refuse = |why: String| {
-            Error::new(Kind::NotAuthorized, why).fix("use sudo, or ask an admin to add you to the group gpu-admins")
+            Error::new(Kind::NotAuthorized, why)
+                .fix("use sudo, or ask an admin to add you to the group gpu-admins")
         };
         let subject = Subject::new_for_message_header(header).cannot(|| "identify the caller")?;
-        let may_ask = header.primary().flags().contains(Flags::ALLOW_INTERACTIVE_AUTH);
-        let flags =
-            if may_ask { CheckAuthorizationFlags::ALLOW_USER_INTERACTION } else { CheckAuthorizationFlags::empty() };
+        let may_ask = header
+            .primary()
+            .flags()
+            .contains(Flags::ALLOW_INTERACTIVE_AUTH);
+        let flags = if may_ask {
+            CheckAuthorizationFlags::ALLOW_USER_INTERACTION
+        } else {
+            CheckAuthorizationFlags::empty()
+        };
         let ask = async {
-            AuthorityProxy::new(bus).await?.check_authorization(&subject, ACTION, &HashMap::new(), flags, "").await
+            AuthorityProxy::new(bus)
+                .await?
+                .check_authorization(&subject, ACTION, &HashMap::new(), flags, "")
+                .await
         };
         match ask.await {
             Ok(answer) if answer.is_authorized => Ok(call),
-            Ok(_) => {
-                Err(refuse("not authorized: only root and members of gpu-admins may lend or reclaim GPUs".to_owned()))
-            }
-            Err(error) => Err(refuse(format!("not authorized: polkit did not answer ({error})"))),
+            Ok(_) => Err(refuse(
+                "not authorized: only root and members of gpu-admins may lend or reclaim GPUs"
+                    .to_owned(),
+            )),
+            Err(error) => Err(refuse(format!(
+                "not authorized: polkit did not answer ({error})"
+            ))),
         }
     }
 }
@@ -109,13 +148,17 @@ impl Callers {
 impl Call<'_> {
     /// The person behind the call: under sudo, the one who logged in.
     pub fn person(&self) -> u32 {
-        if self.uid == 0 { crate::host::users::login_uid(self.pid).unwrap_or(0) } else { self.uid }
+        if self.uid == 0 {
+            crate::host::users::login_uid(self.pid).unwrap_or(0)
+        } else {
+            self.uid
+        }
     }
 }
 
 impl Drop for Call<'_> {
     fn drop(&mut self) {
-        lock(&self.callers.in_progress).retain(|&uid, count| {
+        lock(&self.authorizer.in_progress).retain(|&uid, count| {
             *count -= usize::from(uid == self.uid);
             *count > 0
         });
