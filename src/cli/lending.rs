@@ -12,6 +12,7 @@ use crate::error::{Error, Kind, Result};
 use crate::gate::{self, grants, holders};
 use crate::host::{self, users};
 use crate::policy::lending;
+use crate::policy::occupancy::Occupancy;
 use crate::policy::time::{parse_duration, parse_until};
 use crate::report::status::{ProcessView, State, Status};
 use crate::report::{GpuView, GrantView};
@@ -84,10 +85,11 @@ pub fn grant(args: &Grant) -> Result<()> {
             ));
         }
     }
+    let occupancy = Occupancy::of(&world);
     for other in world.live_grants() {
         let mut units = world.inventory.resolve_all(&other.gpus);
         units.retain(|&unit| {
-            world
+            occupancy
                 .suspended_by(other, unit)
                 .is_some_and(|job| grant.is_held_by(job))
         });

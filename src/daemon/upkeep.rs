@@ -21,6 +21,7 @@ use crate::host::disk;
 use crate::host::journal::OrWarn;
 use crate::host::process::Handle;
 use crate::policy::inventory::GpuUnit;
+use crate::policy::occupancy::Occupancy;
 use crate::policy::records::Grant;
 use crate::policy::world::World;
 use crate::{scheduler, store, text};
@@ -84,10 +85,11 @@ fn warning_time(grant: &Grant) -> Duration {
 }
 
 fn suspensions(world: &World) -> BTreeSet<(u64, GpuUnit)> {
+    let occupancy = Occupancy::of(world);
     let of_grant = |grant: &Grant| {
         let units = world.inventory.resolve_all(&grant.gpus).into_iter();
         units
-            .filter(|&unit| world.suspended_by(grant, unit).is_some())
+            .filter(|&unit| occupancy.suspended_by(grant, unit).is_some())
             .map(|unit| (grant.id, unit))
             .collect::<Vec<_>>()
     };
@@ -165,6 +167,7 @@ impl Watcher {
     }
 
     fn announce(&self, before: &World, world: &World) {
+        let occupancy = Occupancy::of(world);
         let (was, is) = (suspensions(before), suspensions(world));
         // One message for all the GPUs that one job takes from one grant, or that come back to it.
         let mut changes: BTreeMap<_, (&Grant, Vec<GpuUnit>)> = BTreeMap::new();
@@ -172,7 +175,7 @@ impl Watcher {
             let Some(grant) = world.live_grants().find(|grant| grant.id == id) else {
                 continue;
             };
-            let taker = world.suspended_by(grant, unit).map(ToString::to_string);
+            let taker = occupancy.suspended_by(grant, unit).map(ToString::to_string);
             changes
                 .entry((id, taker))
                 .or_insert((grant, Vec::new()))

@@ -1,6 +1,7 @@
 //! Picking a job's GPUs, for a scheduler that hands out only a count.
 
 use super::inventory::GpuUnit;
+use super::occupancy::Occupancy;
 use super::records::JobKey;
 use super::world::World;
 
@@ -14,10 +15,12 @@ pub fn allocatable(world: &World) -> impl Iterator<Item = GpuUnit> {
 
 /// Adds GPUs that no other job has to `chosen`, lent ones last, until there are `count`.
 pub fn pick(key: &JobKey, mut chosen: Vec<GpuUnit>, count: usize, world: &World) -> Vec<GpuUnit> {
-    let is_free =
-        |unit: &GpuUnit| !chosen.contains(unit) && world.jobs_on(*unit).all(|job| job.key == *key);
+    let occupancy = Occupancy::of(world);
+    let is_free = |unit: &GpuUnit| {
+        !chosen.contains(unit) && occupancy.jobs_on(*unit).all(|job| job.key == *key)
+    };
     let mut free: Vec<GpuUnit> = allocatable(world).filter(is_free).collect();
-    free.sort_by_key(|&unit| world.grants_on(unit).next().is_some());
+    free.sort_by_key(|&unit| occupancy.grants_on(unit).next().is_some());
     free.truncate(count.saturating_sub(chosen.len()));
     chosen.extend(free);
     chosen.sort();

@@ -99,7 +99,8 @@ fn names(path: &str) -> impl Iterator<Item = &str> {
     path.split('/').filter(|name| !name.is_empty())
 }
 
-fn path_key(path: &str) -> Vec<u8> {
+/// A path as the filter reads it: each name ends with a NUL.
+pub fn path_key(path: &str) -> Vec<u8> {
     names(path)
         .flat_map(|name| name.bytes().chain([0]))
         .collect()

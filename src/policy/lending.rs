@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::inventory::GpuUnit;
+use super::occupancy::Occupancy;
 use super::records::{Account, Deadline, Grant, JobKey};
 use super::rules::Rules;
 use super::select::GpuList;
@@ -73,9 +74,10 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
         Wanted::HeldBy(job) => Some(job.clone()),
         _ => None,
     };
+    let occupancy = Occupancy::of(world);
     let sharing = units
         .iter()
-        .flat_map(|&unit| world.jobs_on(unit))
+        .flat_map(|&unit| occupancy.jobs_on(unit))
         .map(|job| job.key.clone());
     let grant = Grant {
         id,
@@ -102,6 +104,7 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
 }
 
 fn choose(request: &Request, world: &World) -> Result<Vec<GpuUnit>> {
+    let occupancy = Occupancy::of(world);
     let units = match &request.wanted {
         Wanted::These(gpus) => {
             let units = gpus.resolve(&world.inventory)?;
@@ -113,7 +116,7 @@ fn choose(request: &Request, world: &World) -> Result<Vec<GpuUnit>> {
         }
         Wanted::AnyFree(count) => {
             // Schedulers hand out the first GPUs first, so the last are the least likely to be taken back.
-            let mut free = world.free_gpus();
+            let mut free = occupancy.free_gpus();
             let Some(spare) = free.len().checked_sub(*count) else {
                 let message = format!(
                     "cannot grant {count} GPUs to {}: {} are free",
@@ -138,8 +141,9 @@ fn choose(request: &Request, world: &World) -> Result<Vec<GpuUnit>> {
 }
 
 fn check_free(unit: GpuUnit, user: &Account, world: &World) -> Result<()> {
-    let grant = world.grants_on(unit).next();
-    let job = world
+    let occupancy = Occupancy::of(world);
+    let grant = occupancy.grants_on(unit).next();
+    let job = occupancy
         .jobs_on(unit)
         .find(|job| grant.is_none_or(|grant| !grant.is_held_by(job)));
     let Some(holder) = job
@@ -160,7 +164,7 @@ fn check_free(unit: GpuUnit, user: &Account, world: &World) -> Result<()> {
         }
         _ => format!(
             "free now: {}; or share it with --force",
-            list(world.free_gpus())
+            list(occupancy.free_gpus())
         ),
     };
     let message = format!(

@@ -7,6 +7,7 @@ pub mod cgroup;
 pub mod config;
 pub mod inventory;
 pub mod lending;
+pub mod occupancy;
 pub mod records;
 pub mod rights;
 pub mod rules;

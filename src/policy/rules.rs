@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::cgroup::Pattern;
 use super::config::Mode;
 use super::inventory::{Device, GpuUnit, Inventory};
+use super::occupancy::Occupancy;
 use super::records::{Account, Job, JobKey};
 use super::rights::Right;
 use super::world::World;
@@ -178,12 +179,13 @@ impl Rules {
                 allow(user, &units, Duration::MAX, Source::Access(access.line));
             }
         }
+        let occupancy = Occupancy::of(world);
         for grant in world
             .live_grants()
             .filter(|grant| !world.is_orphaned(grant))
         {
             let mut units = inventory.resolve_all(&grant.gpus);
-            units.retain(|&unit| world.suspended_by(grant, unit).is_none());
+            units.retain(|&unit| occupancy.suspended_by(grant, unit).is_none());
             let deadline = world
                 .now
                 .since_boot
@@ -294,8 +296,12 @@ impl UidBlock {
         blocks
     }
 
-    pub fn contains(self, uid: u32) -> bool {
-        (uid ^ self.first).leading_zeros() >= self.bits
+    /// The block of this size that holds `uid`.
+    pub fn around(uid: u32, bits: u32) -> Self {
+        Self {
+            bits,
+            first: uid & u32::MAX.checked_shl(32 - bits).unwrap_or(0),
+        }
     }
 }
 
@@ -338,7 +344,7 @@ mod tests {
             let blocks = UidBlock::covering(&range);
             for edge in [*range.start(), *range.end(), first.saturating_add(count / 2)] {
                 let uid = (i64::from(edge) + near).clamp(0, u32::MAX.into()) as u32;
-                prop_assert_eq!(blocks.iter().any(|block| block.contains(uid)), range.contains(&uid));
+                prop_assert_eq!(blocks.iter().any(|block| *block == UidBlock::around(uid, block.bits)), range.contains(&uid));
             }
         }
     }

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use super::cgroup::{KEY_BYTES, path_key};
 use super::inventory::{DRM_MAJOR, Device, GpuUnit, Inventory, MODESET};
 use super::rights::{MIG_CAPS, Right, is_nvidia_gpu};
-use super::rules::{CgroupRule, Rules, Source};
+use super::rules::{CgroupRule, Rules, Source, UidBlock};
 
 /// A process, as the filter sees it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -52,19 +53,18 @@ impl Rules {
 
     /// The longest rule that matches a path.
     pub fn cgroup_rule(&self, path: &str) -> Option<&CgroupRule> {
-        self.cgroups
-            .values()
+        let key = path_key(path);
+        (1..=key.len().min(KEY_BYTES))
             .rev()
-            .find(|rule| rule.pattern.matches(path))
+            .find_map(|length| self.cgroups.get(&key[..length]))
     }
 
-    /// Whose rights a subordinate uid has.
+    /// Whose rights a subordinate uid has. The narrowest block that holds it decides.
     pub fn owner_of_subuid(&self, uid: u32) -> Option<u32> {
-        self.subuids
-            .iter()
+        (0..=32)
             .rev()
-            .find(|(block, _)| block.contains(uid))
-            .map(|(_, &owner)| owner)
+            .find_map(|bits| self.subuids.get(&UidBlock::around(uid, bits)))
+            .copied()
     }
 
     pub fn decide(&self, opener: &Opener, device: Device, since_boot: Duration) -> Verdict {

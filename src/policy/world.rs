@@ -91,39 +91,6 @@ impl World {
         self.grants.iter().filter(|grant| self.is_live(grant))
     }
 
-    fn includes(&self, ids: &[super::inventory::GpuId], unit: GpuUnit) -> bool {
-        ids.iter()
-            .filter_map(|id| self.inventory.resolve(id))
-            .any(|held| held.overlaps(unit))
-    }
-
-    /// The jobs that hold any part of `unit`.
-    pub fn jobs_on(&self, unit: GpuUnit) -> impl Iterator<Item = &Job> {
-        self.jobs
-            .iter()
-            .filter(move |job| self.includes(&job.gpus, unit))
-    }
-
-    /// The live grants of any part of `unit`, suspended or not.
-    pub fn grants_on(&self, unit: GpuUnit) -> impl Iterator<Item = &Grant> {
-        self.live_grants()
-            .filter(move |grant| self.includes(&grant.gpus, unit))
-    }
-
-    /// The job that has taken `unit` from `grant` for as long as it runs.
-    pub fn suspended_by(&self, grant: &Grant, unit: GpuUnit) -> Option<&Job> {
-        self.jobs_on(unit)
-            .find(|job| !grant.is_held_by(job) && !grant.shares_with.contains(&job.key))
-    }
-
-    /// Whole GPUs that no job and no grant holds a part of.
-    pub fn free_gpus(&self) -> Vec<GpuUnit> {
-        let free = |&unit: &GpuUnit| {
-            self.jobs_on(unit).next().is_none() && self.grants_on(unit).next().is_none()
-        };
-        self.inventory.whole_gpus().filter(free).collect()
-    }
-
     pub fn access_units(&self, rule: &Access) -> Vec<GpuUnit> {
         match self.resolved.gpu_lists.get(&rule.gpus.text) {
             Some(ids) => self.inventory.resolve_all(ids),

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::host::cgroups;
 use crate::policy::inventory::{GpuId, GpuUnit, Index, Instance, Inventory};
+use crate::policy::occupancy::Occupancy;
 use crate::policy::records::{Grant, Job};
 use crate::policy::world::World;
 
@@ -108,11 +109,15 @@ pub struct GrantView {
 
 impl GrantView {
     pub fn of(grant: &Grant, world: &World) -> Self {
+        Self::among(grant, &Occupancy::of(world), world)
+    }
+
+    fn among(grant: &Grant, occupancy: &Occupancy, world: &World) -> Self {
         let inventory = &world.inventory;
         let suspended = inventory
             .resolve_all(&grant.gpus)
             .into_iter()
-            .filter(|&unit| world.suspended_by(grant, unit).is_some());
+            .filter(|&unit| occupancy.suspended_by(grant, unit).is_some());
         Self {
             id: grant.id,
             user: grant.user.name.clone(),
@@ -134,9 +139,10 @@ impl GrantView {
     }
 
     pub fn all(world: &World) -> Vec<Self> {
+        let occupancy = Occupancy::of(world);
         world
             .live_grants()
-            .map(|grant| Self::of(grant, world))
+            .map(|grant| Self::among(grant, &occupancy, world))
             .collect()
     }
 }

@@ -11,6 +11,7 @@ use crate::gpu::nvml::{self, Reading};
 use crate::host::{self, users};
 use crate::policy::config::Mode;
 use crate::policy::inventory::GpuUnit;
+use crate::policy::occupancy::Occupancy;
 use crate::policy::rights::is_nvidia_gpu;
 use crate::policy::world::World;
 use crate::store;
@@ -245,6 +246,7 @@ impl GpuStatus {
     ) -> Self {
         let inventory = &world.inventory;
         let reading = nvml::reading_of(readings, unit, inventory);
+        let occupancy = Occupancy::of(world);
         let is_here = |ids: &[_]| inventory.resolve_all(ids).contains(&unit);
         let grants = world.live_grants().filter(|grant| is_here(&grant.gpus));
         let is_placeholder = |job| world.live_grants().any(|grant| grant.is_held_by(job));
@@ -270,7 +272,7 @@ impl GpuStatus {
             id: grant.id.to_string(),
             user: grant.user.name.clone(),
             seconds_left: Some(grant.end.seconds_left(&world.now)),
-            suspended: world.suspended_by(grant, unit).is_some(),
+            suspended: occupancy.suspended_by(grant, unit).is_some(),
         });
         let held_by: Vec<HolderView> = jobs.chain(grants).collect();
         let processes = holders.map(|holders| {

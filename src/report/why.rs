@@ -10,6 +10,7 @@ use crate::gate::grants::term_of;
 use crate::host::process::Process;
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::policy::inventory::GpuUnit;
+use crate::policy::occupancy::Occupancy;
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::rules::{Rules, Source};
 use crate::policy::verdict::{Opener, Reason, Verdict};
@@ -130,14 +131,15 @@ fn explain(
             "root and system accounts may open every GPU".to_owned(),
         ),
         Reason::NoRule => {
-            let mut own = world
+            let occupancy = Occupancy::of(world);
+            let mut own = occupancy
                 .grants_on(unit)
                 .filter(|grant| grant.user.uid == opener.uid && !world.is_orphaned(grant));
             let suspended = own.find_map(|grant| {
                 Some(format!(
                     "grant {} is suspended while {} runs",
                     grant.id,
-                    world.suspended_by(grant, unit)?
+                    occupancy.suspended_by(grant, unit)?
                 ))
             });
             (
