@@ -6,12 +6,12 @@ use std::path::Path;
 
 use super::answers::{Absent, answer_questions};
 use crate::error::{Cannot, Error, Result};
+use crate::gpu;
 use crate::host::users;
 use crate::policy::config::{self, Config};
 use crate::policy::rules::{Rules, tree_around};
 use crate::policy::world::World;
 use crate::text::quoted;
-use crate::{gpu, scheduler};
 
 pub const CONFIG: &str = "/etc/gpu-gate/config.toml";
 
@@ -24,7 +24,7 @@ pub struct Loaded {
 impl Loaded {
     pub fn from_text(text: String) -> Result<Self> {
         Ok(Self {
-            config: Config::parse(&text, &scheduler::names())?,
+            config: Config::parse(&text)?,
             text,
         })
     }
@@ -58,7 +58,7 @@ impl Loaded {
     }
 
     pub fn is_in_force(&self, world: &World) -> bool {
-        Config::parse(&world.resolved.config, &scheduler::names()).as_ref() == Ok(&self.config)
+        Config::parse(&world.resolved.config).as_ref() == Ok(&self.config)
     }
 
     /// The world as it would be under this config. This asks NSS and the schedulers.

@@ -12,7 +12,7 @@ use crate::policy::config::Config;
 use crate::policy::records::{Account, ResolvedConfig};
 use crate::policy::rules::Rules;
 use crate::policy::world::World;
-use crate::{scheduler, store};
+use crate::store;
 
 pub(super) fn in_force() -> ResolvedConfig {
     or_from_file(store::STANDING.load_if_sound().ok().flatten())
@@ -35,7 +35,7 @@ pub(super) fn or_from_file(stored: Option<ResolvedConfig>) -> ResolvedConfig {
 }
 
 pub(super) fn config_of(standing: &ResolvedConfig) -> Config {
-    Config::parse(&standing.config, &scheduler::names()).unwrap_or_default()
+    Config::parse(&standing.config).unwrap_or_default()
 }
 
 /// Stores what `change` makes of the standing record, and puts it in force.

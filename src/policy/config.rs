@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use self::reader::{Table, Value};
+use toml::Value;
+
+use self::file::{AccessKeys, File, SlurmKeys, Table};
+use self::value::{Lines, boolean, one_of, string, strings};
 use super::cgroup::Pattern;
 use super::select::GpuList;
 use super::time::parse_duration;
@@ -12,7 +15,8 @@ use super::visible::Naming;
 use crate::error::{Error, Result};
 use crate::text::quoted;
 
-mod reader;
+mod file;
+mod value;
 
 pub const MAX_BYTES: usize = 1 << 20;
 
@@ -84,82 +88,42 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Reads a file's text. Each of `schedulers` may have a table in it.
-    pub fn parse(text: &str, schedulers: &[&str]) -> Result<Self> {
+    /// Reads a file's text, in time that grows in step with its length.
+    pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
-        let document = reader::parse(text)?;
-        let mut keys = vec![
-            "mode",
-            "allow_system_users",
-            "gate_amd_gpus",
-            "access",
-            "jobs",
-            "logins",
-            "grants",
-        ];
-        keys.extend(schedulers);
-        let top = Table::top(&document, text, &keys)?;
-
-        let mut config = Self::default();
-        top.read("mode", &mut config.mode, |v| {
-            v.one_of([("enforce", Mode::Enforce), ("audit", Mode::Audit)])
-        })?;
-        top.read(
-            "allow_system_users",
-            &mut config.allow_system_users,
-            Value::boolean,
-        )?;
-        top.read("gate_amd_gpus", &mut config.gate_amd_gpus, Value::boolean)?;
-        for table in top.tables("access", &["users", "groups", "cgroups", "gpus"])? {
-            config.access.push(Access::read(&table)?);
-        }
-
-        let jobs = top.table("jobs", &["visible_devices"])?;
-        let namings = [
-            ("numbers", Some(Naming::Numbers)),
-            ("uuid", Some(Naming::Uuids)),
-        ];
-        jobs.read("visible_devices", &mut config.visible_devices, |value| {
-            value.one_of(namings)
-        })?;
-
-        let logins = top.table("logins", &["share_job_gpus"])?;
-        logins.read("share_job_gpus", &mut config.share_job_gpus, Value::boolean)?;
-
-        let grants = top.table("grants", &["max_duration", "on_expiry", "grace"])?;
-        let duration = |value: Value| parse_duration(&value.text()?);
-        grants.read("max_duration", &mut config.max_duration, duration)?;
-        grants.read("grace", &mut config.grace, duration)?;
-        let actions = [
-            ("report", OnExpiry::Report),
-            ("terminate", OnExpiry::Terminate),
-        ];
-        grants.read("on_expiry", &mut config.on_expiry, |value| {
-            value.one_of(actions)
-        })?;
-
-        for name in schedulers {
-            let mut left = false;
-            let is_slurm = *name == "slurm";
-            let table = top.table(
-                name,
-                if is_slurm {
-                    &SlurmConfig::KEYS
-                } else {
-                    &["enforced_by"]
-                },
-            )?;
-            if is_slurm {
-                config.slurm = SlurmConfig::read(&table)?;
-            }
-            table.read("enforced_by", &mut left, |value| {
-                value.one_of([("gate", false), ("scheduler", true)])
-            })?;
-            config
-                .enforced_by_scheduler
-                .extend(left.then(|| name.to_string()));
-        }
-        Ok(config)
+        let lines = Lines::of(text);
+        let file = File::parse(text, &lines)?;
+        let Table(jobs) = &file.jobs;
+        let Table(logins) = &file.logins;
+        let Table(grants) = &file.grants;
+        let default = Self::default();
+        Ok(Self {
+            mode: lines
+                .read("mode", &file.mode, mode)?
+                .unwrap_or(default.mode),
+            allow_system_users: lines
+                .read("allow_system_users", &file.allow_system_users, boolean)?
+                .unwrap_or(default.allow_system_users),
+            gate_amd_gpus: lines
+                .read("gate_amd_gpus", &file.gate_amd_gpus, boolean)?
+                .unwrap_or(default.gate_amd_gpus),
+            access: access_rules(&file, &lines)?,
+            visible_devices: lines.read("visible_devices", &jobs.visible_devices, naming)?,
+            share_job_gpus: lines
+                .read("share_job_gpus", &logins.share_job_gpus, boolean)?
+                .unwrap_or(default.share_job_gpus),
+            max_duration: lines
+                .read("max_duration", &grants.max_duration, duration)?
+                .unwrap_or(default.max_duration),
+            on_expiry: lines
+                .read("on_expiry", &grants.on_expiry, on_expiry)?
+                .unwrap_or(default.on_expiry),
+            grace: lines
+                .read("grace", &grants.grace, duration)?
+                .unwrap_or(default.grace),
+            enforced_by_scheduler: enforcing_schedulers(&file, &lines)?,
+            slurm: SlurmConfig::read(&file.slurm.0, &lines)?,
+        })
     }
 
     /// How the hooks name a job's GPUs.
@@ -168,33 +132,80 @@ impl Config {
     }
 }
 
-impl SlurmConfig {
-    const KEYS: [&str; 4] = ["enforced_by", "conf", "reserve_options", "wired_by_site"];
+fn mode(value: &Value) -> Result<Mode> {
+    one_of(value, &[("enforce", Mode::Enforce), ("audit", Mode::Audit)])
+}
 
-    fn read(table: &Table) -> Result<Self> {
-        let mut slurm = Self::default();
-        table.read("conf", &mut slurm.conf, |value| {
-            absolute_path(&value.text()?).map(Some)
-        })?;
-        table.read("reserve_options", &mut slurm.reserve_options, |value| {
-            value.texts()?.into_iter().map(long_option).collect()
-        })?;
-        table.read("wired_by_site", &mut slurm.wired_by_site, Value::boolean)?;
-        Ok(slurm)
+fn naming(value: &Value) -> Result<Naming> {
+    one_of(
+        value,
+        &[("numbers", Naming::Numbers), ("uuid", Naming::Uuids)],
+    )
+}
+
+fn on_expiry(value: &Value) -> Result<OnExpiry> {
+    one_of(
+        value,
+        &[
+            ("report", OnExpiry::Report),
+            ("terminate", OnExpiry::Terminate),
+        ],
+    )
+}
+
+fn duration(value: &Value) -> Result<Duration> {
+    parse_duration(&string(value)?)
+}
+
+fn is_scheduler(value: &Value) -> Result<bool> {
+    one_of(value, &[("gate", false), ("scheduler", true)])
+}
+
+/// The names of the tables that have `enforced_by = "scheduler"`.
+fn enforcing_schedulers(file: &File, lines: &Lines) -> Result<BTreeSet<String>> {
+    let mut names = BTreeSet::new();
+    for (name, setting) in [
+        ("slurm", &file.slurm.0.enforced_by),
+        ("htcondor", &file.htcondor.0.enforced_by),
+        ("pbs", &file.pbs.0.enforced_by),
+    ] {
+        if lines.read("enforced_by", setting, is_scheduler)? == Some(true) {
+            names.insert(name.to_owned());
+        }
+    }
+    Ok(names)
+}
+
+impl SlurmConfig {
+    fn read(keys: &SlurmKeys, lines: &Lines) -> Result<Self> {
+        Ok(Self {
+            conf: lines.read("conf", &keys.conf, absolute_path)?,
+            reserve_options: lines
+                .read("reserve_options", &keys.reserve_options, long_options)?
+                .unwrap_or_default(),
+            wired_by_site: lines
+                .read("wired_by_site", &keys.wired_by_site, boolean)?
+                .unwrap_or_default(),
+        })
     }
 }
 
-fn absolute_path(text: &str) -> Result<PathBuf> {
+fn absolute_path(value: &Value) -> Result<PathBuf> {
+    let text = string(value)?;
     if !text.starts_with('/') {
         return Err(
-            Error::invalid(format!("{} is not a full path", quoted(text)))
+            Error::invalid(format!("{} is not a full path", quoted(&text)))
                 .fix("write it like \"/opt/slurm/etc/slurm.conf\""),
         );
     }
     Ok(text.into())
 }
 
-/// Any other word would be taken for a command to run.
+fn long_options(value: &Value) -> Result<Vec<String>> {
+    strings(value)?.into_iter().map(long_option).collect()
+}
+
+/// Accepts only `--name` and `--name=value`. salloc would take any other word for a command to run.
 fn long_option(text: String) -> Result<String> {
     let name = text.split('=').next().unwrap_or_default();
     if name.len() <= 2
@@ -210,48 +221,65 @@ fn long_option(text: String) -> Result<String> {
     Ok(text)
 }
 
-impl Access {
-    fn read(table: &Table) -> Result<Self> {
-        let (mut users, mut groups, mut cgroups, mut gpus) =
-            (Vec::new(), Vec::new(), Vec::new(), None);
-        table.read("users", &mut users, Value::texts)?;
-        table.read("groups", &mut groups, Value::texts)?;
-        table.read("cgroups", &mut cgroups, |value| {
-            value.texts()?.iter().map(|text| cgroup(text)).collect()
-        })?;
-        table.read("gpus", &mut gpus, |value| {
-            GpuList::parse(&value.texts()?.join(",")).map(Some)
-        })?;
-
-        let refuse = |why: &str, fix: &str| {
-            Error::invalid(format!("line {}: this [[access]] rule {why}", table.line)).fix(fix)
-        };
-        let for_people = !users.is_empty() || !groups.is_empty();
-        match gpus {
-            None => Err(refuse(
-                "has no gpus",
-                "add one like gpus = \"0-1\", \"all\" or \"none\"",
-            )),
-            Some(_) if !for_people && cgroups.is_empty() => {
-                Err(refuse("is for nobody", "add users, groups or cgroups"))
-            }
-            Some(_) if for_people && !cgroups.is_empty() => Err(refuse(
-                "mixes cgroups with users or groups",
-                "a cgroup's rule holds for every uid in it; write two rules",
-            )),
-            Some(gpus) if for_people && gpus.text.eq_ignore_ascii_case("none") => Err(refuse(
-                "gives users no GPU, which changes nothing",
-                "a user's rules only add up; remove it",
-            )),
-            Some(gpus) => Ok(Self {
-                line: table.line,
-                users,
-                groups,
-                cgroups,
-                gpus,
-            }),
-        }
+fn access_rules(file: &File, lines: &Lines) -> Result<Vec<Access>> {
+    let mut rules = Vec::new();
+    for table in &file.access {
+        let line = lines.number_at(table.span().start);
+        rules.push(Access::read(&table.get_ref().0, line, lines)?);
     }
+    Ok(rules)
+}
+
+impl Access {
+    fn read(keys: &AccessKeys, line: usize, lines: &Lines) -> Result<Self> {
+        let users = lines.read("users", &keys.users, strings)?;
+        let groups = lines.read("groups", &keys.groups, strings)?;
+        let cgroups = lines.read("cgroups", &keys.cgroups, cgroups)?;
+        let Some(gpus) = lines.read("gpus", &keys.gpus, gpu_list)? else {
+            return Err(bad_rule(line, "has no gpus")
+                .fix("add one like gpus = \"0-1\", \"all\" or \"none\""));
+        };
+        let rule = Self {
+            line,
+            users: users.unwrap_or_default(),
+            groups: groups.unwrap_or_default(),
+            cgroups: cgroups.unwrap_or_default(),
+            gpus,
+        };
+        rule.validate()?;
+        Ok(rule)
+    }
+
+    fn validate(&self) -> Result<()> {
+        let is_for_people = !self.users.is_empty() || !self.groups.is_empty();
+        let is_for_cgroups = !self.cgroups.is_empty();
+        if !is_for_people && !is_for_cgroups {
+            return Err(bad_rule(self.line, "is for nobody").fix("add users, groups or cgroups"));
+        }
+        if is_for_people && is_for_cgroups {
+            return Err(bad_rule(self.line, "mixes cgroups with users or groups")
+                .fix("a cgroup's rule holds for every uid in it; write two rules"));
+        }
+        if is_for_people && self.gpus.text.eq_ignore_ascii_case("none") {
+            return Err(
+                bad_rule(self.line, "gives users no GPU, which changes nothing")
+                    .fix("a user's rules only add up; remove it"),
+            );
+        }
+        Ok(())
+    }
+}
+
+fn bad_rule(line: usize, why: &str) -> Error {
+    Error::invalid(format!("line {line}: this [[access]] rule {why}"))
+}
+
+fn gpu_list(value: &Value) -> Result<GpuList> {
+    GpuList::parse(&strings(value)?.join(","))
+}
+
+fn cgroups(value: &Value) -> Result<Vec<Pattern>> {
+    strings(value)?.iter().map(|text| cgroup(text)).collect()
 }
 
 fn cgroup(text: &str) -> Result<Pattern> {
@@ -262,12 +290,8 @@ fn cgroup(text: &str) -> Result<Pattern> {
         ))
         .fix("use users = [...] instead"));
     }
-    if pattern.depth() == 1
-        && [".service", ".scope"]
-            .iter()
-            .any(|kind| text.ends_with(kind))
-        && pattern.as_str() != "init.scope"
-    {
+    let is_unit_name = text.ends_with(".service") || text.ends_with(".scope");
+    if pattern.depth() == 1 && is_unit_name && pattern.as_str() != "init.scope" {
         return Err(
             Error::invalid(format!("{pattern} is a unit's name, not its cgroup"))
                 .fix(format!("write its path, like system.slice/{pattern}")),

@@ -90,7 +90,7 @@ pub fn world(config: &str) -> World {
             utc: "2031-03-04T12:00:00Z".parse().unwrap(),
         },
         switch: Switch::On,
-        config: Config::parse(config, &["slurm"]).unwrap(),
+        config: Config::parse(config).unwrap(),
         resolved: ResolvedConfig {
             users: [ALICE, BOB]
                 .map(account)

@@ -157,7 +157,7 @@ mod tests {
 
     #[test]
     fn a_suggested_rule_is_a_valid_config() {
-        let parse = |text: String| Config::parse(&text, &[]).unwrap().access.remove(0);
+        let parse = |text: String| Config::parse(&text).unwrap().access.remove(0);
         assert_eq!(
             parse(access_rule("LAB\\a\"b", "", &[0, 2].into())).users,
             ["LAB\\a\"b"]

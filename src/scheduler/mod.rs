@@ -1,7 +1,8 @@
 //! The schedulers. An adapter says how to wire in its hooks, and turns what its scheduler says into
 //! job records. It never calls the gate: the programs in `hooks` do that.
 //!
-//! To add one, write its module, and put it in [`all`], [`names`] and [`hooks`].
+//! To add one, write its module, put it in [`all`] and [`hooks`], and give it a table in
+//! `policy/config/file.rs`.
 
 #![forbid(unsafe_code)]
 
@@ -190,10 +191,6 @@ pub fn all(config: &Config) -> Vec<Box<dyn Scheduler>> {
     ]
 }
 
-pub fn names() -> Vec<&'static str> {
-    vec![slurm::NAME, htcondor::NAME, pbs::NAME]
-}
-
 pub fn named(name: &str, config: &Config) -> Option<Box<dyn Scheduler>> {
     all(config)
         .into_iter()
@@ -308,5 +305,14 @@ mod tests {
         assert_eq!(hook_at(&at("10-gate")).unwrap().name, "slurm-epilog");
         assert!(hook_at(&at("gpu-gate")).is_none());
         assert!(hook_at(&at("circle")).is_none());
+    }
+
+    #[test]
+    fn the_config_has_a_table_for_each_scheduler() {
+        for scheduler in all(&Config::default()) {
+            let name = scheduler.name();
+            let config = Config::parse(&format!("[{name}]\nenforced_by = 'scheduler'")).unwrap();
+            assert_eq!(config.enforced_by_scheduler, [name.to_owned()].into());
+        }
     }
 }

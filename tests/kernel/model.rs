@@ -168,7 +168,7 @@ fn take(step: Step, world: &mut World, scratch: &Scratch) {
                 "[[access]]\ncgroups = '{}'\ngpus = '0,MIG-a'",
                 path(cgroup.trim_start_matches('n'))
             );
-            world.config = Config::parse(&format!("{text}\n{rule}"), &[]).unwrap();
+            world.config = Config::parse(&format!("{text}\n{rule}")).unwrap();
             world
                 .resolved
                 .trees

@@ -7,7 +7,7 @@ const SAMPLE: &str = "mode = \"audit\"\n[[access]]\ngroups = [\"gpu users\"]\ngp
                       [grants]\ngrace = \"1m\"\n[slurm]\nenforced_by = \"scheduler\"\n";
 
 fn parse(text: &str) -> Result<Config> {
-    Config::parse(text, &["slurm", "htcondor", "pbs"])
+    Config::parse(text)
 }
 
 #[test]
@@ -65,6 +65,29 @@ fn files_as_people_save_them_read_like_clean_ones() {
 }
 
 #[test]
+fn a_list_may_be_one_string_and_a_rule_may_be_written_in_any_form_of_table() {
+    let clean = parse("[[access]]\nusers = ['alice']\ngpus = '1'").unwrap();
+    for text in [
+        "[access]\nUsers = 'alice'\ngpus = 1",
+        "[[ACCESS]]\nusers = ' alice '\ngpus = [1]",
+        "access = [{ users = ['alice'], GPUs = '1' }]",
+        "access.users = 'alice'\naccess.gpus = '1'",
+    ] {
+        assert_eq!(parse(text).as_ref(), Ok(&clean), "{text}");
+    }
+}
+
+#[test]
+fn rules_keep_the_order_and_the_lines_of_the_file_whatever_their_case() {
+    let text = ["access", "Access", "access", "ACCESS"]
+        .map(|name| format!("[[{name}]]\nusers = 'a'\ngpus = 0\n"))
+        .concat();
+    let rules = parse(&text).unwrap().access;
+    let lines: Vec<usize> = rules.iter().map(|rule| rule.line).collect();
+    assert_eq!(lines, [1, 4, 7, 10]);
+}
+
+#[test]
 fn each_refusal_names_its_line_and_its_cause() {
     for (text, expected) in [
         (
@@ -111,6 +134,11 @@ fn each_refusal_names_its_line_and_its_cause() {
             "line 2: this [[access]] rule has no gpus",
         ),
         ("[[access]]\ngpus = 0", "is for nobody"),
+        ("[[access]]\ngpus = 0b11", "line 2: 0b11 is not decimal"),
+        ("\nslurm = ['scheduler']", "expected a table"),
+        ("access = [['a', [], [], 0]]", "expected a table"),
+        ("[Jobs]\n[jobs]", "repeated key"),
+        ("[lsf]", "grants, slurm, htcondor, pbs"),
         (
             "[[access]]\nusers = ['a']\ngpus = 'none'",
             "changes nothing",
@@ -141,7 +169,11 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn a_damaged_config_is_read_or_refused_by_line(at in 0..SAMPLE.len(), cut in 0..8usize, noise in "\\PC{0,4}") {
+    fn a_damaged_config_is_read_or_refused_by_line(
+        at in 0..SAMPLE.len(),
+        cut in 0..8usize,
+        noise in "\\PC{0,4}",
+    ) {
         let text = format!("{}{noise}{}", &SAMPLE[..at], &SAMPLE[(at + cut).min(SAMPLE.len())..]);
         if let Err(refusal) = parse(&text) {
             prop_assert!(refusal.message.starts_with("line "), "{}", refusal);
