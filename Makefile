@@ -1,5 +1,6 @@
 # `make demo` shows it, `make test` tests it, `make deb` or `make install` delivers it.
-# Each installs what it needs through apt. docs/testing.md describes the test targets.
+# `make`, `make install` and `make deb` install no tools: `make deps` does that for them, through
+# sudo and apt. The demo and the tests install their own. docs/testing.md describes the test targets.
 
 CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
@@ -27,7 +28,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_$(HOST)_RUNNER=sudo)
 ON_NODE := tests/node/with-node.sh
 QUICK_SCENARIOS := $(ON_NODE) $(SCENARIOS) --skip long::
 
-.PHONY: all install uninstall deb demo lint node-tools bench clean
+.PHONY: all deps install uninstall deb demo lint node-tools bench clean
 .PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-matrix test-pbs
 
 # $(call build,LINKER FLAGS)
@@ -45,8 +46,11 @@ define stage
 endef
 
 all:
-	tests/tools.sh build
+	@packaging/require.sh build
 	$(call build,)
+
+deps:
+	tests/tools.sh build deb
 
 # Under sudo there is often no cargo, or an old one, so there this takes what `make` has built.
 install: $(if $(SUDO_USER),,all)
@@ -62,11 +66,11 @@ uninstall:
 	rm -rf $(addprefix $(DESTDIR)/usr/,libexec/gpu-gate share/gpu-gate share/doc/gpu-gate)
 
 $(SYSROOT):
-	tests/tools.sh deb
+	@packaging/require.sh sysroot
 	packaging/sysroot.sh $@
 
 deb: $(if $(filter yes,$(PORTABLE)),$(SYSROOT))
-	tests/tools.sh build
+	@packaging/require.sh build deb
 	$(call build,$(if $(filter yes,$(PORTABLE)),$(OLD_LIBRARIES)))
 	rm -rf $(TARGET)/stage
 	$(call stage,$(TARGET)/stage)
@@ -93,6 +97,8 @@ lint:
 	promtool check rules config/alerts.yml
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --no-deps --document-private-items
+	CARGO='$(CARGO)' tests/deny.sh $(CACHE)
 	git grep -lE '^#!/(usr/)?bin/(env )?(ba)?sh' -- ':!*.rs' ':!*.md' | xargs shellcheck
 	$(VENV)/bin/ruff check -q .
 	$(VENV)/bin/ruff format -q --check .

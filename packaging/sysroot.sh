@@ -7,7 +7,7 @@ sysroot=$1
 # shellcheck disable=SC2016 # apt expands it
 mirror=${NODE_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
 if [[ -z $mirror ]]; then
-    echo "apt knows no Debian mirror: run apt-get update, set NODE_MIRROR, or build for this host with PORTABLE=no" >&2
+    echo "apt knows no Debian mirror: run \`make deps\`, set NODE_MIRROR, or build for this host with PORTABLE=no" >&2
     exit 1
 fi
 

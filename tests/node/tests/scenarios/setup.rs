@@ -236,6 +236,21 @@ mod long {
     }
 
     #[test]
+    fn purging_the_package_removes_its_metrics_and_no_others() {
+        const TEXTFILES: &str = "/var/lib/prometheus/node-exporter";
+        let node = installed_only();
+        let _ours = node.write(&format!("{TEXTFILES}/gpu-gate.prom"), "");
+        let _other = node.write(&format!("{TEXTFILES}/other.prom"), "");
+        node.run("dpkg --purge gpu-gate");
+        assert_eq!(
+            node.run(&format!(
+                "ls {TEXTFILES} | grep -x -e gpu-gate.prom -e other.prom"
+            )),
+            "other.prom"
+        );
+    }
+
+    #[test]
     fn a_stack_that_pam_auth_update_no_longer_manages_gets_the_line_in_its_service_files() {
         let node = installed_only();
         let _edited = without_pam_systemd(&node);

@@ -1,0 +1,33 @@
+#!/bin/bash
+# Stops a build that lacks a tool, and installs nothing. Usage: require.sh SET...
+set -euo pipefail
+
+missing=()
+
+require_programs() {
+    local program
+    for program in "$@"; do
+        command -v "$program" >/dev/null || missing+=("$program")
+    done
+}
+
+for set in "$@"; do
+    case $set in
+        build)
+            require_programs "${CLANG:-clang}" cc
+            # The compiler prints the bare name of a library that it cannot find.
+            if [[ $(cc -print-file-name=libpam.so 2>/dev/null) != /* ]]; then
+                missing+=("libpam's development files")
+            fi
+            ;;
+        deb) require_programs dpkg-deb objdump ;;
+        sysroot) require_programs mmdebstrap ;;
+        *) echo "unknown set of tools: $set" >&2; exit 2 ;;
+    esac
+done
+
+if ((${#missing[@]})); then
+    printf 'this build needs %s\n' "${missing[@]}" >&2
+    echo "on Debian or Ubuntu, \`make deps\` installs what is missing, with sudo apt-get" >&2
+    exit 1
+fi
