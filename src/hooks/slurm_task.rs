@@ -55,7 +55,7 @@ pub fn run() -> Result<()> {
     let listed: Vec<Option<GpuUnit>> = node
         .positions
         .iter()
-        .map(|position| position.units(inventory).ok()?.first().copied())
+        .map(|position| node.units_at(position, inventory).ok()?.first().copied())
         .collect();
     let may_open = |&unit: &GpuUnit| {
         access(inventory.own_node(unit), Access::EXISTS) != Err(rustix::io::Errno::PERM)

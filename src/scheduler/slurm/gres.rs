@@ -3,6 +3,7 @@
 //! list is taken from `slurmd -G`, which works it out with Slurm's own code.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -19,32 +20,87 @@ use crate::text::{printable, shorten};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Position(Vec<Device>);
 
+/// The kernel gives out majors from here up when a driver loads, so they can change on a reload.
+const FIRST_DYNAMIC_MAJOR: u32 = 234;
+/// Lower minors are the driver's own capabilities, or those of nvidia-uvm.
+const FIRST_SLICE_MINOR: u32 = 3;
+
 impl Position {
-    /// Empty for devices that are no GPUs, which the gate leaves alone.
+    /// The GPUs or MIG slices here, for a position that has just been listed.
     pub fn units(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
-        let mut units: Vec<GpuUnit> = self
-            .0
-            .iter()
-            .filter_map(|&device| inventory.owner_of(device))
-            .collect();
-        let is_slice = self
-            .0
-            .iter()
-            .any(|device| Some(device.major) == inventory.caps_major);
-        units.retain(|unit| unit.slice.is_some() == is_slice);
-        units.dedup();
-        match self.0.iter().find(|&&device| is_nvidia_gpu(device)) {
-            Some(device) if units.is_empty() => {
-                let what = if is_slice { "a MIG slice of " } else { "" };
-                Err(Error::failed(format!(
-                    "Slurm hands out {what}/dev/nvidia{}, which the driver does not have",
-                    device.minor
-                ))
-                .fix("load the driver or correct gres.conf, and restart slurmd"))
-            }
-            _ => Ok(units),
-        }
+        self.units_as_of(None, inventory)
     }
+
+    /// The GPUs or MIG slices here. Devices that are no GPUs give none: the gate leaves them alone.
+    ///
+    /// `listed_caps_major` is the major that MIG capability nodes had when this position was
+    /// listed, if that is known. The driver may have been reloaded with another since.
+    pub fn units_as_of(
+        &self,
+        listed_caps_major: Option<u32>,
+        inventory: &Inventory,
+    ) -> Result<Vec<GpuUnit>> {
+        let caps_major = listed_caps_major
+            .or_else(|| self.apparent_caps_major())
+            .or(inventory.caps_major);
+        let is_slice = self.0.iter().any(|device| Some(device.major) == caps_major);
+
+        let mut units = Vec::new();
+        for mut device in self.0.iter().copied() {
+            if Some(device.major) == caps_major {
+                let Some(major_now) = inventory.caps_major else {
+                    continue;
+                };
+                device.major = major_now;
+            }
+            // A slice's position also lists its GPU's node, which must not give the whole GPU.
+            if let Some(unit) = inventory.owner_of(device)
+                && unit.slice.is_some() == is_slice
+            {
+                units.push(unit);
+            }
+        }
+        units.dedup();
+
+        if units.is_empty()
+            && let Some(gpu) = self.nvidia_gpu()
+        {
+            let what = if is_slice { "a MIG slice of " } else { "" };
+            return Err(Error::failed(format!(
+                "Slurm hands out {what}/dev/nvidia{}, which the driver does not have",
+                gpu.minor
+            ))
+            .fix("load the driver or correct gres.conf, and restart slurmd"));
+        }
+        Ok(units)
+    }
+
+    fn nvidia_gpu(&self) -> Option<Device> {
+        self.0.iter().copied().find(|&device| is_nvidia_gpu(device))
+    }
+
+    /// Recognises a slice by its shape: an NVIDIA GPU, and two nodes that share a dynamic major.
+    /// This serves the cache of an earlier release, which does not store the capability major.
+    fn apparent_caps_major(&self) -> Option<u32> {
+        self.nvidia_gpu()?;
+        let mut seen = BTreeSet::new();
+        for device in &self.0 {
+            let could_be_capability =
+                device.major >= FIRST_DYNAMIC_MAJOR && device.minor >= FIRST_SLICE_MINOR;
+            if could_be_capability && !seen.insert(device.major) {
+                return Some(device.major);
+            }
+        }
+        None
+    }
+}
+
+/// Whether a path leads to a node like `/dev/nvidia-caps/nvidia-cap147`.
+fn is_capability_node(path: &str) -> bool {
+    fs::canonicalize(path).is_ok_and(|path| {
+        path.parent()
+            .is_some_and(|directory| directory.ends_with("nvidia-caps"))
+    })
 }
 
 /// What `slurmd -G` says of this node's GPUs.
@@ -105,6 +161,16 @@ impl Listing {
             has_several_kinds,
             sets_numbers,
         })
+    }
+
+    /// The major that the listed MIG capability nodes have now, if any are listed.
+    pub fn caps_major(&self) -> Option<u32> {
+        let node = self
+            .files
+            .iter()
+            .flatten()
+            .find(|file| is_capability_node(file))?;
+        Some(gpu::device_at(node)?.major)
     }
 
     pub fn positions(&self) -> Result<Vec<Position>> {
@@ -271,6 +337,48 @@ mod tests {
         assert!(
             units(&[(195, 1), (CAPS_MAJOR, 165), (CAPS_MAJOR, 166)]).is_err()
                 && units(&[(195, 9)]).is_err()
+        );
+    }
+
+    /// What a position gives today, if it was listed when the capability major was `listed`.
+    fn units_as_of(listed: Option<u32>, devices: &[(u32, u32)], now: &Inventory) -> Result<String> {
+        let devices = devices
+            .iter()
+            .map(|&(major, minor)| Device { major, minor });
+        Position(devices.collect())
+            .units_as_of(listed, now)
+            .map(crate::text::list)
+    }
+
+    #[test]
+    fn a_slice_that_was_listed_before_a_driver_reload_is_still_that_slice() {
+        const OLD: u32 = CAPS_MAJOR + 2;
+        let slice = [(195, 1), (OLD, 147), (OLD, 148)];
+        let removed_slice = [(195, 1), (OLD, 165), (OLD, 166)];
+        let without_caps = Inventory {
+            caps_major: None,
+            ..inventory()
+        };
+        // An earlier release did not store the major.
+        for listed in [Some(OLD), None] {
+            assert_eq!(units_as_of(listed, &slice, &inventory()).unwrap(), "3/1.0");
+            assert!(units_as_of(listed, &removed_slice, &inventory()).is_err());
+            assert!(units_as_of(listed, &slice, &without_caps).is_err());
+        }
+    }
+
+    #[test]
+    fn other_nodes_beside_a_whole_gpu_do_not_make_it_a_slice() {
+        let with_uvm_and_infiniband = [(195, 1), (509, 0), (509, 1), (231, 192), (231, 193)];
+        assert_eq!(
+            units_as_of(None, &with_uvm_and_infiniband, &inventory()).unwrap(),
+            "3"
+        );
+        // The capabilities have since taken the major that nvidia-uvm had.
+        let with_uvm = [(195, 1), (CAPS_MAJOR, 0)];
+        assert_eq!(
+            units_as_of(Some(CAPS_MAJOR + 2), &with_uvm, &inventory()).unwrap(),
+            "3"
         );
     }
 }

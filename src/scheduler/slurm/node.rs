@@ -59,6 +59,8 @@ pub struct Facts {
     pub prolog_runs_at_allocation: bool,
     pub prolog_runs_in_job: bool,
     pub cluster_size: usize,
+    /// The major of the MIG capability nodes in `positions`. A driver reload can change it.
+    caps_major: Option<u32>,
 }
 
 /// What Slurm gave a job on this node.
@@ -135,18 +137,20 @@ impl Node {
     ) -> Result<Self> {
         let listing = Listing::ask(site, &status.node_name)?;
         let mut positions = listing.positions()?;
+        let mut caps_major = listing.caps_major();
         let listed = KnownFiles {
             files: listing.files,
         };
         let is_known = KNOWN_FILES.load().is_ok_and(|known| known == listed);
         if !is_known && site.is_newer_than_slurmd("gres.conf", status) {
-            let changed = || {
-                Error::failed(
+            let Some(earlier) = from_earlier_release else {
+                return Err(Error::failed(
                     "gres.conf has changed since slurmd read it, so its GPU numbers are uncertain",
                 )
-                .fix("restart slurmd")
+                .fix("restart slurmd"));
             };
-            positions = from_earlier_release.ok_or_else(changed)?.positions;
+            positions = earlier.positions;
+            caps_major = earlier.facts.caps_major;
         } else if !is_known && may_store() {
             KNOWN_FILES.save(&listed).or_warn();
         }
@@ -166,25 +170,29 @@ impl Node {
                 prolog_runs_at_allocation: conf.lists("PrologFlags", &super::PROLOG_AT_ALLOCATION),
                 prolog_runs_in_job: conf.lists("PrologFlags", &["RunInJob"]),
                 cluster_size: site::cluster_size(&conf),
+                caps_major,
             },
         })
     }
 
+    /// The GPUs and slices at Slurm's GPU numbers.
     pub fn units(&self, positions: &[usize], inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let mut units = Vec::new();
         for &number in positions {
-            let unknown = || {
-                Error::failed(format!("`slurmd -G` lists no GPU at position {number}"))
-                    .fix("restart slurmd")
+            let Some(position) = self.positions.get(number) else {
+                return Err(Error::failed(format!(
+                    "`slurmd -G` lists no GPU at position {number}"
+                ))
+                .fix("restart slurmd"));
             };
-            units.extend(
-                self.positions
-                    .get(number)
-                    .ok_or_else(unknown)?
-                    .units(inventory)?,
-            );
+            units.extend(self.units_at(position, inventory)?);
         }
         Ok(units)
+    }
+
+    /// The GPUs and slices at one of `self.positions`, also after a driver reload.
+    pub fn units_at(&self, position: &Position, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
+        position.units_as_of(self.facts.caps_major, inventory)
     }
 
     /// Nothing tells which of its two names a job's cgroup will get, so the record has both.

@@ -2,7 +2,7 @@
 
 use gpu_gate_node::{Guard, NONE, Node, Shell};
 
-use crate::hardware::{give_slurm, gpus_in, reachable, status};
+use crate::hardware::{give_slurm, gpus_in, reachable, restore_driver_later, simulate, status};
 use crate::support::assert_has;
 
 const FIRST: [&str; 2] = ["nvidia-cap147", "nvidia-cap148"];
@@ -78,6 +78,25 @@ mod long {
             jobs[1].run("echo $CUDA_VISIBLE_DEVICES"),
             uuid(&node, "1:2:0")
         );
+    }
+
+    #[test]
+    fn a_job_gets_only_its_slice_after_the_driver_reloads_under_a_running_slurmd() {
+        let node = Node::shared();
+        let _driver = restore_driver_later(&node);
+        let _slices = partition(&node);
+        let [instance, compute] = FIRST.map(|name| format!("/dev/nvidia-caps/{name}"));
+        let line = format!("Name=gpu MultipleFiles=/dev/nvidia1,{instance},{compute}");
+        let _slurm = give_slurm(&node, &line, 1);
+        let job = node.user("alice").srun("--gres=gpu:1");
+        assert_eq!(capabilities(&mut job.shell()), FIRST);
+
+        let major = format!("stat -c %t {instance}");
+        let old_major = node.run(&major);
+        simulate(&node, "reload spare_majors=2");
+        node.run("gpu-sim mig 1:1:0,1:2:0");
+        assert_ne!(node.run(&major), old_major);
+        assert_eq!(capabilities(&mut job.shell()), FIRST);
     }
 
     #[test]
