@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use super::site::{self, Site, is_daemon};
 use super::slots::{self, Slot};
 use super::{NAME, TITLE};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::process::{self, Process};
 use crate::host::{self, cgroups, users};
 use crate::policy::cgroup::Pattern;
@@ -14,6 +14,7 @@ use crate::policy::records::{Job, JobKey, ProcessId};
 use crate::policy::visible::{Naming, Numbering, is_uuid_list};
 use crate::policy::world::World;
 use crate::store;
+use crate::text::quoted;
 
 /// Bounds the walk up from a caller, whose ancestors may come and go meanwhile.
 const MAX_ANCESTORS: usize = 256;
@@ -68,6 +69,37 @@ impl Member {
                 .any(|(_, id)| job.cgroup_id == Some(*id))
     }
 
+    /// Fails if the process is in a slot's cgroup, and the startd's answer lacks that slot. The
+    /// wrapper then waits and asks again, so that the job does not start without its GPUs.
+    ///
+    /// Where HTCondor makes no cgroup for a slot, as on a hybrid host, there is nothing to wait for.
+    fn check_slot_is_listed(&self, slots: &[Slot]) -> Result<()> {
+        if self.find_slot(slots).is_some() || !process::is_running(self.starter) {
+            return Ok(());
+        }
+        for (name, _) in &self.cgroups {
+            if slots::is_slot_cgroup(name) {
+                return Err(Error::failed(format!(
+                    "the startd lists no slot for the cgroup {}",
+                    quoted(name)
+                ))
+                .fix("see `condor_status -direct` and the StartLog on this host"));
+            }
+        }
+        Ok(())
+    }
+
+    /// The slot that one of its cgroups is named after, and that cgroup's index in `self.cgroups`.
+    fn find_slot<'a>(&self, slots: &'a [Slot]) -> Option<(usize, &'a Slot)> {
+        for (depth, (name, _)) in self.cgroups.iter().enumerate() {
+            let candidates = slots.iter().filter(|slot| slot.is_named_by(name));
+            if let Some(slot) = candidates.max_by_key(|slot| slot.name().len()) {
+                return Some((depth, slot));
+            }
+        }
+        None
+    }
+
     /// `numbering` says what the variables of a job in that slot, with those GPUs, count.
     fn job(
         &self,
@@ -75,21 +107,14 @@ impl Member {
         inventory: &Inventory,
         numbering: impl Fn(&Slot, &[GpuUnit]) -> Option<Numbering>,
     ) -> Result<Option<Job>> {
-        let found = self
-            .cgroups
-            .iter()
-            .enumerate()
-            .find_map(|(depth, (name, id))| {
-                let slot = slots
-                    .iter()
-                    .filter(|slot| slot.is_named_by(name))
-                    .max_by_key(|slot| slot.name().len())?;
-                Some((depth, *id, slot))
-            });
-        // With its starter gone, the slot may be another job's already.
-        let Some((depth, id, slot)) = found.filter(|_| process::is_running(self.starter)) else {
+        let Some((depth, slot)) = self.find_slot(slots) else {
             return Ok(None);
         };
+        // With its starter gone, the slot may be another job's already.
+        if !process::is_running(self.starter) {
+            return Ok(None);
+        }
+        let (_, id) = self.cgroups[depth];
         let names: Vec<&str> = self.cgroups.iter().map(|(name, _)| name.as_str()).collect();
         let key = JobKey::new(
             NAME,
@@ -138,6 +163,7 @@ pub fn of(caller: &Process, world: &World) -> Result<Option<Job>> {
         return Ok(Some(job));
     }
     let slots = slots::ask(&Site::find()?)?;
+    member.check_slot_is_listed(&slots)?;
     if world.is_open_to_all() {
         return member.job(&slots, &world.inventory, htcondors_numbering);
     }
@@ -190,5 +216,51 @@ mod tests {
         assert_eq!(id(&["condor_x_slot1_2@gpu01"]), "7.0@slot1_2");
         assert_eq!(id(&["_x_slot1_2@gpu01.slice", "sshd.slice"]), "7.0@slot1_2");
         assert_eq!(id(&["_x_slot1_2@gpu01", "sshd.slice"]), "7.0@slot1_2+ssh");
+    }
+
+    /// A process in `cgroup`, with this test for its starter.
+    fn member_in(cgroup: &str) -> Member {
+        Member {
+            starter: Process::read(std::process::id()).unwrap().id,
+            uid: 1000,
+            cgroups: cgroup.split('/').map(|name| (name.to_owned(), 1)).collect(),
+        }
+    }
+
+    fn slots_named(name: &str) -> Vec<Slot> {
+        serde_json::from_value(serde_json::json!([{ "Name": name }])).unwrap()
+    }
+
+    #[test]
+    fn a_job_whose_slot_the_startd_leaves_out_gets_an_error() {
+        for cgroup in [
+            "htcondor/condor_var_execute_slot1_2@gpu01",
+            "system.slice/htcondor/_execute_slot1_2@gpu01.slice/job.scope",
+        ] {
+            let member = member_in(cgroup);
+            let error = member
+                .check_slot_is_listed(&slots_named("slot1_1@gpu01"))
+                .unwrap_err();
+            // The wrapper takes `NotAuthorized` for leave to start the job.
+            assert_eq!(error.kind, crate::error::Kind::Failed);
+            assert!(error.message.contains("slot1_2@gpu01"), "{error}");
+            assert_eq!(
+                member.check_slot_is_listed(&slots_named("slot1_2@gpu01")),
+                Ok(())
+            );
+        }
+    }
+
+    #[test]
+    fn a_job_with_no_cgroup_of_its_own_has_no_slot_to_wait_for() {
+        for cgroup in [
+            "",
+            "system.slice/condor.service",
+            "system.slice/system-condor.slice/condor_pool2@a.service",
+            "user.slice/user-0.slice/user@0.service/app.slice",
+        ] {
+            let outcome = member_in(cgroup).check_slot_is_listed(&slots_named("slot1@gpu01"));
+            assert_eq!(outcome, Ok(()), "{cgroup}");
+        }
     }
 }

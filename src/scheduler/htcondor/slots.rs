@@ -43,7 +43,16 @@ pub fn ask(site: &Site) -> Result<Vec<Slot>> {
     }
 }
 
-/// The names of attributes have no case.
+/// Whether a cgroup's name has the form that HTCondor gives a slot's, like `…_slot1_2@gpu01`.
+pub fn is_slot_cgroup(name: &str) -> bool {
+    let is_systemd_unit = name.ends_with(".service") || name.ends_with(".scope");
+    let Some((slot, _host)) = name.split_once('@') else {
+        return false;
+    };
+    !is_systemd_unit && slot.contains('_') && slot.ends_with(|c: char| c.is_ascii_digit())
+}
+
+/// Looks an attribute up in any letter case, as HTCondor does.
 fn attribute<'a>(ad: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
     ad.iter()
         .find(|(key, _)| key.eq_ignore_ascii_case(name))
