@@ -37,7 +37,23 @@ pub struct Finished {
     pub stderr: String,
 }
 
+/// The answer of a program that reports "there is no such thing" by failing.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Lookup {
+    /// Its standard output.
+    Found(String),
+    NotFound,
+}
+
 impl Finished {
+    fn into_stdout(self, command_line: &str) -> Result<String> {
+        if !self.success {
+            let complaint = self.complaint();
+            return Err(Error::failed(format!("{command_line} failed: {complaint}")));
+        }
+        Ok(self.stdout)
+    }
+
     /// What it said of its failure, on one line.
     pub fn complaint(&self) -> String {
         let said = if self.stderr.trim().is_empty() {
@@ -158,14 +174,18 @@ impl Program {
     /// Its standard output, if it succeeds.
     pub fn run(self) -> Result<String> {
         let shown = self.shown();
+        self.finish()?.into_stdout(&shown)
+    }
+
+    /// As [`Program::run`], but a failure in which the program prints `not_found` is no error.
+    pub fn look_up(self, not_found: &str) -> Result<Lookup> {
+        let shown = self.shown();
         let finished = self.finish()?;
-        if !finished.success {
-            return Err(Error::failed(format!(
-                "{shown} failed: {}",
-                finished.complaint()
-            )));
+        let says_so = finished.stderr.contains(not_found) || finished.stdout.contains(not_found);
+        if !finished.success && says_so {
+            return Ok(Lookup::NotFound);
         }
-        Ok(finished.stdout)
+        finished.into_stdout(&shown).map(Lookup::Found)
     }
 
     fn capture(&mut self) -> io::Result<Option<Finished>> {
@@ -218,5 +238,19 @@ mod tests {
             .run()
             .unwrap_err();
         assert!(failure.message.contains("did not finish"), "{failure}");
+    }
+
+    #[test]
+    fn not_found_is_told_from_the_programs_whole_output_and_not_from_its_command_line() {
+        let look_up = |script| Program::new("sh").args(["-c", script]).look_up("not found");
+        assert_eq!(
+            look_up("seq 1000 >&2; echo not found >&2; false"),
+            Ok(Lookup::NotFound)
+        );
+        assert_eq!(
+            look_up("echo not found"),
+            Ok(Lookup::Found("not found\n".into()))
+        );
+        assert!(look_up("false # not found").is_err());
     }
 }

@@ -16,13 +16,13 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::error::{Error, Kind, Result};
-use crate::host::disk;
+use crate::error::{Error, Result};
 use crate::host::journal::OrWarn;
 use crate::host::process::Process;
+use crate::host::{cgroups, disk};
 use crate::policy::cgroup::{Pattern, unit_of, unit_path};
 use crate::policy::config::Config;
-use crate::policy::inventory::{GpuUnit, Inventory};
+use crate::policy::inventory::{GpuId, GpuUnit, Inventory};
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 use crate::wiring::Change;
@@ -62,6 +62,14 @@ pub struct Wiring {
     pub advice: Vec<String>,
 }
 
+/// The state of a scheduler's own device filter.
+pub enum OwnFilter {
+    /// It is on, and manages these GPUs.
+    On(Vec<GpuUnit>),
+    /// It is known to be off. The error says how to turn it on.
+    Off(Error),
+}
+
 pub trait Scheduler {
     /// Its name in records and in the config.
     fn name(&self) -> &'static str;
@@ -77,9 +85,8 @@ pub trait Scheduler {
     /// Where it starts its jobs.
     fn tree(&self) -> Result<Tree>;
 
-    /// The GPUs that its own device filter manages, or why jobs cannot be left to that filter. The
-    /// error is of the kind `InvalidArgument` if the filter is known to be off.
-    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>>;
+    /// Whether its own device filter is on. An error means that it cannot say at present.
+    fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter>;
 
     /// Looks only. Where its jobs cannot be gated with certainty, the error says what the admin must change.
     fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring>;
@@ -228,53 +235,41 @@ pub fn forget() -> Result<()> {
     disk::remove(slurm::KNOWN_FILES.path())
 }
 
-/// Asks each scheduler where its jobs are. A tree that cannot be left to its scheduler, as the
-/// config wants, is gated, and that is the error.
+/// [`update_trees_of`] for every scheduler.
 pub fn update_trees(
     trees: &mut BTreeMap<String, Tree>,
     config: &Config,
     inventory: &Inventory,
 ) -> Result<()> {
+    update_trees_of(&all(config), trees, config, inventory)
+}
+
+/// Asks each scheduler where its jobs are, and updates its entry in `trees`.
+///
+/// Fails if the config leaves jobs to a scheduler that cannot enforce. Every tree is updated even
+/// then, and the gate enforces for that scheduler.
+pub fn update_trees_of(
+    schedulers: &[Box<dyn Scheduler>],
+    trees: &mut BTreeMap<String, Tree>,
+    config: &Config,
+    inventory: &Inventory,
+) -> Result<()> {
     let mut outcome = Ok(());
-    for scheduler in all(config) {
+    for scheduler in schedulers {
         let name = scheduler.name();
         let old = trees.remove(name);
-        if !scheduler.is_in_use() {
-            // Its jobs may outlive its daemon.
-            let has_cgroup = |tree: &Tree| {
-                tree.cgroup
-                    .as_ref()
-                    .is_some_and(|top| crate::host::cgroups::exists(top.as_str()))
-            };
-            let kept = old.filter(has_cgroup).map(|tree| Tree {
-                enforced_by_scheduler: None,
-                ..tree
-            });
-            trees.extend(kept.map(|tree| (name.to_owned(), tree)));
-            continue;
-        }
-        let Some(mut tree) = scheduler.tree().or_warn().or(old.clone()) else {
+        let is_in_use = scheduler.is_in_use();
+        let Some(mut tree) = current_tree(scheduler.as_ref(), is_in_use, old.as_ref()) else {
             continue;
         };
-        let (old_cgroup, old_gpus) = old
-            .map(|old| (old.cgroup, old.enforced_by_scheduler))
-            .unwrap_or_default();
-        tree.cgroup = tree.cgroup.or(old_cgroup);
         tree.enforced_by_scheduler = None;
-        if config.enforced_by_scheduler.contains(name) {
-            match scheduler.own_filter(inventory) {
-                Ok(units) => {
-                    tree.enforced_by_scheduler =
-                        Some(units.into_iter().map(|unit| inventory.id(unit)).collect())
-                }
-                // It could not say, as while the driver is away.
-                Err(error) if error.kind != Kind::InvalidArgument && old_gpus.is_some() => {
-                    tree.enforced_by_scheduler = old_gpus
-                }
+        if is_in_use && config.enforced_by_scheduler.contains(name) {
+            let old_gpus = old.and_then(|old| old.enforced_by_scheduler);
+            match managed_gpus(scheduler.as_ref(), old_gpus, inventory) {
+                Ok(gpus) => tree.enforced_by_scheduler = Some(gpus),
                 Err(error) => {
-                    outcome =
-                        Err(error
-                            .context(format!("[{name}] cannot have enforced_by = \"scheduler\"")))
+                    let setting = format!("[{name}] cannot have enforced_by = \"scheduler\"");
+                    outcome = Err(error.context(setting));
                 }
             }
         }
@@ -283,11 +278,116 @@ pub fn update_trees(
     outcome
 }
 
+/// A scheduler's tree. What the scheduler cannot say at present is taken from the old one.
+fn current_tree(scheduler: &dyn Scheduler, is_in_use: bool, old: Option<&Tree>) -> Option<Tree> {
+    if !is_in_use {
+        // Its jobs may outlive its daemon, so the tree stays for as long as its cgroup does.
+        let cgroup = old?.cgroup.as_ref()?;
+        if !cgroups::exists(cgroup.as_str()) {
+            return None;
+        }
+        return old.cloned();
+    }
+    let Some(mut tree) = scheduler.tree().or_warn() else {
+        return old.cloned();
+    };
+    if tree.cgroup.is_none()
+        && let Some(old) = old
+    {
+        tree.cgroup = old.cgroup.clone();
+    }
+    Some(tree)
+}
+
+/// The GPUs that a scheduler's own filter manages. `old_gpus` is its last answer.
+fn managed_gpus(
+    scheduler: &dyn Scheduler,
+    old_gpus: Option<Vec<GpuId>>,
+    inventory: &Inventory,
+) -> Result<Vec<GpuId>> {
+    match scheduler.own_filter(inventory) {
+        Ok(OwnFilter::On(units)) => Ok(units.into_iter().map(|unit| inventory.id(unit)).collect()),
+        Ok(OwnFilter::Off(why)) => Err(why),
+        // It cannot say, as while the driver is unloaded.
+        Err(error) => old_gpus.ok_or(error),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;
 
     use super::*;
+    use crate::policy::fixtures::{SLURM_TREE, inventory, world};
+
+    /// A Slurm that runs, but cannot say where its jobs are.
+    struct FakeSlurm(fn(&Inventory) -> Result<OwnFilter>);
+
+    impl Scheduler for FakeSlurm {
+        fn name(&self) -> &'static str {
+            slurm::NAME
+        }
+        fn title(&self) -> &'static str {
+            "Slurm"
+        }
+        fn hooks(&self) -> &'static [Hook] {
+            &[]
+        }
+        fn is_in_use(&self) -> bool {
+            true
+        }
+        fn tree(&self) -> Result<Tree> {
+            Err(Error::failed("it is restarting"))
+        }
+        fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter> {
+            self.0(inventory)
+        }
+        fn wiring(&self, _: &Config, _: &Inventory) -> Result<Wiring> {
+            Ok(Wiring::default())
+        }
+        fn reload(&self) -> Result<()> {
+            Ok(())
+        }
+        fn check_running_jobs(&self, _: &Inventory) -> Result<()> {
+            Ok(())
+        }
+        fn running_jobs(&self, _: &World, _: StartJob) -> Result<Vec<Job>> {
+            Ok(Vec::new())
+        }
+        fn run_test_job(&self, _: &[&str]) -> Result<String> {
+            Ok(String::new())
+        }
+    }
+
+    #[test]
+    fn jobs_stay_with_a_scheduler_that_cannot_answer_but_not_with_one_whose_filter_is_off() {
+        let world = world("[slurm]\nenforced_by = 'scheduler'");
+        let mut trees = world.resolved.trees.clone();
+        // Whether the update succeeds, and how many GPUs are then left to Slurm.
+        let mut update = |own_filter| {
+            let schedulers: [Box<dyn Scheduler>; 1] = [Box::new(FakeSlurm(own_filter))];
+            let outcome = update_trees_of(&schedulers, &mut trees, &world.config, &inventory());
+            let tree = &trees[slurm::NAME];
+            assert_eq!(tree.cgroup, Pattern::parse(SLURM_TREE).ok());
+            (
+                outcome.is_ok(),
+                tree.enforced_by_scheduler.as_ref().map(Vec::len),
+            )
+        };
+        assert_eq!(update(|_| Err(Error::failed("no driver"))), (false, None));
+        assert_eq!(
+            update(|all| Ok(OwnFilter::On(all.whole_gpus().collect()))),
+            (true, Some(4))
+        );
+        assert_eq!(
+            update(|_| Err(Error::invalid("no such GPU"))),
+            (true, Some(4))
+        );
+        assert_eq!(
+            update(|_| Ok(OwnFilter::Off(Error::failed("it is off")))),
+            (false, None)
+        );
+    }
 
     #[test]
     fn a_hook_is_known_through_links_of_any_name() {

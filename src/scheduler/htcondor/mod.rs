@@ -10,12 +10,12 @@ use std::time::Duration;
 
 use self::site::Site;
 use super::test_job::TestJob;
-use super::{Hook, Scheduler, StartJob, Wiring};
+use super::{Hook, OwnFilter, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::process::Process;
 use crate::host::{systemd, users};
 use crate::policy::config::Config;
-use crate::policy::inventory::{GpuUnit, Inventory};
+use crate::policy::inventory::Inventory;
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
@@ -66,18 +66,18 @@ impl Scheduler for HtCondor {
         })
     }
 
-    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
+    fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter> {
         let site = Site::find()?;
         if !site.hides_gpus()? {
-            return Err(Error::invalid("HTCondor's own device filter is off")
-                .fix("set STARTER_HIDE_GPU_DEVICES = true, which takes HTCondor 23.9 or later"));
+            let why = Error::invalid("HTCondor's own device filter is off")
+                .fix("set STARTER_HIDE_GPU_DEVICES = true, which takes HTCondor 23.9 or later");
+            return Ok(OwnFilter::Off(why));
         }
-        let slots = slots::ask(&site)?;
-        Ok(slots
-            .iter()
-            .map(|slot| slot.units(inventory))
-            .collect::<Result<Vec<_>>>()?
-            .concat())
+        let mut units = Vec::new();
+        for slot in slots::ask(&site)? {
+            units.extend(slot.units(inventory)?);
+        }
+        Ok(OwnFilter::On(units))
     }
 
     fn wiring(&self, config: &Config, _inventory: &Inventory) -> Result<Wiring> {

@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use self::site::Site;
 use super::test_job::TestJob;
-use super::{Hook, Scheduler, StartJob, Wiring};
+use super::{Hook, OwnFilter, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::config::Config;
-use crate::policy::inventory::{GpuUnit, Inventory};
+use crate::policy::inventory::Inventory;
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
@@ -57,8 +57,9 @@ impl Scheduler for Pbs {
         })
     }
 
-    fn own_filter(&self, _inventory: &Inventory) -> Result<Vec<GpuUnit>> {
-        Err(Error::invalid("OpenPBS has no device filter for cgroup v2").fix("remove the line"))
+    fn own_filter(&self, _inventory: &Inventory) -> Result<OwnFilter> {
+        let why = Error::invalid("OpenPBS has no device filter for cgroup v2");
+        Ok(OwnFilter::Off(why.fix("remove the line")))
     }
 
     fn wiring(&self, _config: &Config, _inventory: &Inventory) -> Result<Wiring> {

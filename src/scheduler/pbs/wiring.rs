@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::HOOK;
 use super::site::{Site, host_of};
 use crate::error::{Error, Result};
-use crate::host;
+use crate::host::{self, command::Lookup};
 use crate::wiring::{Action, Change, Undo};
 
 const SCRIPT: &str = include_str!("../../../config/pbs/gpu_gate.py");
@@ -51,15 +51,14 @@ impl Installed {
     }
 
     fn in_server(site: &Site) -> Result<Option<Self>> {
-        let listing = match site.qmgr("list hook gpu_gate").run() {
-            Err(error) if error.message.contains("hook not found") => return Ok(None),
-            listing => listing.map_err(server_is_down)?,
+        let answer = site.qmgr("list hook gpu_gate").look_up("hook not found");
+        let Lookup::Found(listing) = answer.map_err(server_is_down)? else {
+            return Ok(None);
         };
-        Ok(Some(Self::parse(
-            &listing,
-            site.qmgr("export hook gpu_gate application/x-python default")
-                .run()?,
-        )))
+        let script = site
+            .qmgr("export hook gpu_gate application/x-python default")
+            .run()?;
+        Ok(Some(Self::parse(&listing, script)))
     }
 
     fn in_mom(site: &Site) -> Option<Self> {
@@ -115,9 +114,10 @@ fn served(site: &Site) -> Result<Option<BTreeSet<String>>> {
     if !site.starts_server {
         return Ok(None);
     }
-    match site.tool("pbsnodes").args(["-av"]).run() {
-        Err(error) if error.message.contains("no node list") => Ok(Some(BTreeSet::new())),
-        listing => Ok(Some(moms(&listing.map_err(server_is_down)?))),
+    let answer = site.tool("pbsnodes").args(["-av"]).look_up("no node list");
+    match answer.map_err(server_is_down)? {
+        Lookup::Found(listing) => Ok(Some(moms(&listing))),
+        Lookup::NotFound => Ok(Some(BTreeSet::new())),
     }
 }
 

@@ -33,12 +33,12 @@ use self::queue::Queue;
 use self::request::{Refusal, Request};
 use self::site::Site;
 use self::slurmd::Slurmd;
-use super::{Controller, Hook, Pace, Review, Scheduler, StartJob, Wiring};
+use super::{Controller, Hook, OwnFilter, Pace, Review, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::cgroup::Pattern;
 use crate::policy::config::{Config, SlurmConfig};
-use crate::policy::inventory::{GpuUnit, Inventory};
+use crate::policy::inventory::Inventory;
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
@@ -84,6 +84,13 @@ impl Slurm {
     }
 }
 
+fn filter_is_off() -> OwnFilter {
+    OwnFilter::Off(Error::invalid("Slurm's own device filter is off").fix(
+        "set ConstrainDevices=yes in cgroup.conf and task/cgroup in TaskPlugin, \
+         and restart slurmd",
+    ))
+}
+
 impl Scheduler for Slurm {
     fn name(&self) -> &'static str {
         NAME
@@ -124,27 +131,28 @@ impl Scheduler for Slurm {
         })
     }
 
-    fn own_filter(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
-        let (constrains, positions) = match self.node() {
-            Ok(node) => (node.constrains_devices, node.positions),
-            Err(_) => {
-                let site = self.site()?;
-                let listing = gres::Listing::ask(&site, &site.name_and_version()?.0)?;
-                (
-                    site.constrains_devices(&site.conf()?)?,
-                    listing.positions()?,
-                )
+    fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter> {
+        let mut units = Vec::new();
+        if let Ok(node) = self.node() {
+            if !node.constrains_devices {
+                return Ok(filter_is_off());
             }
-        };
-        if !constrains {
-            return Err(Error::invalid("Slurm's own device filter is off")
-                .fix("set ConstrainDevices=yes in cgroup.conf and task/cgroup in TaskPlugin, and restart slurmd"));
+            for position in &node.positions {
+                units.extend(node.units_at(position, inventory)?);
+            }
+            return Ok(OwnFilter::On(units));
         }
-        Ok(positions
-            .iter()
-            .map(|position| position.units(inventory))
-            .collect::<Result<Vec<_>>>()?
-            .concat())
+        // slurmd cannot be asked, so its files are read.
+        let site = self.site()?;
+        let (node_name, _) = site.name_and_version()?;
+        let positions = gres::Listing::ask(&site, &node_name)?.positions()?;
+        if !site.constrains_devices(&site.conf()?)? {
+            return Ok(filter_is_off());
+        }
+        for position in &positions {
+            units.extend(position.units(inventory)?);
+        }
+        Ok(OwnFilter::On(units))
     }
 
     fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring> {
