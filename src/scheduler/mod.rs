@@ -101,6 +101,11 @@ pub trait Scheduler {
         Ok(())
     }
 
+    /// Whether [`Scheduler::reload`] will make it reread its configuration. The preview says so.
+    fn rereads_on_reload(&self) -> bool {
+        true
+    }
+
     /// Returns once no job can start under the configuration from before.
     fn reload(&self) -> Result<()>;
 

@@ -42,7 +42,8 @@ impl Ledger {
     }
 }
 
-pub fn schedulers_of(entries: &[Entry], config: &Config) -> Vec<Box<dyn Scheduler>> {
+/// The schedulers in use that some of `entries` belong to.
+fn schedulers_of(entries: &[Entry], config: &Config) -> Vec<Box<dyn Scheduler>> {
     let mut schedulers = scheduler::all(config);
     schedulers.retain(|scheduler| {
         entries.iter().any(|entry| entry.part == scheduler.name()) && scheduler.is_in_use()
@@ -50,29 +51,57 @@ pub fn schedulers_of(entries: &[Entry], config: &Config) -> Vec<Box<dyn Schedule
     schedulers
 }
 
+/// The preview's step for a scheduler's reload. It is empty if the reload will do nothing.
 pub fn reload_shown(scheduler: &dyn Scheduler) -> String {
+    if !scheduler.rereads_on_reload() {
+        return String::new();
+    }
     format!(
         "have {} reread its configuration, by a restart if need be; running jobs go on\n",
         scheduler.title()
     )
 }
 
+/// The steps of `entries`, last entry first, split into those that come before the schedulers
+/// reload and those that come after.
+fn steps_around_reload(entries: &[Entry]) -> (Vec<&Undo>, Vec<&Undo>) {
+    let steps = entries.iter().rev().flat_map(|entry| &entry.undo);
+    steps.partition(|step| !matches!(step, Undo::Remove(_)))
+}
+
+/// The steps that [`undo`] will take, in its order.
+pub fn undo_shown(entries: &[Entry], config: &Config) -> Result<Vec<String>> {
+    let (edits, removals) = steps_around_reload(entries);
+    let mut shown = Vec::new();
+    for step in edits {
+        shown.push(step.shown()?);
+    }
+    for scheduler in schedulers_of(entries, config) {
+        shown.push(reload_shown(scheduler.as_ref()));
+    }
+    for step in removals {
+        shown.push(step.shown()?);
+    }
+    Ok(shown)
+}
+
 /// Undoes entries, last first. A scheduler rereads its configuration before any file that it may
 /// still run is removed. Returns the failures of other programs, which stop nothing.
 pub fn undo(entries: &[Entry], config: &Config) -> Result<Vec<Error>> {
+    let (edits, removals) = steps_around_reload(entries);
     let mut warnings = Vec::new();
-    let steps = || entries.iter().rev().flat_map(|entry| &entry.undo);
-    for step in steps().filter(|step| !matches!(step, Undo::Remove(_))) {
-        match (step.run(), step) {
-            (Err(error), Undo::Run(_)) => warnings.push(error),
-            (outcome, _) => outcome?,
+    for step in edits {
+        match step.run() {
+            Ok(()) => {}
+            Err(error) if matches!(step, Undo::Run(_)) => warnings.push(error),
+            Err(error) => return Err(error),
         }
     }
-    schedulers_of(entries, config)
-        .iter()
-        .try_for_each(|scheduler| scheduler.reload())?;
-    steps()
-        .filter(|step| matches!(step, Undo::Remove(_)))
-        .try_for_each(Undo::run)?;
+    for scheduler in schedulers_of(entries, config) {
+        scheduler.reload()?;
+    }
+    for step in removals {
+        step.run()?;
+    }
     Ok(warnings)
 }

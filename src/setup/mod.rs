@@ -9,9 +9,11 @@ pub mod assets;
 mod impact;
 pub mod ledger;
 pub mod pam;
+mod pam_auth_update;
 pub mod placeholders;
 mod plan;
 mod preflight;
+mod preview;
 mod removal;
 
 pub use self::plan::Plan;

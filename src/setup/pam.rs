@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use super::pam_auth_update::{self, END_OF_BLOCKS};
 use crate::error::Result;
 use crate::host::command;
 use crate::host::disk;
@@ -11,7 +12,7 @@ use crate::wiring::{Action, Block, Change, Undo, diff, without_ours};
 
 pub const MODULE: &str = "pam_gpu_gate.so";
 const PROFILE: &str = "/usr/share/pam-configs/gpu-gate";
-const MANAGED_END: &str = "# end of pam-auth-update config";
+const COMMON_SESSION: &str = "common-session";
 /// The services that leave a login in their own unit when pam_systemd does not run.
 const SERVICES: [&str; 2] = ["sshd", "login"];
 
@@ -50,6 +51,10 @@ pub struct Stacks {
     /// The admin's. A file here hides a vendor's file of the same name.
     own: PathBuf,
     vendors: Vec<PathBuf>,
+    /// Where pam-auth-update records what it has written.
+    records: PathBuf,
+    /// For a preview: the text to assume for `common-session`, in place of the file's.
+    assumed_common_session: Option<String>,
 }
 
 fn read(path: &Path) -> String {
@@ -61,6 +66,8 @@ impl Stacks {
         Self {
             own: "/etc/pam.d".into(),
             vendors: vec!["/usr/lib/pam.d".into(), "/usr/etc/pam.d".into()],
+            records: "/var/lib/pam".into(),
+            assumed_common_session: None,
         }
     }
 
@@ -78,6 +85,11 @@ impl Stacks {
     }
 
     fn text(&self, name: &str) -> String {
+        if name == COMMON_SESSION
+            && let Some(text) = &self.assumed_common_session
+        {
+            return text.clone();
+        }
         self.file(name).map(|path| read(&path)).unwrap_or_default()
     }
 
@@ -117,14 +129,15 @@ impl Stacks {
             .collect()
     }
 
-    pub fn changes(&self) -> Vec<Change> {
-        let common = read(&self.own.join("common-session"));
+    pub fn changes(&self) -> Result<Vec<Change>> {
+        let common = read(&self.own.join(COMMON_SESSION));
         let edited_before = SERVICES.iter().any(|name| self.text(name).contains(MODULE));
-        let is_managed = common.contains(MANAGED_END) && command::find("pam-auth-update").is_some();
+        let is_managed =
+            common.contains(END_OF_BLOCKS) && command::find("pam-auth-update").is_some();
         if is_managed && (!edited_before || Path::new(PROFILE).exists()) {
-            vec![self.clone().through_pam_auth_update(&common)]
+            Ok(vec![self.clone().through_pam_auth_update(&common)?])
         } else {
-            self.service_edits()
+            Ok(self.service_edits())
         }
     }
 
@@ -155,46 +168,64 @@ impl Stacks {
         edits
     }
 
-    fn through_pam_auth_update(self, common: &str) -> Change {
-        let update = |verb: &str| {
-            Undo::Run(
-                ["pam-auth-update", "--package", verb, "gpu-gate"]
-                    .map(str::to_owned)
-                    .to_vec(),
-            )
+    /// Installs our profile and runs pam-auth-update. That leaves the stacks alone once the admin
+    /// has edited one, so any service that still lacks the module gets it in its own file.
+    fn through_pam_auth_update(self, common: &str) -> Result<Change> {
+        let path = self.own.join(COMMON_SESSION);
+        let will_update = pam_auth_update::will_update(&self.own, &self.records);
+        let mut shown = format!("install {PROFILE}, and run pam-auth-update");
+        let mut expected = common.to_owned();
+        if !will_update {
+            shown.push_str(
+                ".\n   It will leave the locally edited common-* files alone, so also edit",
+            );
+        } else if !self.runs_module(common, 0) {
+            let with_module = format!("session\toptional\t{MODULE}\n{END_OF_BLOCKS}");
+            expected = common.replace(END_OF_BLOCKS, &with_module);
+        }
+        shown.push_str(":\n");
+        shown.push_str(&diff(&path, common, &expected));
+
+        let mut writes = vec![PROFILE.into(), path.clone()];
+        let updated = Self {
+            assumed_common_session: Some(expected),
+            ..self.clone()
         };
-        let path = self.own.join("common-session");
-        let expected = common.replace(
-            MANAGED_END,
-            &format!("session\toptional\t{MODULE}\n{MANAGED_END}"),
-        );
-        // pam-auth-update leaves a stack alone once the admin has edited it. So the service files get
-        // the line if it does not add it, and the line is dropped if it does not remove it.
+        for edit in updated.service_edits() {
+            shown.push_str(&edit.pending()?.unwrap_or_default());
+            writes.extend(edit.path().map(Path::to_owned));
+        }
+
+        // The admin may edit the stack later, and pam-auth-update then leaves our line in it.
         let mut undo = vec![
-            update("--remove"),
-            Undo::DropLines(path.clone(), MODULE.to_owned()),
+            pam_auth_update_command("--remove"),
+            Undo::DropLines(path, MODULE.to_owned()),
             Undo::Remove(PROFILE.into()),
         ];
         undo.extend(SERVICES.map(|name| Undo::Unedit(self.own.join(name))));
-        Change::Action(Action {
-            shown: format!(
-                "install {PROFILE}, and run pam-auth-update:\n{}",
-                diff(&path, common, &expected)
-            ),
+        Ok(Change::Action(Action {
+            shown,
             is_done: self.unwired_services().is_empty(),
-            writes: vec![PROFILE.into(), path],
-            run: Box::new(move || -> Result<()> {
-                disk::replace(
-                    Path::new(PROFILE),
-                    include_bytes!("../../config/pam-profile"),
-                    0o644,
-                )?;
-                update("--enable").run()?;
-                self.service_edits().iter().try_for_each(Change::make)
-            }),
+            writes,
+            run: Box::new(move || self.enable_profile()),
             undo,
-        })
+        }))
     }
+
+    fn enable_profile(&self) -> Result<()> {
+        let profile = include_bytes!("../../config/pam-profile");
+        disk::replace(Path::new(PROFILE), profile, 0o644)?;
+        pam_auth_update_command("--enable").run()?;
+        for edit in self.service_edits() {
+            edit.make()?;
+        }
+        Ok(())
+    }
+}
+
+fn pam_auth_update_command(option: &str) -> Undo {
+    let words = ["pam-auth-update", "--package", option, "gpu-gate"];
+    Undo::Run(words.map(str::to_owned).to_vec())
 }
 
 #[cfg(test)]
@@ -218,24 +249,56 @@ mod tests {
         ),
     ];
 
+    fn stacks_in(top: &Path) -> Stacks {
+        Stacks {
+            own: top.join("etc"),
+            vendors: vec![top.join("vendor")],
+            records: top.join("records"),
+            assumed_common_session: None,
+        }
+    }
+
+    #[test]
+    fn the_preview_shows_the_files_that_will_get_the_line() {
+        let top = tempfile::tempdir().unwrap();
+        let stacks = stacks_in(top.path());
+        pam_auth_update::tests::generate(&stacks.own, &stacks.records);
+        for name in SERVICES {
+            fs::write(stacks.own.join(name), "@include common-session\n").unwrap();
+        }
+        let previewed_files = || {
+            let common = stacks.text(COMMON_SESSION);
+            let change = stacks.clone().through_pam_auth_update(&common).unwrap();
+            let shown = change.pending().unwrap().unwrap();
+            let headers = shown.lines().filter(|line| line.starts_with("+++ "));
+            crate::text::list(headers.filter_map(|line| line.rsplit('/').next()))
+        };
+        assert_eq!(previewed_files(), "common-session");
+
+        fs::write(stacks.own.join("login"), "session required pam_unix.so\n").unwrap();
+        assert_eq!(previewed_files(), "common-session, login");
+
+        let edited = stacks.text("common-auth").replace("pam_systemd", "pam_own");
+        fs::write(stacks.own.join("common-auth"), edited).unwrap();
+        assert_eq!(previewed_files(), "sshd, login");
+    }
+
     /// Puts the stack in `etc` or `vendor`, wires it, and undoes that. Returns sshd's wired file.
     fn wire_and_undo(place: &str) -> String {
         let top = tempfile::tempdir().unwrap();
-        let stacks = Stacks {
-            own: top.path().join("etc"),
-            vendors: vec![top.path().join("vendor")],
-        };
+        let stacks = stacks_in(top.path());
         for (name, text) in STACK {
             disk::replace(&top.path().join(place).join(name), text.as_bytes(), 0o644).unwrap();
         }
         assert_eq!(stacks.unwired_services(), SERVICES);
 
-        let wiring = stacks.changes();
+        let wiring = stacks.changes().unwrap();
         wiring.iter().for_each(|change| change.make().unwrap());
         assert!(stacks.unwired_services().is_empty());
         assert!(
             stacks
                 .changes()
+                .unwrap()
                 .iter()
                 .all(|change| change.pending().unwrap().is_none())
         );

@@ -1,13 +1,12 @@
 //! What `setup` will do on this host, and doing it.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use super::ledger::{self, Entry, LEDGER, Ledger};
 use super::removal::{forget, switch_off};
-use super::{FILES, UNITS, assets, impact, pam, preflight};
+use super::{FILES, UNITS, assets, impact, pam, preflight, preview};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::gate::config_file::{self, CONFIG, Loaded};
@@ -136,7 +135,7 @@ impl Plan {
             notes.extend(wiring.warnings.iter().map(as_note).chain(wiring.advice));
         }
         if pam::module_is_installed() {
-            parts.push(("pam", pam::Stacks::of_host().changes()));
+            parts.push(("pam", pam::Stacks::of_host().changes()?));
         }
         parts.push((ENABLING, vec![unit_change()]));
 
@@ -215,30 +214,23 @@ impl Plan {
     }
 
     pub fn shown(&self) -> Result<String> {
-        let mut shown: Vec<String> = self
-            .pending
-            .iter()
-            .map(|(.., shown)| shown.clone())
-            .collect();
-        for step in self.obsolete.iter().flat_map(|entry| &entry.undo) {
-            shown.push(step.shown()?);
+        let mut steps = Vec::new();
+        for (_, _, shown) in &self.pending {
+            steps.push(shown.clone());
         }
-        let undoing = ledger::schedulers_of(&self.obsolete, &self.world.config);
-        let rereading = self
-            .to_reload()
-            .into_iter()
-            .chain(undoing.iter().map(Box::as_ref));
-        shown.extend(rereading.map(ledger::reload_shown).collect::<BTreeSet<_>>());
-        let how = if self.mode() == Mode::Audit {
-            "in audit mode, refusing nothing"
-        } else {
-            "refusing GPUs to all but jobs and grants"
+        steps.extend(ledger::undo_shown(&self.obsolete, &self.world.config)?);
+        for scheduler in self.to_reload() {
+            let step = ledger::reload_shown(scheduler);
+            if !steps.contains(&step) {
+                steps.push(step);
+            }
+        }
+        let how = match self.mode() {
+            Mode::Audit => "in audit mode, refusing nothing",
+            Mode::Enforce => "refusing GPUs to all but jobs and grants",
         };
-        shown.push(format!(
-            "attach the filter, {how}, and start {}\n",
-            UNITS[1]
-        ));
-        Ok(shown.concat())
+        steps.push(format!("attach the filter, {how}, and start {}", UNITS[1]));
+        Ok(preview::numbered("Setup will:", &steps))
     }
 
     /// Who would be refused, and the rule that would spare each.

@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::ledger::{self, Entry, LEDGER, Ledger};
-use super::{FILES, UNITS};
+use super::{FILES, UNITS, preview};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::host::disk;
@@ -12,7 +12,6 @@ use crate::host::systemd::systemctl;
 use crate::policy::config::Config;
 use crate::policy::world::World;
 use crate::report::advice;
-use crate::wiring::Undo;
 use crate::{gate, scheduler, store};
 
 /// Stops the daemon and takes the filter out of the kernel.
@@ -82,22 +81,15 @@ impl Removal {
     }
 
     pub fn shown(&self) -> Result<String> {
-        let steps = self
-            .ledger
-            .entries
-            .iter()
-            .rev()
-            .flat_map(|entry| &entry.undo)
-            .map(Undo::shown);
-        let schedulers = ledger::schedulers_of(&self.ledger.entries, &self.world.config);
-        let reloads = schedulers
-            .iter()
-            .map(|scheduler| Ok(ledger::reload_shown(scheduler.as_ref())));
-        let rest = steps.chain(reloads).collect::<Result<String>>()?;
-        Ok(format!(
-            "stop {}, detach the filter, and cancel any placeholder jobs\n{rest}",
+        let mut steps = vec![format!(
+            "stop {}, detach the filter, and cancel any placeholder jobs",
             UNITS[1]
-        ))
+        )];
+        steps.extend(ledger::undo_shown(
+            &self.ledger.entries,
+            &self.world.config,
+        )?);
+        Ok(preview::numbered("Undoing the setup will:", &steps))
     }
 
     /// Returns what went wrong without stopping it.

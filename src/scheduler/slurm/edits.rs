@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::conf::{Conf, Line};
-use super::hooks::{PROLOG, TASK_PROLOG, key_of};
+use super::hooks::{ALL, PROLOG, TASK_PROLOG, key_of};
 use super::scripts::Scripts;
 use super::version::Version;
 use crate::error::{Error, Result};
 use crate::scheduler::Hook;
 use crate::wiring::{Block, Change};
 
-const CHAIN_DIRECTORY: &str = "/etc/gpu-gate/slurm";
+/// Holds the scripts that run our hook and then the site's, where Slurm takes only one line.
+pub const CHAIN_DIRECTORY: &str = "/etc/gpu-gate/slurm";
 
 /// A slurm.conf as one slurmd reads it.
 pub struct HookLines<'a> {
@@ -57,6 +58,23 @@ impl<'a> HookLines<'a> {
                 .get(key_of(hook))
                 .filter(|value| !value.is_empty())
         }
+    }
+
+    /// A script of setup's in `directory` that Slurm does not need: `wanted` does not include it,
+    /// and no line runs it.
+    pub fn leftover_script(&self, directory: &Path, wanted: &[Change]) -> Option<PathBuf> {
+        for hook in &ALL {
+            let script = directory.join(key_of(hook).to_lowercase());
+            let is_wanted = wanted.iter().any(|change| change.path() == Some(&script));
+            let lines = self.in_effect(hook);
+            let is_run = lines
+                .iter()
+                .any(|(_, value)| self.scripts.reaches(value, &script));
+            if script.exists() && !is_wanted && !is_run {
+                return Some(script);
+            }
+        }
+        None
     }
 
     /// What an admin must do by hand to add a hook.
@@ -147,7 +165,7 @@ fn chain(hook: &Hook, own: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::super::conf::tests::conf;
-    use super::super::hooks::ALL;
+
     use super::*;
 
     /// Each changed file with the lines that it gets, or for a script its last line.
@@ -219,5 +237,28 @@ mod tests {
             wired("Epilog=end-%n.sh", "", Version(23, 11, 0))[0],
             "exec '/etc/slurm/end-n7.sh'"
         );
+    }
+
+    #[test]
+    fn a_script_is_a_leftover_once_it_is_neither_wanted_nor_run() {
+        let directory = tempfile::tempdir().unwrap();
+        let script = directory.path().join("prolog");
+        let scripts = Scripts {
+            conf_directory: Path::new("/etc/slurm"),
+            node_name: "n7",
+        };
+        let leftover = |text: &str, wanted: &[Change]| {
+            let lines = HookLines {
+                conf: &conf(text, ""),
+                version: Version(22, 5, 0),
+                scripts: &scripts,
+            };
+            lines.leftover_script(directory.path(), wanted)
+        };
+        assert_eq!(leftover("", &[]), None);
+        std::fs::write(&script, "").unwrap();
+        assert_eq!(leftover("", &[]).as_ref(), Some(&script));
+        assert_eq!(leftover("", &[Change::file(&script, "", 0o755)]), None);
+        assert_eq!(leftover(&format!("Prolog={}", script.display()), &[]), None);
     }
 }

@@ -104,12 +104,14 @@ impl Scheduler for Slurm {
         &HOOKS
     }
 
-    /// A slurmd that runs counts, whether or not it can be understood. Installing the package enables
-    /// its unit, so a stopped one counts only if it has been configured.
+    /// A running slurmd counts, even if it cannot be asked. A stopped one counts if it has a
+    /// slurm.conf, and either starts at boot or has run under the gate since this boot.
     fn is_in_use(&self) -> bool {
-        Node::cached().is_some()
-            || Slurmd::find().is_some()
-            || (systemd::is_enabled("slurmd.service") && self.site().is_ok())
+        if Node::cached().is_some() || Slurmd::find().is_some() {
+            return true;
+        }
+        let is_expected = systemd::is_enabled("slurmd.service") || Node::last_known().is_some();
+        is_expected && self.site().is_ok()
     }
 
     fn tree(&self) -> Result<Tree> {
@@ -161,6 +163,10 @@ impl Scheduler for Slurm {
 
     fn check_reload(&self) -> Result<()> {
         reload::check(&self.site()?)
+    }
+
+    fn rereads_on_reload(&self) -> bool {
+        Slurmd::find().is_some_and(|slurmd| !slurmd.options.is_future_node)
     }
 
     fn reload(&self) -> Result<()> {

@@ -175,6 +175,13 @@ impl Node {
         })
     }
 
+    /// Whether Slurm's files now give another list of GPUs than slurmd has read.
+    pub fn differs_from(&self, listing: &Listing, positions: &[Position]) -> bool {
+        self.positions != positions
+            || self.facts.has_several_kinds != listing.has_several_kinds
+            || self.facts.sets_numbers != listing.sets_numbers
+    }
+
     /// The GPUs and slices at Slurm's GPU numbers.
     pub fn units(&self, positions: &[usize], inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let mut units = Vec::new();

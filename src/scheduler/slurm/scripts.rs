@@ -42,6 +42,11 @@ impl Scripts<'_> {
         reached
     }
 
+    /// Whether a value names `file`, itself or through its scripts.
+    pub fn reaches(&self, value: &str, file: &Path) -> bool {
+        self.reached_from(value).contains(file)
+    }
+
     /// Whether a value runs `hook`: itself, through a link, from a script, or from a script's `*.d`.
     pub fn runs(&self, value: &str, hook: &Hook) -> bool {
         self.reached_from(value)

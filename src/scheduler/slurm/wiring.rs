@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::conf::{Conf, Line};
-use super::edits::HookLines;
+use super::edits::{CHAIN_DIRECTORY, HookLines};
 use super::gres::{self, Listing};
 use super::hooks::{ALL, EPILOG, PROLOG, TASK_PROLOG, key_of};
 use super::node::Node;
@@ -103,7 +103,7 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
             "slurmd is not running, so {path} is taken for its file. Run `gpu-gate check` once it runs."
         ));
     }
-    if Node::cached().is_some_and(|node| node.positions != positions) {
+    if node_as_read(site).is_some_and(|node| node.differs_from(&listing, &positions)) {
         let unread = "Slurm's files list other GPUs than slurmd has read, and jobs get those that it has read";
         wiring
             .warnings
@@ -111,6 +111,12 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
     }
     add_notes_on_helpers(&mut wiring, &own, config);
     Ok(wiring)
+}
+
+/// What the running slurmd has read, if the gate has asked it before.
+fn node_as_read(site: &Site) -> Option<Node> {
+    Node::last_known()?;
+    Node::current(Some(&site.conf_path)).ok()
 }
 
 /// Whether Slurm's own filter is on in the files, and perhaps not yet in the slurmd that runs.
@@ -205,6 +211,18 @@ fn hook_changes(
     }
     wanted.retain(|hook| own.that_runs(hook).is_none());
     wiring.changes = own.edits(&site.conf_path, &wanted, to_disable)?;
+    // Every hook runs, so slurm.conf is not at fault, even if setup would tidy it too.
+    if absent.is_empty()
+        && wiring.spare.is_none()
+        && let Some(script) = own.leftover_script(Path::new(CHAIN_DIRECTORY), &wiring.changes)
+    {
+        let message = format!(
+            "{} is left from an earlier configuration of Slurm",
+            script.display()
+        );
+        let fix = "run `gpu-gate setup`; if the file is still there afterwards, delete it";
+        wiring.spare = Some(Error::failed(message).fix(fix));
+    }
     Ok(wiring)
 }
 

@@ -51,6 +51,33 @@ mod long {
     }
 
     #[test]
+    fn a_stopped_slurmd_has_a_line_even_if_it_does_not_start_at_boot() {
+        let node = Node::shared();
+        let stopped = ["FAIL  slurm: Slurm is wired, but is not running"];
+        let _stopped = node.change("systemctl stop slurmd", "systemctl start slurmd");
+        assert_fails(&node, "gpu-gate check", &stopped);
+        let _disabled = node.change("systemctl disable slurmd", "systemctl enable slurmd");
+        assert_fails(&node, "gpu-gate check", &stopped);
+    }
+
+    #[test]
+    fn a_script_that_an_earlier_setup_left_is_named_and_slurm_conf_is_not_blamed() {
+        const SCRIPT: &str = "/etc/gpu-gate/slurm/taskprolog";
+        let node = installed_only();
+        let _restart = node.restart_slurm_later();
+        let _conf = node.edit(SLURM_CONF, "$a TaskProlog=/bin/true");
+        let _setup = node.change("gpu-gate setup --yes", "gpu-gate setup --undo --yes");
+        // The site drops its own TaskProlog.
+        node.run(&format!(
+            "test -e {SCRIPT}; sed -i '/TaskProlog=.bin.true/d' {SLURM_CONF}"
+        ));
+        let report = node.try_run("gpu-gate check").stdout;
+        assert_has(&report, &[&format!("{SCRIPT} is left")]);
+        assert!(!report.contains(SLURM_CONF), "{report}");
+        node.run(&format!("gpu-gate setup --yes; test ! -e {SCRIPT}"));
+    }
+
+    #[test]
     fn each_breakage_fails_with_its_fix() {
         let node = Node::shared();
         let check = "gpu-gate check";

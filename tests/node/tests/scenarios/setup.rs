@@ -267,6 +267,22 @@ mod long {
     }
 
     #[test]
+    fn the_preview_names_the_service_files_where_pam_auth_update_will_leave_the_stack_alone() {
+        let node = installed_only();
+        let _edited = node.edit("/etc/pam.d/common-session", "/pam_systemd/s/^/#/");
+        let _undo = node.defer("gpu-gate setup --undo --yes");
+        let plan = node.run("gpu-gate setup --yes");
+        let headers = plan
+            .lines()
+            .filter_map(|line| line.strip_prefix("+++ /etc/pam.d/"));
+        assert_eq!(headers.collect::<Vec<_>>(), ["sshd", "login"], "{plan}");
+        assert_eq!(
+            node.run("cd /etc/pam.d; grep -l pam_gpu_gate * | xargs"),
+            "login sshd"
+        );
+    }
+
+    #[test]
     fn setup_previews_asks_changes_once_and_undoes_byte_for_byte() {
         let node = installed_only();
         let _service = gpu_service(&node);
@@ -279,6 +295,7 @@ mod long {
         assert_has(
             &plan,
             &[
+                "Setup will:\n\n1. edit /etc/slurm/slurm.conf:",
                 "+++ /etc/slurm/slurm.conf",
                 "\n+Prolog=",
                 "+++ /etc/pam.d/common-session",
@@ -324,7 +341,10 @@ mod long {
 
         assert_has(
             &node.run("gpu-gate setup --undo --yes"),
-            &["have Slurm reread its configuration"],
+            &[
+                "Undoing the setup will:\n\n1. stop",
+                "have Slurm reread its configuration",
+            ],
         );
         assert_eq!((node.run(SNAPSHOT), alice.opens()), (before, ALL.to_vec()));
     }

@@ -43,7 +43,8 @@ mod long {
              scontrol update NodeName=spare1 State=FUTURE; scontrol reconfigure; systemctl start slurmd",
         );
         node.wait_until("sinfo -h -o %t | grep -qx idle");
-        node.run("gpu-gate setup --yes");
+        let plan = node.run("gpu-gate setup --yes");
+        assert!(!plan.contains("reread"), "{plan}");
         assert_eq!(opened(&node.user("alice").run("gpu-probe")), NONE);
         assert_eq!(
             opened(&node.user("alice").run("srun --gres=gpu:2 gpu-probe")).len(),
