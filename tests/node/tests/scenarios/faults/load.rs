@@ -34,10 +34,10 @@ mod long {
             .run("sbatch -a 1-500 --gres=gpu:1 -o /tmp/short.%a --wrap 'gpu-probe --summary'");
         node.try_run_within("while [[ $(squeue -h -o %A) ]]; do sleep 3; done", PATIENCE)
             .assert_success();
-        // On a starved node slurmstepd may add remarks of its own.
-        println!("{}", node.run("grep -h ^slurmstepd /tmp/short.* || true"));
+        // A hook that fails shows as a line of slurmstepd's in the job's output.
+        assert_eq!(node.run("grep -H slurmstepd /tmp/short.* || true"), "");
         assert_eq!(
-            node.run("grep -hv ^slurmstepd /tmp/short.* | cut -d: -f1 | sort | uniq -c"),
+            node.run("cat /tmp/short.* | cut -d: -f1 | sort | uniq -c"),
             "500 opened 1 of 8"
         );
         assert_eq!(node.run("ls -A /run/gpu-gate/jobs; sinfo -h -o %t"), "idle");
