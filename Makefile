@@ -29,7 +29,7 @@ ON_NODE := tests/node/with-node.sh
 QUICK_SCENARIOS := $(ON_NODE) $(SCENARIOS) --skip long::
 
 .PHONY: all deps install uninstall deb demo lint node-tools bench clean
-.PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-matrix test-pbs
+.PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-upgrade test-matrix test-pbs
 
 # $(call build,LINKER FLAGS)
 define build
@@ -137,9 +137,17 @@ test-node: $(PROMTOOL) node-tools
 test-long: $(PROMTOOL) node-tools
 	$(ON_NODE) $(SCENARIOS) long:: --skip faults::
 
+LAST_RELEASE := NODE_LAST_DEB=$(TARGET)/last/last-release.deb
+
 test-faults: node-tools
 	tests/node/next-release.sh $(TARGET)/next
-	NODE_NEXT_DEB=$$(echo $(TARGET)/next/target/debian/*.deb) $(ON_NODE) $(SCENARIOS) --nocapture faults:: daemon_down::
+	tests/node/last-release.sh $(TARGET)/last
+	$(LAST_RELEASE) NODE_NEXT_DEB=$$(echo $(TARGET)/next/target/debian/*.deb) \
+		$(ON_NODE) $(SCENARIOS) --nocapture faults:: daemon_down::
+
+test-upgrade: node-tools
+	tests/node/last-release.sh $(TARGET)/last
+	$(LAST_RELEASE) $(ON_NODE) $(SCENARIOS) --nocapture faults::upgrade::
 
 CORE_SCENARIOS := ways_in::every_way_in_is_closed ways_in::root ways_in::other logins:: \
 	daemon_down:: grants::a_grant_works grants::a_grant_can grants::a_member grants::the_daemon platforms::a_deep \

@@ -4,3 +4,4 @@ mod load;
 mod no_gap;
 mod no_lock_out;
 mod no_loss;
+mod upgrade;

@@ -11,8 +11,13 @@ const RULE: &str = "[[access]]\nusers = ['bob']\ngpus = '/dev/nvidia3'\n";
 
 /// Runs `faults` while a login, the holders of a grant and of a rule, and a job each open one GPU in a loop.
 fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
+    assert_no_gap_with_rules(node, "", at_least, faults);
+}
+
+/// As [`assert_no_gap`], with more `[[access]]` rules in the config.
+pub fn assert_no_gap_with_rules(node: &Node, rules: &str, at_least: u64, faults: impl FnOnce()) {
     node.run("grep -qw preempt=full /proc/cmdline");
-    let _config = configure(node, RULE);
+    let _config = configure(node, &format!("{RULE}{rules}"));
     let _grant = node.grant("carol", "/dev/nvidia6", "1d");
     let _stop = node.defer("touch /tmp/stop; pkill -x gpu-probe || true; rm /tmp/stop");
     let mut openers = Vec::from(
