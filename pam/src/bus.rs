@@ -16,35 +16,22 @@ use zbus::message::{PrimaryHeader, Type};
 
 /// The bus takes our identity from the socket.
 const HANDSHAKE: &[u8] = b"\0AUTH EXTERNAL\r\nDATA\r\nBEGIN\r\n";
-/// Far more than the bus and the daemon have to say.
+/// The most that is read from the bus, which is far more than any real reply.
 const MAX_BYTES: u64 = 1 << 16;
 
-/// Returns the daemon's notice, or fails once `limit` has passed.
-pub fn login(bus: &Path, user: &str, terminal: bool, limit: Duration) -> io::Result<String> {
-    let socket = Socket::connect(bus, Instant::now() + limit)?;
-    let call = |name, path, interface, member| {
-        Message::method_call(path, member)
-            .destination(name)
-            .interface(interface)
-    };
-    let hello = call(
-        "org.freedesktop.DBus",
-        "/org/freedesktop/DBus",
-        "org.freedesktop.DBus",
-        "Hello",
-    )
-    .build(&());
-    let login = call(
-        "org.gpugate.Gate1",
-        "/org/gpugate/Gate1",
-        "org.gpugate.Gate1.Internal",
-        "Login",
-    )
-    .build(&(user, terminal));
-    let (hello, login) = (
-        hello.map_err(io::Error::other)?,
-        login.map_err(io::Error::other)?,
-    );
+/// Returns the daemon's notice, or fails once `timeout` has passed.
+pub fn login(bus: &Path, user: &str, terminal: bool, timeout: Duration) -> io::Result<String> {
+    let socket = Socket::connect(bus, Instant::now() + timeout)?;
+    let hello = Message::method_call("/org/freedesktop/DBus", "Hello")
+        .destination("org.freedesktop.DBus")
+        .interface("org.freedesktop.DBus")
+        .build(&())
+        .map_err(io::Error::other)?;
+    let login = Message::method_call("/org/gpugate/Gate1", "Login")
+        .destination("org.gpugate.Gate1")
+        .interface("org.gpugate.Gate1.Internal")
+        .build(&(user, terminal))
+        .map_err(io::Error::other)?;
     socket.send(&[HANDSHAKE, hello.data().bytes(), login.data().bytes()].concat())?;
 
     let mut incoming = BufReader::new(socket.take(MAX_BYTES));
@@ -97,21 +84,22 @@ impl Socket {
         };
         let address = SocketAddrUnix::new(path)?;
         // Once the queue of a frozen bus is full, even this waits.
-        socket.in_time(Timeout::Send, || net::connect(&socket.fd, &address))?;
+        socket.before_deadline(Timeout::Send, || net::connect(&socket.fd, &address))?;
         Ok(socket)
     }
 
     fn send(&self, mut bytes: &[u8]) -> io::Result<()> {
         while !bytes.is_empty() {
             // SIGPIPE would kill the program that we are a guest in.
-            bytes = &bytes[self.in_time(Timeout::Send, || {
+            let sent = self.before_deadline(Timeout::Send, || {
                 net::send(&self.fd, bytes, SendFlags::NOSIGNAL)
-            })?..];
+            })?;
+            bytes = &bytes[sent..];
         }
         Ok(())
     }
 
-    fn in_time<T>(
+    fn before_deadline<T>(
         &self,
         kind: Timeout,
         mut operation: impl FnMut() -> rustix::io::Result<T>,
@@ -132,7 +120,7 @@ impl Socket {
 
 impl Read for Socket {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.in_time(Timeout::Recv, || rustix::io::read(&self.fd, &mut *buffer))
+        self.before_deadline(Timeout::Recv, || rustix::io::read(&self.fd, &mut *buffer))
     }
 }
 

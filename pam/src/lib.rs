@@ -15,9 +15,9 @@ use pam::conv::Conv;
 use pam::items::{Tty, User};
 use pam::module::{PamHandle, PamHooks};
 
-/// Fixed, because under su the environment is the user's.
+/// The address is fixed, because under su the environment is the user's.
 const SYSTEM_BUS: &str = "/run/dbus/system_bus_socket";
-const DEADLINE: Duration = Duration::from_secs(2);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(2);
 
 struct Module;
 
@@ -43,7 +43,7 @@ fn open_session(pam: &PamHandle, flags: PamFlag) -> Option<()> {
         Path::new(SYSTEM_BUS),
         user.to_str().ok()?,
         terminal,
-        DEADLINE,
+        LOGIN_TIMEOUT,
     )
     .ok()?;
     if terminal && !notice.is_empty() {

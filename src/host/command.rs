@@ -17,7 +17,7 @@ use crate::error::{Cannot, Error, Result};
 use crate::text::{printable, shorten};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const DEFAULT_LIMIT: Duration = Duration::from_secs(90);
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// Looks for a program in the system's directories.
 pub fn find(name: &str) -> Option<PathBuf> {
@@ -28,7 +28,7 @@ pub fn find(name: &str) -> Option<PathBuf> {
 
 pub struct Program {
     command: Command,
-    limit: Duration,
+    timeout: Duration,
 }
 
 pub struct Finished {
@@ -61,10 +61,8 @@ impl Finished {
         } else {
             &self.stderr
         };
-        shorten(
-            &printable(&said.split_whitespace().collect::<Vec<_>>().join(" ")),
-            600,
-        )
+        let words: Vec<&str> = said.split_whitespace().collect();
+        shorten(&printable(&words.join(" ")), 600)
     }
 }
 
@@ -90,7 +88,7 @@ impl Program {
             .process_group(0);
         Self {
             command,
-            limit: DEFAULT_LIMIT,
+            timeout: DEFAULT_TIMEOUT,
         }
     }
 
@@ -106,7 +104,7 @@ impl Program {
 
     /// Runs it as a service of its own, which inherits nothing from this process.
     pub fn through_systemd(self) -> Self {
-        let Self { command, limit } = self;
+        let Self { command, timeout } = self;
         let variables = command.get_envs().filter_map(|(name, value)| {
             Some(format!("--setenv={}={}", name.display(), value?.display()))
         });
@@ -118,12 +116,12 @@ impl Program {
                 "--collect",
                 // It may be needed before the boot has come far.
                 "--property=DefaultDependencies=no",
-                &format!("--property=RuntimeMaxSec={}", limit.as_secs()),
+                &format!("--property=RuntimeMaxSec={}", timeout.as_secs()),
             ])
             .args(variables)
             .args([OsStr::new("--"), command.get_program()])
             .args(command.get_args())
-            .timeout(limit)
+            .timeout(timeout)
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -142,21 +140,15 @@ impl Program {
         self
     }
 
-    pub fn timeout(self, limit: Duration) -> Self {
-        Self { limit, ..self }
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
     }
 
+    /// The command line, for messages.
     fn shown(&self) -> String {
-        let words = std::iter::once(self.command.get_program()).chain(self.command.get_args());
-        format!(
-            "`{}`",
-            printable(
-                &words
-                    .map(OsStr::to_string_lossy)
-                    .collect::<Vec<_>>()
-                    .join(" ")
-            )
-        )
+        let mut words = vec![self.command.get_program().to_string_lossy()];
+        words.extend(self.command.get_args().map(OsStr::to_string_lossy));
+        format!("`{}`", printable(&words.join(" ")))
     }
 
     /// Runs it to its end, whatever its exit status.
@@ -166,7 +158,7 @@ impl Program {
         finished.ok_or_else(|| {
             Error::failed(format!(
                 "{shown} did not finish in {} s",
-                self.limit.as_secs()
+                self.timeout.as_secs()
             ))
         })
     }
@@ -188,33 +180,40 @@ impl Program {
         finished.into_stdout(&shown).map(Lookup::Found)
     }
 
+    /// Runs it and collects its output. Returns `None` if it timed out and was killed.
     fn capture(&mut self) -> io::Result<Option<Finished>> {
-        // Unlike pipes, these need no reader meanwhile, and no wait for a daemon that inherits them.
-        let buffer = || memfd_create("output", MemfdFlags::CLOEXEC).map(File::from);
-        let (stdout, stderr) = (buffer()?, buffer()?);
+        // Memory files, unlike pipes, never fill up, and a daemon that inherits one blocks nothing.
+        let stdout = memory_file()?;
+        let stderr = memory_file()?;
         let mut child = self
             .command
             .stdout(stdout.try_clone()?)
             .stderr(stderr.try_clone()?)
             .spawn()?;
-        if !Handle::open(child.id())?.ends_within(self.limit) {
+        if !Handle::open(child.id())?.ends_within(self.timeout) {
             let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
             // One that is stuck in a driver dies only when the driver lets go.
             std::thread::spawn(move || child.wait());
             return Ok(None);
         }
-        let text = |mut file: File| {
-            let mut bytes = Vec::new();
-            file.rewind()?;
-            file.read_to_end(&mut bytes)?;
-            io::Result::Ok(String::from_utf8_lossy(&bytes).into_owned())
-        };
+
         Ok(Some(Finished {
             success: child.wait()?.success(),
-            stdout: text(stdout)?,
-            stderr: text(stderr)?,
+            stdout: read_from_start(stdout)?,
+            stderr: read_from_start(stderr)?,
         }))
     }
+}
+
+fn memory_file() -> io::Result<File> {
+    Ok(memfd_create("output", MemfdFlags::CLOEXEC)?.into())
+}
+
+fn read_from_start(mut file: File) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 #[cfg(test)]

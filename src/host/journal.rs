@@ -6,7 +6,8 @@ use tracing::{Event, Metadata};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::Registry;
 
-/// Connecting wakes journald, and most runs of a hook have nothing to say. So the first event connects.
+/// Connecting wakes journald, and most runs of a hook have nothing to say. So the first event
+/// connects.
 static JOURNAL: LazyLock<Option<tracing_journald::Layer>> = LazyLock::new(|| {
     let layer = tracing_journald::layer().ok()?;
     Some(

@@ -9,11 +9,13 @@ use super::process::Process;
 use crate::error::{Cannot, Error, Result};
 use crate::policy::cgroup::unit_of;
 
-/// Fixed, because `DBUS_SYSTEM_BUS_ADDRESS` may come from a user.
+/// The address is fixed, because `DBUS_SYSTEM_BUS_ADDRESS` may come from a user.
 const SYSTEM_BUS: &str = "unix:path=/run/dbus/system_bus_socket";
 const NAME: &str = "org.freedesktop.systemd1";
 const OBJECT: &str = "/org/freedesktop/systemd1";
 const MANAGER: &str = "org.freedesktop.systemd1.Manager";
+const JOIN_TIMEOUT: Duration = Duration::from_secs(10);
+const MOVE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub fn bus() -> zbus::connection::Builder<'static> {
     zbus::connection::Builder::address(SYSTEM_BUS)
@@ -25,10 +27,8 @@ pub fn systemctl(args: &[&str]) -> Result<String> {
 
 /// A property of a unit, or with no unit, of systemd itself.
 pub fn property(name: &str, unit: Option<&str>) -> Result<String> {
-    let arguments: Vec<&str> = ["show", "--value", "--property", name]
-        .into_iter()
-        .chain(unit)
-        .collect();
+    let mut arguments = vec!["show", "--value", "--property", name];
+    arguments.extend(unit);
     systemctl(&arguments).map(|value| value.trim().to_owned())
 }
 
@@ -47,40 +47,41 @@ pub async fn start_scope(
     start(bus, scope, scope_properties(slice, description, pids))
         .await
         .cannot(|| format!("start {scope}"))?;
-    arrival(scope, pids[0]).await
+    wait_for_move(scope, pids[0]).await
 }
 
 /// Moves a process into a scope that others may have started, and returns once it is there.
 pub fn join_scope(scope: &str, slice: &str, description: &str, pid: u32) -> Result<()> {
-    let join = async || {
-        let bus = bus().build().await?;
-        let mut properties = scope_properties(slice, description, &[pid]);
-        // systemd adds processes only to a delegated unit.
-        properties.push(("Delegate", Variant::from(true)));
-        match start(&bus, scope, properties).await {
-            Err(zbus::Error::MethodError(name, ..)) if name.ends_with(".UnitExists") => {
-                let body = (scope, "", vec![pid]);
-                bus.call_method(
-                    Some(NAME),
-                    OBJECT,
-                    Some(MANAGER),
-                    "AttachProcessesToUnit",
-                    &body,
-                )
-                .await
-                .map(drop)
-            }
-            started => started,
-        }
-    };
     // The bus may be restarting, or the scope's last process may end between the two calls.
     let mut joined = Ok(());
-    super::wait_until(Duration::from_secs(10), || {
-        joined = zbus::block_on(join());
+    super::wait_until(JOIN_TIMEOUT, || {
+        joined = zbus::block_on(start_or_attach(scope, slice, description, pid));
         joined.is_ok() || Process::read(pid).is_err()
     });
     joined.cannot(|| format!("move process {pid} into {scope}"))?;
-    zbus::block_on(arrival(scope, pid))
+    zbus::block_on(wait_for_move(scope, pid))
+}
+
+async fn start_or_attach(
+    scope: &str,
+    slice: &str,
+    description: &str,
+    pid: u32,
+) -> zbus::Result<()> {
+    let bus = bus().build().await?;
+    let mut properties = scope_properties(slice, description, &[pid]);
+    // systemd adds processes only to a delegated unit.
+    properties.push(("Delegate", Variant::from(true)));
+    match start(&bus, scope, properties).await {
+        Err(zbus::Error::MethodError(name, ..)) if name.ends_with(".UnitExists") => {
+            let body = (scope, "", vec![pid]);
+            let method = "AttachProcessesToUnit";
+            bus.call_method(Some(NAME), OBJECT, Some(MANAGER), method, &body)
+                .await?;
+            Ok(())
+        }
+        started => started,
+    }
 }
 
 type Properties<'a> = Vec<(&'static str, Variant<'a>)>;
@@ -109,15 +110,15 @@ async fn start(bus: &Connection, scope: &str, properties: Properties<'_>) -> zbu
     .map(drop)
 }
 
-/// systemd's reply only says that its job is queued.
-async fn arrival(scope: &str, pid: u32) -> Result<()> {
+/// Waits until a process is in the scope or has ended. systemd replies before it moves anything.
+async fn wait_for_move(scope: &str, pid: u32) -> Result<()> {
     let unit = scope.to_owned();
     let arrived = move || {
         Process::read(pid)
             .ok()
             .is_none_or(|process| unit_of(&process.cgroup) == unit)
     };
-    if !zruntime::unblock(move || super::wait_until(Duration::from_secs(20), arrived)).await {
+    if !zruntime::unblock(move || super::wait_until(MOVE_TIMEOUT, arrived)).await {
         return Err(Error::failed(format!(
             "systemd did not move process {pid} into {scope}"
         )));

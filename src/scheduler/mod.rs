@@ -50,15 +50,15 @@ impl Hook {
 /// What it takes for a scheduler to run our hooks, and what its admin should know.
 #[derive(Default)]
 pub struct Wiring {
-    /// Whether or not they are in place already.
+    /// Every change that is wanted, whether or not it is in place already.
     pub changes: Vec<Change>,
-    /// Jobs suffer from this until `changes` are made.
+    /// A fault that harms jobs until `changes` are made.
     pub fault: Option<Error>,
-    /// All works as it is, and `changes` only take out what this names.
+    /// Something harmless that is no longer needed. Jobs work as it is, and `changes` take it out.
     pub spare: Option<Error>,
-    /// For `setup` and `check`.
+    /// Warnings that both `setup` and `check` show.
     pub warnings: Vec<Error>,
-    /// For `setup` alone, since nothing is wrong.
+    /// Suggestions that only `setup` shows, since nothing is wrong.
     pub advice: Vec<String>,
 }
 
@@ -88,7 +88,8 @@ pub trait Scheduler {
     /// Whether its own device filter is on. An error means that it cannot say at present.
     fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter>;
 
-    /// Looks only. Where its jobs cannot be gated with certainty, the error says what the admin must change.
+    /// Works out how to wire in our hooks, and changes nothing. Where its jobs cannot be gated with
+    /// certainty, the error says what the admin must change.
     fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring>;
 
     /// Whether it starts jobs through Docker, outside the cgroups that it shows us.
@@ -96,7 +97,7 @@ pub trait Scheduler {
         false
     }
 
-    /// Looks only, and fails where [`Scheduler::reload`] could not keep its promise.
+    /// Fails if [`Scheduler::reload`] would fail. It changes nothing.
     fn check_reload(&self) -> Result<()> {
         Ok(())
     }
@@ -106,10 +107,10 @@ pub trait Scheduler {
         true
     }
 
-    /// Returns once no job can start under the configuration from before.
+    /// Makes it reread its configuration, and returns once no job can start under the old one.
     fn reload(&self) -> Result<()>;
 
-    /// Looks only, and fails where [`Scheduler::running_jobs`] would.
+    /// Fails if [`Scheduler::running_jobs`] would fail. It changes nothing.
     fn check_running_jobs(&self, inventory: &Inventory) -> Result<()>;
 
     /// The jobs that run here now, for those that began before the hooks were in place.
@@ -142,7 +143,8 @@ pub trait Scheduler {
 
 /// A queue that can be asked what it has allocated here, and can hold GPUs for a grant.
 pub trait Controller {
-    /// `world` must have been read before the call, so that no record in it is newer than the answer.
+    /// `world` must have been read before the call, so that no record in it is newer than the
+    /// answer.
     fn review(&self, world: &World) -> Result<Review>;
 
     fn pace(&self) -> Pace;
@@ -177,7 +179,7 @@ pub struct Review {
 
 /// How often a [`Controller`] should be asked for a review.
 pub struct Pace {
-    /// Longer on a larger cluster.
+    /// The time between two reviews, which is longer on a larger cluster.
     pub pause: Duration,
     /// Whether a job can hold GPUs for a while before any hook runs.
     pub hooks_miss_allocations: bool,
@@ -187,12 +189,11 @@ pub struct Pace {
 /// none, since it shares its unit with what is not the scheduler's.
 fn unit_tree(daemon: Option<Process>, name: &str) -> Result<Option<Pattern>> {
     let path = match daemon {
-        Some(daemon) => unit_of(&daemon.cgroup)
-            .contains(name)
-            .then(|| unit_path(&daemon.cgroup)),
-        None => Some(format!("system.slice/{name}.service")),
+        Some(daemon) if unit_of(&daemon.cgroup).contains(name) => unit_path(&daemon.cgroup),
+        Some(_) => return Ok(None),
+        None => format!("system.slice/{name}.service"),
     };
-    path.as_deref().map(Pattern::parse).transpose()
+    Pattern::parse(&path).map(Some)
 }
 
 pub fn all(config: &Config) -> Vec<Box<dyn Scheduler>> {
@@ -220,7 +221,8 @@ pub fn hooks() -> impl Iterator<Item = &'static Hook> {
     slurm::HOOKS.iter().chain([&htcondor::HOOK, &pbs::HOOK])
 }
 
-/// The hook that running `path` starts. A site may link to one under any name, as from a `prolog.d`.
+/// The hook that running `path` starts. A site may link to one under any name, as from a
+/// `prolog.d`.
 pub fn hook_at(path: &Path) -> Option<&'static Hook> {
     // The kernel's own limit.
     const MAX_LINKS: usize = 40;

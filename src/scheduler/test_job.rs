@@ -17,28 +17,18 @@ pub struct TestJob {
 }
 
 impl TestJob {
-    /// Puts one file in the directory first, while nobody else can.
+    /// Makes the directory, with one file in it. `content` is given the directory's path.
     pub fn with_file(name: &str, content: impl FnOnce(&str) -> String) -> Result<Self> {
-        let user = Some(users::operator())
-            .filter(|user| user.uid != 0)
-            .map_or_else(|| users::require("nobody"), Ok)?;
-        let (uid, gid) = (
-            user.uid,
-            users::primary_gid(&user.name)?.unwrap_or(user.uid),
-        );
-        let make = || {
-            let directory = tempfile::Builder::new()
-                .prefix("gpu-gate-check-")
-                .tempdir_in("/tmp")?;
-            let file = directory.path().join(name);
-            fs::write(&file, content(&directory.path().to_string_lossy()))?;
-            [&file, directory.path()]
-                .into_iter()
-                .try_for_each(|path| chown(path, Some(uid), Some(gid)))?;
-            std::io::Result::Ok(directory)
-        };
+        let mut user = users::operator();
+        if user.uid == 0 {
+            user = users::require("nobody")?;
+        }
+        let uid = user.uid;
+        let gid = users::primary_gid(&user.name)?.unwrap_or(uid);
+        let directory =
+            make_directory(name, content, uid, gid).cannot(|| "make a directory for the job")?;
         Ok(Self {
-            directory: make().cannot(|| "make a directory for the job")?,
+            directory,
             uid,
             gid,
         })
@@ -52,8 +42,25 @@ impl TestJob {
         program.user(self.uid, self.gid).args(arguments).run()
     }
 
-    /// Reads as the account, which could have put a link there.
+    /// Reads a file as the account and not as root, since the account could have put a link there.
     pub fn read(&self, name: &str) -> Result<String> {
         self.run(Program::new("cat"), &[self.path(name)])
     }
+}
+
+/// The file is written before the account owns the directory, so that nobody can swap it.
+fn make_directory(
+    name: &str,
+    content: impl FnOnce(&str) -> String,
+    uid: u32,
+    gid: u32,
+) -> std::io::Result<TempDir> {
+    let directory = tempfile::Builder::new()
+        .prefix("gpu-gate-check-")
+        .tempdir_in("/tmp")?;
+    let file = directory.path().join(name);
+    fs::write(&file, content(&directory.path().to_string_lossy()))?;
+    chown(&file, Some(uid), Some(gid))?;
+    chown(directory.path(), Some(uid), Some(gid))?;
+    Ok(directory)
 }

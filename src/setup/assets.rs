@@ -12,7 +12,10 @@ pub const BINARY: &str = "/usr/bin/gpu-gate";
 
 macro_rules! embedded {
     ($($directory:literal: $source:literal $name:literal,)*) => {
-        &[$((concat!($directory, "/", $name), include_str!(concat!("../../", $source, "/", $name)))),*]
+        &[$((
+            concat!($directory, "/", $name),
+            include_str!(concat!("../../", $source, "/", $name)),
+        )),*]
     };
 }
 

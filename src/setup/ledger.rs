@@ -18,13 +18,20 @@ pub struct Entry {
 }
 
 impl Entry {
+    pub fn without_steps(part: &str) -> Self {
+        Self {
+            part: part.to_owned(),
+            undo: Vec::new(),
+        }
+    }
+
     /// Whether it is of this part, and of none of the changes that the part wants now.
     pub fn is_obsolete(&self, part: &str, wanted: &[Change]) -> bool {
         self.part == part && wanted.iter().all(|change| change.undo() != self.undo)
     }
 }
 
-/// In the order in which the changes were made.
+/// An entry for each change that setup has made, oldest first.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ledger {
     pub entries: Vec<Entry>,

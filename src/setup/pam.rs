@@ -12,6 +12,7 @@ use crate::wiring::{Action, Block, Change, Undo, diff, without_ours};
 
 pub const MODULE: &str = "pam_gpu_gate.so";
 const PROFILE: &str = "/usr/share/pam-configs/gpu-gate";
+const MAX_NESTING: usize = 8;
 const COMMON_SESSION: &str = "common-session";
 /// The services that leave a login in their own unit when pam_systemd does not run.
 const SERVICES: [&str; 2] = ["sshd", "login"];
@@ -29,20 +30,21 @@ pub fn module_is_installed() -> bool {
         .flat_map(|directory| glob::glob(&format!("{directory}/{MODULE}")))
         .flatten()
         .flatten();
-    modules.any(|module| is_among_its_kind(&module))
+    modules.any(|module| matches_its_neighbours(&module))
 }
 
-/// A host may have a second PAM, for 32-bit programs.
-fn is_among_its_kind(module: &Path) -> bool {
-    let class_and_machine = |path: &Path| {
-        let mut header = [0; 20];
-        File::open(path)
-            .and_then(|mut file| file.read_exact(&mut header))
-            .ok()?;
-        Some([header[4], header[18], header[19]])
-    };
-    let own = class_and_machine(module);
-    own.is_some() && own == class_and_machine(&module.with_file_name("pam_permit.so"))
+/// Whether a module is built for the same architecture as the `pam_permit.so` beside it. A host
+/// may have a second PAM, for 32-bit programs.
+fn matches_its_neighbours(module: &Path) -> bool {
+    let own = elf_architecture(module);
+    own.is_some() && own == elf_architecture(&module.with_file_name("pam_permit.so"))
+}
+
+/// The class and the machine in an ELF file's header.
+fn elf_architecture(path: &Path) -> Option<[u8; 3]> {
+    let mut header = [0; 20];
+    File::open(path).ok()?.read_exact(&mut header).ok()?;
+    Some([header[4], header[18], header[19]])
 }
 
 /// The directories that libpam reads services' stacks from.
@@ -79,9 +81,11 @@ impl Stacks {
     }
 
     fn file(&self, name: &str) -> Option<PathBuf> {
-        Some(self.own.join(name))
-            .filter(|path| path.exists())
-            .or_else(|| self.vendors_file(name))
+        let own = self.own.join(name);
+        if own.exists() {
+            return Some(own);
+        }
+        self.vendors_file(name)
     }
 
     fn text(&self, name: &str) -> String {
@@ -96,15 +100,11 @@ impl Stacks {
     /// Whether a service's sessions run the module, here or in a file that it includes.
     fn runs_module(&self, text: &str, nesting: usize) -> bool {
         text.lines().any(|line| {
-            match line
-                .split('#')
-                .next()
-                .unwrap_or_default()
-                .split_whitespace()
-                .collect::<Vec<_>>()[..]
-            {
+            let code = line.split('#').next().unwrap_or_default();
+            let words: Vec<&str> = code.split_whitespace().collect();
+            match words[..] {
                 ["@include", name] | ["session" | "-session", "include" | "substack", name] => {
-                    nesting < 8 && self.runs_module(&self.text(name), nesting + 1)
+                    nesting < MAX_NESTING && self.runs_module(&self.text(name), nesting + 1)
                 }
                 ["session" | "-session", ref rest @ ..] => {
                     rest.iter().any(|word| word.ends_with(MODULE))
@@ -141,14 +141,17 @@ impl Stacks {
         }
     }
 
-    /// The last line of the stack, and so after pam_systemd.
+    /// Adds the module to each service's own file, as the last line, so that it follows
+    /// pam_systemd.
     fn service_edits(&self) -> Vec<Change> {
         let mut edits = Vec::new();
         for name in self.services() {
             let path = self.own.join(name);
             let mut stack = without_ours(&read(&path));
             let mut lines = Vec::new();
-            if let Some(vendors) = self.vendors_file(name).filter(|_| stack.is_empty()) {
+            if stack.is_empty()
+                && let Some(vendors) = self.vendors_file(name)
+            {
                 // The vendor's file is its package's. Ours hides it, and so must include it.
                 let include = |kind| format!("{kind} include {}", vendors.display());
                 lines.extend(["auth", "account", "password", "session"].map(include));
@@ -237,7 +240,9 @@ mod tests {
     const STACK: [(&str, &str); 3] = [
         (
             "sshd",
-            "#%PAM-1.0\nauth substack password-auth\nsession include password-auth\nsession include postlogin\n",
+            "#%PAM-1.0\nauth substack password-auth\n\
+             session include password-auth\n\
+             session include postlogin\n",
         ),
         (
             "login",
@@ -328,10 +333,10 @@ mod tests {
         let directory = tempfile::tempdir().unwrap();
         let module = directory.path().join(MODULE);
         fs::write(&module, [2; 20]).unwrap();
-        assert!(!is_among_its_kind(&module));
+        assert!(!matches_its_neighbours(&module));
         for (neighbour, expected) in [([1; 20], false), ([2; 20], true)] {
             fs::write(module.with_file_name("pam_permit.so"), neighbour).unwrap();
-            assert_eq!(is_among_its_kind(&module), expected);
+            assert_eq!(matches_its_neighbours(&module), expected);
         }
     }
 }

@@ -11,9 +11,10 @@ use crate::policy::world::World;
 use crate::{gate, store};
 
 const UNIT: &str = "gpu-gate-placeholders.service";
-const RETRY_EVERY: Duration = Duration::from_secs(10);
+const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
-/// If that fails, a service is left to do it, since no daemon will. The error says so.
+/// Cancels the placeholder jobs. If that fails, it starts a service to keep trying, since the
+/// daemon has been stopped. The error says so.
 pub(super) fn cancel(world: &World) -> Result<()> {
     let Err(error) = gate::queue::release_all(world) else {
         return Ok(());
@@ -39,11 +40,12 @@ pub(super) fn cancel(world: &World) -> Result<()> {
     Err(error.fix("once Slurm answers, cancel those in `squeue -u root` named gpu-gate:USER"))
 }
 
-/// What that service does. If the gate is set up again meanwhile, the daemon takes over.
+/// The body of `gpu-gate-placeholders.service`. It ends once the jobs are cancelled, or once the
+/// gate is set up again and the daemon takes over.
 pub fn cancel_once_possible() {
     let mut world = gate::look();
     world.config = gate::config_file::best_known();
     while !store::ENABLED.is_set() && gate::queue::release_all(&world).is_err() {
-        thread::sleep(RETRY_EVERY);
+        thread::sleep(RETRY_INTERVAL);
     }
 }

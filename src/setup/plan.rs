@@ -1,5 +1,6 @@
 //! What `setup` will do on this host, and doing it.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -11,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::gate::config_file::{self, CONFIG, Loaded};
 use crate::host::systemd::{self, systemctl};
+use crate::host::users;
 use crate::policy::config::Mode;
 use crate::policy::world::World;
 use crate::report::{advice, coverage};
@@ -18,15 +20,30 @@ use crate::scheduler::{self, Scheduler};
 use crate::wiring::{Action, Block, Change, Text, Undo, take_apart};
 use crate::{gate, store};
 
+/// The parts of the ledger for the config's audit block, and for enabling our units.
 const AUDIT: &str = "config";
 const ENABLING: &str = "units";
 
+/// The changes that one part of the setup wants, such as `pam` or a scheduler.
+struct Part {
+    name: &'static str,
+    wanted: Vec<Change>,
+}
+
+/// A change that is not in place yet.
+struct Pending {
+    part: &'static str,
+    change: Change,
+    /// Its step in the preview.
+    shown: String,
+}
+
 pub struct Plan {
-    /// The changes that are not in place, each with its part and how it is shown.
-    pending: Vec<(&'static str, Change, String)>,
+    pending: Vec<Pending>,
     /// Earlier changes that are no longer wanted.
     obsolete: Vec<Entry>,
     ledger: Ledger,
+    /// Whether the gate is already running, with the config that it should have.
     is_running: bool,
     world: World,
     schedulers: Vec<Box<dyn Scheduler>>,
@@ -37,18 +54,8 @@ pub struct Plan {
 /// The config as it will be. `--audit` overrides its mode with a block that a later setup removes.
 fn config_change(audit: bool) -> Result<(Loaded, Option<Change>)> {
     let current = Loaded::from_host()?;
-    let sets_mode = |line: &str| {
-        line.split('=').next().is_some_and(|key| {
-            key.trim()
-                .trim_matches(['"', '\''])
-                .eq_ignore_ascii_case("mode")
-        })
-    };
-    let (text, present) = take_apart(
-        &Text::read(Path::new(CONFIG))?
-            .map(|file| file.text)
-            .unwrap_or_default(),
-    );
+    let file = Text::read(Path::new(CONFIG))?;
+    let (text, present) = take_apart(&file.map(|file| file.text).unwrap_or_default());
     if let Some(line) = present
         .lines
         .iter()
@@ -63,108 +70,140 @@ fn config_change(audit: bool) -> Result<(Loaded, Option<Change>)> {
     if !audit || own.config.mode == Mode::Audit {
         return Ok((own, None));
     }
-    let before_tables = text
-        .trim_start_matches('\u{feff}')
-        .lines()
-        .take_while(|line| !line.trim_start().starts_with('['));
+
     let block = Block {
         lines: vec![
             "mode = \"audit\"  # `gpu-gate setup` without --audit starts enforcing".to_owned(),
         ],
-        disabled: before_tables
-            .enumerate()
-            .filter(|(_, line)| sets_mode(line))
-            .map(|(number, _)| number)
-            .collect(),
+        disabled: lines_that_set_mode(&text),
         at_top: true,
     };
-    Ok((
-        Loaded::from_text(block.put_into(&text))?,
-        Some(Change::Edit {
-            path: CONFIG.into(),
-            block,
-        }),
-    ))
+    let audited = Loaded::from_text(block.put_into(&text))?;
+    let path = CONFIG.into();
+    Ok((audited, Some(Change::Edit { path, block })))
+}
+
+fn sets_mode(line: &str) -> bool {
+    let key = line.split('=').next().unwrap_or_default();
+    key.trim()
+        .trim_matches(['"', '\''])
+        .eq_ignore_ascii_case("mode")
+}
+
+/// The numbers of the lines, above the first table, that set `mode`.
+fn lines_that_set_mode(text: &str) -> BTreeSet<usize> {
+    let mut numbers = BTreeSet::new();
+    for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
+        if line.trim_start().starts_with('[') {
+            break;
+        }
+        if sets_mode(line) {
+            numbers.insert(number);
+        }
+    }
+    numbers
+}
+
+fn systemctl_on_units(verb: &str) -> Undo {
+    let words = ["systemctl", verb, "--no-reload", UNITS[0], UNITS[1]];
+    Undo::Run(words.map(str::to_owned).to_vec())
 }
 
 fn unit_change() -> Change {
-    let command = |verb: &str| {
-        ["systemctl", verb, "--no-reload"]
-            .into_iter()
-            .chain(UNITS)
-            .map(str::to_owned)
-            .collect()
-    };
     Change::Action(Action {
         shown: format!("run systemctl enable {}", UNITS.join(" ")),
         is_done: UNITS.into_iter().all(systemd::is_enabled),
         writes: vec![Path::new("/etc/systemd/system/multi-user.target.wants").join(UNITS[1])],
-        run: Box::new(move || Undo::Run(command("enable")).run()),
-        undo: vec![Undo::Run(command("disable"))],
+        run: Box::new(|| systemctl_on_units("enable").run()),
+        undo: vec![systemctl_on_units("disable")],
     })
 }
 
+/// The files that setup installs itself. Those that a package put there are left to the package.
+fn file_changes(ledger: &Ledger) -> Result<Vec<Change>> {
+    let mut changes = Vec::new();
+    for change in assets::under(Path::new("/"))? {
+        let undo = change.undo();
+        let is_ours = ledger.entries.iter().any(|entry| entry.undo == undo);
+        let is_missing = change
+            .path()
+            .is_some_and(|path| path.symlink_metadata().is_err());
+        if is_ours || is_missing {
+            changes.push(change);
+        }
+    }
+    Ok(changes)
+}
+
+/// The earlier changes that no part wants any more.
+fn obsolete_entries(ledger: &Ledger, parts: &[Part]) -> Result<Vec<Entry>> {
+    let mut entries = ledger.entries.clone();
+    // A config that was copied from another host can have the audit block, but no ledger entry.
+    let audit_block = Entry {
+        part: AUDIT.to_owned(),
+        undo: vec![Undo::Unedit(CONFIG.into())],
+    };
+    if !entries.contains(&audit_block) && !audit_block.undo[0].shown()?.is_empty() {
+        entries.push(audit_block);
+    }
+    entries.retain(|entry| {
+        parts
+            .iter()
+            .any(|part| entry.is_obsolete(part.name, &part.wanted))
+    });
+    Ok(entries)
+}
+
+fn pending_changes(parts: Vec<Part>) -> Result<Vec<Pending>> {
+    let mut pending = Vec::new();
+    for Part { name: part, wanted } in parts {
+        for change in wanted {
+            if let Some(shown) = change.pending()? {
+                pending.push(Pending {
+                    part,
+                    change,
+                    shown,
+                });
+            }
+        }
+    }
+    Ok(pending)
+}
+
+impl Part {
+    fn new(name: &'static str, wanted: impl IntoIterator<Item = Change>) -> Self {
+        let wanted = wanted.into_iter().collect();
+        Self { name, wanted }
+    }
+}
+
 impl Plan {
-    /// Looks, and changes nothing.
+    /// Works out what setup would do, and fails if it could not. This changes nothing.
     pub fn make(audit: bool) -> Result<Self> {
         preflight::check_host()?;
         let (config, config_change) = config_change(audit)?;
         let world = config.preview()?;
         let ledger = Ledger::load()?;
-        let is_ours = |change: &Change| {
-            ledger
-                .entries
-                .iter()
-                .any(|entry| entry.undo == change.undo())
-        };
 
-        // Files that a package put there are the package's to change and to remove.
-        let mut files = assets::under(Path::new("/"))?;
-        files.retain(|change| {
-            is_ours(change)
-                || change
-                    .path()
-                    .is_some_and(|path| path.symlink_metadata().is_err())
-        });
-        let mut parts = vec![(FILES, files), (AUDIT, config_change.into_iter().collect())];
+        let mut parts = vec![
+            Part::new(FILES, file_changes(&ledger)?),
+            Part::new(AUDIT, config_change),
+        ];
         let schedulers = scheduler::in_use(&world.config);
         let mut notes = Vec::new();
         for scheduler in &schedulers {
             let wiring = scheduler.wiring(&world.config, &world.inventory)?;
-            parts.push((scheduler.name(), wiring.changes));
-            notes.extend(wiring.warnings.iter().map(as_note).chain(wiring.advice));
+            parts.push(Part::new(scheduler.name(), wiring.changes));
+            notes.extend(wiring.warnings.iter().map(as_note));
+            notes.extend(wiring.advice);
         }
         if pam::module_is_installed() {
-            parts.push(("pam", pam::Stacks::of_host().changes()?));
+            parts.push(Part::new("pam", pam::Stacks::of_host().changes()?));
         }
-        parts.push((ENABLING, vec![unit_change()]));
+        parts.push(Part::new(ENABLING, [unit_change()]));
 
-        // A config that was copied from another host can have the audit block, with no entry for it here.
-        let audit_block = Entry {
-            part: AUDIT.to_owned(),
-            undo: vec![Undo::Unedit(CONFIG.into())],
-        };
-        let is_copied =
-            !ledger.entries.contains(&audit_block) && !audit_block.undo[0].shown()?.is_empty();
-        let made = ledger
-            .entries
-            .iter()
-            .cloned()
-            .chain(is_copied.then_some(audit_block));
-        let obsolete = made
-            .filter(|entry| {
-                parts
-                    .iter()
-                    .any(|(part, wanted)| entry.is_obsolete(part, wanted))
-            })
-            .collect();
-        let mut pending = Vec::new();
-        for (part, change) in parts
-            .into_iter()
-            .flat_map(|(part, wanted)| wanted.into_iter().map(move |change| (part, change)))
-        {
-            pending.extend(change.pending()?.map(|shown| (part, change, shown)));
-        }
+        let obsolete = obsolete_entries(&ledger, &parts)?;
+        let pending = pending_changes(parts)?;
         let is_attached_or_paused = store::PAUSED.is_set() || Filter::of_host()?.is_attached();
         let is_running = store::ENABLED.is_set()
             && is_attached_or_paused
@@ -180,13 +219,19 @@ impl Plan {
             notes,
         };
         if !plan.is_empty() {
-            preflight::check_changes(plan.pending.iter().map(|(_, change, _)| change))?;
-            for scheduler in plan.to_reload() {
-                scheduler.check_reload()?;
-                scheduler.check_running_jobs(&plan.world.inventory)?;
-            }
+            plan.check_feasible()?;
         }
         Ok(plan)
+    }
+
+    /// Finds what would make [`Plan::apply`] fail, before anything is changed.
+    fn check_feasible(&self) -> Result<()> {
+        preflight::check_changes(self.pending.iter().map(|pending| &pending.change))?;
+        for scheduler in self.to_reload() {
+            scheduler.check_reload()?;
+            scheduler.check_running_jobs(&self.world.inventory)?;
+        }
+        Ok(())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -209,14 +254,15 @@ impl Plan {
             .collect()
     }
 
+    /// Whether a part has a change pending.
     fn changes(&self, name: &str) -> bool {
-        self.pending.iter().any(|(part, ..)| *part == name)
+        self.pending.iter().any(|pending| pending.part == name)
     }
 
     pub fn shown(&self) -> Result<String> {
         let mut steps = Vec::new();
-        for (_, _, shown) in &self.pending {
-            steps.push(shown.clone());
+        for pending in &self.pending {
+            steps.push(pending.shown.clone());
         }
         steps.extend(ledger::undo_shown(&self.obsolete, &self.world.config)?);
         for scheduler in self.to_reload() {
@@ -256,7 +302,8 @@ impl Plan {
         if !pam::module_is_installed() {
             notes.push(format!(
                 "{} is not installed. GPUs are gated all the same, but logins get no notice, and \
-                 [[access]] rules miss group members that the group does not list. The package and `make install` include it.",
+                 [[access]] rules miss group members that the group does not list. The package \
+                 and `make install` include it.",
                 pam::MODULE
             ));
         }
@@ -268,8 +315,8 @@ impl Plan {
         }
         if self.schedulers.is_empty() {
             notes.push(
-                "No scheduler was found, so GPUs come only by grant, [[access]] rule or `gpu-gate job start`. \
-                 If yours is stopped, start it and run setup again."
+                "No scheduler was found, so GPUs come only by grant, [[access]] rule or \
+                 `gpu-gate job start`. If yours is stopped, start it and run setup again."
                     .to_owned(),
             );
         }
@@ -282,70 +329,75 @@ impl Plan {
     /// Makes every change, or if one fails, leaves the host as it was.
     pub fn apply(&self) -> Result<()> {
         let was_enabled = store::ENABLED.is_set();
-        let touched = self
-            .pending
-            .iter()
-            .filter_map(|(_, change, _)| change.path());
-        let touched = touched.chain(
-            self.obsolete
-                .iter()
-                .flat_map(|entry| &entry.undo)
-                .filter_map(Undo::path),
-        );
-        let backups: Vec<_> = touched.flat_map(backups_of).collect();
+        let backups = self.backups();
         let mut ledger = self.ledger.clone();
-        let outcome = self.make_changes(&mut ledger);
-        let Err(error) = outcome else {
-            tracing::info!(event = "setup", by = %crate::host::users::operator(), "the gate is set up");
+        let Err(error) = self.make_changes(&mut ledger) else {
+            tracing::info!(event = "setup", by = %users::operator(), "the gate is set up");
             return Ok(());
         };
-        let mut roll_back = || {
-            if !was_enabled {
-                switch_off()?;
-            }
-            for backup in &backups {
-                backup.pending()?.map_or(Ok(()), |_| backup.make())?;
-            }
-            ledger
-                .entries
-                .retain(|entry| !self.ledger.entries.contains(entry));
-            // An entry with no steps has its scheduler reread the files that were put back.
-            let parts = self
-                .pending
-                .iter()
-                .map(|(part, ..)| *part)
-                .chain(self.obsolete.iter().map(|old| &*old.part));
-            let changed = parts.filter(|_| was_enabled).map(|part| Entry {
-                part: part.to_owned(),
-                undo: Vec::new(),
-            });
-            ledger.entries.extend(changed);
-            ledger::undo(&ledger.entries, &self.world.config)?;
-            // An interrupted setup leaves entries, and no gate.
-            if !was_enabled && self.ledger.entries.is_empty() {
-                return forget();
-            }
-            LEDGER.save(&self.ledger)?;
-            if was_enabled {
-                gate::standing::reload().map(drop)
-            } else {
-                Ok(())
-            }
-        };
-        let state = match roll_back() {
+        let hint = match self.roll_back(&ledger, &backups, was_enabled) {
             Ok(()) => "everything that setup had changed is as it was".to_owned(),
             Err(second) => format!(
                 "rolling back failed too ({}); run `gpu-gate setup --undo`",
                 second.message
             ),
         };
-        Err(error.add_hint(state))
+        Err(error.add_hint(hint))
     }
 
+    /// The changes that would put each file that this plan touches back as it is now.
+    fn backups(&self) -> Vec<Change> {
+        let mut paths = Vec::new();
+        for pending in &self.pending {
+            paths.extend(pending.change.path());
+        }
+        for entry in &self.obsolete {
+            paths.extend(entry.undo.iter().filter_map(Undo::path));
+        }
+        paths.into_iter().flat_map(backups_of).collect()
+    }
+
+    /// Undoes a setup that failed. `reached` is the ledger as that setup left it.
+    fn roll_back(&self, reached: &Ledger, backups: &[Change], was_enabled: bool) -> Result<()> {
+        if !was_enabled {
+            switch_off()?;
+        }
+        for backup in backups {
+            if backup.pending()?.is_some() {
+                backup.make()?;
+            }
+        }
+
+        let mut to_undo = reached.entries.clone();
+        to_undo.retain(|entry| !self.ledger.entries.contains(entry));
+        if was_enabled {
+            // An entry with no steps has its scheduler reread the files that were put back.
+            for pending in &self.pending {
+                to_undo.push(Entry::without_steps(pending.part));
+            }
+            for entry in &self.obsolete {
+                to_undo.push(Entry::without_steps(&entry.part));
+            }
+        }
+        ledger::undo(&to_undo, &self.world.config)?;
+
+        // With the gate off, entries can remain from an interrupted setup. Undo still needs those.
+        if !was_enabled && self.ledger.entries.is_empty() {
+            return forget();
+        }
+        LEDGER.save(&self.ledger)?;
+        if was_enabled {
+            gate::standing::reload().map(drop)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Each change enters `ledger`, and is saved, before it is made.
     fn make_changes(&self, ledger: &mut Ledger) -> Result<()> {
         let schedulers = self.to_reload();
         let _setting_up = store::SettingUp::begin()?;
-        for (part, change, _) in &self.pending {
+        for Pending { part, change, .. } in &self.pending {
             let entry = Entry {
                 part: (*part).to_owned(),
                 undo: change.undo(),
@@ -375,7 +427,8 @@ impl Plan {
         gate::standing::reload()?;
         store::ENABLED.set(true)?;
         gate::reconcile()?;
-        // After an enable with no reload, systemctl would say of every unit that its file has changed.
+        // After an enable with no reload, systemctl would say of every unit that its file has
+        // changed.
         if self.changes(FILES) || self.changes(ENABLING) {
             systemctl(&["daemon-reload"])?;
         }
@@ -398,22 +451,17 @@ fn as_note(warning: &Error) -> String {
 }
 
 /// The changes that make a path what it is now: a link, and the file that it leads to.
-fn backups_of(path: &Path) -> impl Iterator<Item = Change> {
-    let file = || {
-        let path = fs::canonicalize(path).ok()?;
-        let (content, mode) = (
-            fs::read(&path).ok()?,
-            fs::metadata(&path).ok()?.permissions().mode(),
-        );
-        Some(Change::File {
-            path,
-            content,
-            mode,
-        })
-    };
-    let link = fs::read_link(path).ok().map(|target| Change::Link {
-        path: path.to_owned(),
-        target,
-    });
-    link.into_iter().chain(file())
+fn backups_of(path: &Path) -> Vec<Change> {
+    let mut backups = Vec::new();
+    if let Ok(target) = fs::read_link(path) {
+        let path = path.to_owned();
+        backups.push(Change::Link { path, target });
+    }
+    if let Ok(file) = fs::canonicalize(path)
+        && let Ok(content) = fs::read(&file)
+        && let Ok(metadata) = fs::metadata(&file)
+    {
+        backups.push(Change::file(file, content, metadata.permissions().mode()));
+    }
+    backups
 }

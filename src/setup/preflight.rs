@@ -10,7 +10,7 @@ use crate::host::systemd;
 use crate::store;
 use crate::wiring::Change;
 
-/// The first to know `CAP_BPF`. An older one drops the name without a word, and the daemon with it.
+/// The first systemd that knows `CAP_BPF`. An older one silently leaves the daemon without it.
 const OLDEST_SYSTEMD: u32 = 246;
 
 pub fn check_host() -> Result<()> {
@@ -58,12 +58,13 @@ pub fn check_changes<'a>(changes: impl Iterator<Item = &'a Change>) -> Result<()
         disk::check_replaceable(&Path::new(directory).join("*"))?;
     }
     for change in changes {
-        match change {
-            Change::Action(action) => action
-                .writes
-                .iter()
-                .try_for_each(|path| disk::check_replaceable(path))?,
-            _ => change.path().map_or(Ok(()), disk::check_replaceable)?,
+        if let Some(path) = change.path() {
+            disk::check_replaceable(path)?;
+        }
+        if let Change::Action(action) = change {
+            for path in &action.writes {
+                disk::check_replaceable(path)?;
+            }
         }
     }
     Ok(())

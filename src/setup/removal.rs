@@ -6,9 +6,9 @@ use super::ledger::{self, Entry, LEDGER, Ledger};
 use super::{FILES, UNITS, preview};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
-use crate::host::disk;
 use crate::host::journal::OrWarn;
 use crate::host::systemd::systemctl;
+use crate::host::{disk, users};
 use crate::policy::config::Config;
 use crate::policy::world::World;
 use crate::report::advice;
@@ -21,7 +21,10 @@ pub(super) fn switch_off() -> Result<()> {
     let _ = systemctl(&["stop", UNITS[0], UNITS[1]]);
     let _ = systemctl(&["disable", "--no-reload", "--now", "gpu-gate-metrics.timer"]);
     let _lock = store::Lock::take(std::time::Duration::from_secs(5));
-    Filter::of_host().map_or(Ok(()), |filter| filter.unload())
+    if let Ok(filter) = Filter::of_host() {
+        filter.unload()?;
+    }
+    Ok(())
 }
 
 /// Drops what only a working gate can keep true. Grants and past denials stay.
@@ -60,8 +63,10 @@ impl Removal {
     /// `None` if there is nothing to undo.
     pub fn make() -> Result<Option<Self>> {
         let ledger = Ledger::load().map_err(|error| {
-            error
-                .fix("`gpu-gate pause` lifts the filter; our lines in other files stand between BEGIN and END gpu-gate")
+            error.fix(
+                "`gpu-gate pause` lifts the filter; our lines in other files stand \
+                 between BEGIN and END gpu-gate",
+            )
         })?;
         let is_attached = Filter::of_host().is_ok_and(|filter| filter.is_attached());
         if ledger.entries.is_empty() && !store::ENABLED.is_set() && !is_attached {
@@ -92,14 +97,14 @@ impl Removal {
         Ok(preview::numbered("Undoing the setup will:", &steps))
     }
 
-    /// Returns what went wrong without stopping it.
+    /// Undoes the setup. Returns the failures that did not stop it.
     pub fn apply(&self) -> Result<Vec<Error>> {
         switch_off()?;
         let config = &self.world.config;
-        let mut warnings: Vec<Error> = super::placeholders::cancel(&self.world)
-            .err()
-            .into_iter()
-            .collect();
+        let mut warnings = Vec::new();
+        if let Err(error) = super::placeholders::cancel(&self.world) {
+            warnings.push(error);
+        }
         // The hooks must stay for as long as lines that the admin added run them.
         let (files, others): (Vec<Entry>, Vec<Entry>) = self
             .ledger
@@ -116,7 +121,8 @@ impl Removal {
             ledger::undo(&files, config)?;
         }
         systemctl(&["daemon-reload"]).or_warn();
-        tracing::info!(event = "undo", by = %crate::host::users::operator(), "the gate's setup is undone");
-        forget().map(|()| warnings)
+        tracing::info!(event = "undo", by = %users::operator(), "the gate's setup is undone");
+        forget()?;
+        Ok(warnings)
     }
 }

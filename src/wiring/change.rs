@@ -39,7 +39,7 @@ pub struct Action {
     /// Files that it will make or replace, so that a dry run can see whether it may.
     pub writes: Vec<PathBuf>,
     pub run: Box<dyn Fn() -> Result<()>>,
-    /// In the order in which they are run.
+    /// The steps that undo it, in the order in which they are run.
     pub undo: Vec<Undo>,
 }
 
@@ -92,26 +92,20 @@ impl Text {
             is_utf8: true,
         });
         let new = change(&old.text);
-        let (is_link, path) = (
-            path.is_symlink(),
-            fs::canonicalize(path).unwrap_or_else(|_| path.to_owned()),
-        );
         if new == old.text {
-            Ok(())
-        } else if new.is_empty() && !is_link {
-            remove_with_our_directories(&path)
-        } else {
-            let bytes = if old.is_utf8 {
-                new.into_bytes()
-            } else {
-                new.chars().map(|c| c as u8).collect()
-            };
-            disk::replace(
-                &path,
-                &bytes,
-                fs::metadata(&path).map_or(0o644, |file| file.permissions().mode()),
-            )
+            return Ok(());
         }
+        let target = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+        if new.is_empty() && !path.is_symlink() {
+            return remove_with_our_directories(&target);
+        }
+        let bytes = if old.is_utf8 {
+            new.into_bytes()
+        } else {
+            new.chars().map(|c| c as u8).collect()
+        };
+        let mode = fs::metadata(&target).map_or(0o644, |file| file.permissions().mode());
+        disk::replace(&target, &bytes, mode)
     }
 }
 
@@ -134,15 +128,15 @@ pub fn diff(path: &Path, old: &str, new: &str) -> String {
         .to_string()
 }
 
+/// Removes a file, and then the empty directories above it, up to one named `gpu-gate`.
 fn remove_with_our_directories(path: &Path) -> Result<()> {
     disk::remove(path)?;
-    let is_ours = |directory: &&Path| directory.iter().any(|name| name == "gpu-gate");
-    // This stops at the first that is not empty.
-    let _ = path
-        .ancestors()
-        .skip(1)
-        .take_while(is_ours)
-        .try_for_each(fs::remove_dir);
+    for directory in path.ancestors().skip(1) {
+        let is_ours = directory.iter().any(|name| name == "gpu-gate");
+        if !is_ours || fs::remove_dir(directory).is_err() {
+            break;
+        }
+    }
     Ok(())
 }
 
@@ -166,24 +160,34 @@ impl Change {
 
     /// What making it would do, or `None` if it is in place.
     pub fn pending(&self) -> Result<Option<String>> {
-        Ok(match self {
+        let shown = match self {
             Self::Edit { path, block } => {
                 let old = text_of(path)?;
-                Some(diff(path, &old, &block.put_into(&old))).filter(|diff| !diff.is_empty())
+                let new = block.put_into(&old);
+                if new == old {
+                    return Ok(None);
+                }
+                diff(path, &old, &new)
             }
-            Self::File { path, content, .. } if fs::read(path).is_ok_and(|old| old == *content) => {
-                None
+            Self::File { path, content, .. } => {
+                if fs::read(path).is_ok_and(|old| old == *content) {
+                    return Ok(None);
+                }
+                match str::from_utf8(content) {
+                    Ok(new) if path.starts_with("/etc") => diff(path, &text_of(path)?, new),
+                    _ => format!("install {}\n", path.display()),
+                }
             }
-            Self::File { path, content, .. } => Some(match str::from_utf8(content) {
-                Ok(new) if path.starts_with("/etc") => diff(path, &text_of(path)?, new),
-                _ => format!("install {}\n", path.display()),
-            }),
-            Self::Link { path, target } => (fs::read_link(path).ok().as_ref() != Some(target))
-                .then(|| format!("link {} to {}\n", path.display(), target.display())),
-            Self::Action(action) => {
-                (!action.is_done).then(|| format!("{}\n", action.shown.trim_end()))
+            Self::Link { path, target } => {
+                if fs::read_link(path).is_ok_and(|old| old == *target) {
+                    return Ok(None);
+                }
+                format!("link {} to {}\n", path.display(), target.display())
             }
-        })
+            Self::Action(action) if action.is_done => return Ok(None),
+            Self::Action(action) => format!("{}\n", action.shown.trim_end()),
+        };
+        Ok(Some(shown))
     }
 
     pub fn make(&self) -> Result<()> {
@@ -195,7 +199,9 @@ impl Change {
                 mode,
             } => disk::replace(path, content, *mode),
             Self::Link { path, target } => {
-                path.parent().map_or(Ok(()), disk::make_directory)?;
+                if let Some(directory) = path.parent() {
+                    disk::make_directory(directory)?;
+                }
                 disk::remove(path)?;
                 symlink(target, path).cannot(|| format!("link {}", path.display()))
             }
@@ -230,11 +236,12 @@ impl Undo {
         }
     }
 
-    /// Empty if there is nothing left to do.
+    /// What running it would do. This is empty if there is nothing left to do.
     pub fn shown(&self) -> Result<String> {
         Ok(match self {
             Self::Unedit(path) | Self::DropLines(path, _) => {
-                text_of(path).map(|old| diff(path, &old, &self.rewritten(&old)))?
+                let old = text_of(path)?;
+                diff(path, &old, &self.rewritten(&old))
             }
             Self::Remove(path) if path.symlink_metadata().is_ok() => {
                 format!("remove {}\n", path.display())
@@ -269,7 +276,8 @@ mod tests {
     #[test]
     fn an_edit_keeps_a_files_bytes_mode_and_link() {
         let directory = tempfile::tempdir().unwrap();
-        let (file, link) = (directory.path().join("file"), directory.path().join("link"));
+        let file = directory.path().join("file");
+        let link = directory.path().join("link");
         symlink(&file, &link).unwrap();
         let change = Change::Edit {
             path: link.clone(),

@@ -15,10 +15,10 @@ fn the_shipped_example_states_the_defaults() {
     let example = include_str!("../../../config/config.toml");
     assert_eq!(parse(example), Ok(Config::default()));
     let is_setting =
-        |line: &&str| line.starts_with('#') && !line.starts_with("# ") && line.len() > 1;
+        |line: &str| line.starts_with('#') && !line.starts_with("# ") && line.len() > 1;
     let uncommented: Vec<&str> = example
         .lines()
-        .map(|line| Some(line).filter(is_setting).map_or(line, |l| &l[1..]))
+        .map(|line| if is_setting(line) { &line[1..] } else { line })
         .collect();
     let config = parse(&uncommented.join("\n")).unwrap();
     assert!(!config.access.is_empty());

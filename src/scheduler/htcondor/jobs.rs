@@ -29,18 +29,34 @@ struct Member {
     cgroups: Vec<(String, u64)>,
 }
 
+fn parent_of(process: &Process) -> Option<Process> {
+    Process::read(process.parent).ok()
+}
+
+/// The starter that a process descends from, and the uid of the topmost ancestor below it that is
+/// not root's. That is the account which the starter gave the job.
+fn find_starter(process: &Process) -> Option<(Process, u32)> {
+    let mut uid = process.uid;
+    let mut ancestor = parent_of(process)?;
+    for _ in 0..MAX_ANCESTORS {
+        if is_daemon(&ancestor, site::STARTER) {
+            return Some((ancestor, uid));
+        }
+        if ancestor.uid != 0 {
+            uid = ancestor.uid;
+        }
+        ancestor = parent_of(&ancestor)?;
+    }
+    None
+}
+
 impl Member {
     fn of(process: &Process) -> Option<Self> {
-        let parent = |process: &Process| Process::read(process.parent).ok();
-        let mut uid = process.uid;
-        let starter = std::iter::successors(parent(process), parent)
-            .take(MAX_ANCESTORS)
-            .find(|ancestor| {
-                uid = if ancestor.uid == 0 { uid } else { ancestor.uid };
-                is_daemon(ancestor, site::STARTER)
-            })?;
-        // The schedd starts those of the local universe, which have no slot.
-        parent(&starter).filter(|startd| is_daemon(startd, site::STARTD))?;
+        let (starter, uid) = find_starter(process)?;
+        // The schedd starts the starters of the local universe, which have no slot.
+        if !is_daemon(&parent_of(&starter)?, site::STARTD) {
+            return None;
+        }
 
         let mut named_by_root = Vec::new();
         for (name, directory) in process
@@ -72,7 +88,8 @@ impl Member {
     /// Fails if the process is in a slot's cgroup, and the startd's answer lacks that slot. The
     /// wrapper then waits and asks again, so that the job does not start without its GPUs.
     ///
-    /// Where HTCondor makes no cgroup for a slot, as on a hybrid host, there is nothing to wait for.
+    /// Where HTCondor makes no cgroup for a slot, as on a hybrid host, there is nothing to wait
+    /// for.
     fn check_slot_is_listed(&self, slots: &[Slot]) -> Result<()> {
         if self.find_slot(slots).is_some() || !process::is_running(self.starter) {
             return Ok(());
@@ -144,13 +161,16 @@ fn record_id(job: Option<&str>, slot: &str, from_top: &[&str]) -> String {
     )
 }
 
-/// For a job that keeps what HTCondor gave it. Only the slot's ad counts, since this may leave it unconfined.
+/// For a job that keeps what HTCondor gave it. Only the slot's ad counts, since this may leave it
+/// unconfined.
 fn htcondors_numbering(slot: &Slot, units: &[GpuUnit]) -> Option<Numbering> {
-    slot.numbers()
-        .filter(|_| !units.is_empty())
-        .map(|numbers| Numbering::of(&numbers, true))
+    if units.is_empty() {
+        return None;
+    }
+    Some(Numbering::of(&slot.numbers()?, true))
 }
 
+/// The job that a caller is part of, or `None` if it is in no slot.
 pub fn of(caller: &Process, world: &World) -> Result<Option<Job>> {
     let Some(member) = Member::of(caller) else {
         return Ok(None);
@@ -196,14 +216,13 @@ pub fn running(inventory: &Inventory) -> Result<Vec<Job>> {
         return Ok(Vec::new());
     }
     let slots = slots::ask(&Site::find()?)?;
-    members
-        .iter()
-        .filter_map(|member| {
-            member
-                .job(&slots, inventory, htcondors_numbering)
-                .transpose()
-        })
-        .collect()
+    let mut jobs = Vec::new();
+    for member in members {
+        if let Some(job) = member.job(&slots, inventory, htcondors_numbering)? {
+            jobs.push(job);
+        }
+    }
+    Ok(jobs)
 }
 
 #[cfg(test)]

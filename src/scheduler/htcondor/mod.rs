@@ -112,9 +112,13 @@ impl Scheduler for HtCondor {
         let machine = site.required("FULL_HOSTNAME")?;
         let test_job = TestJob::with_file("job", |directory| {
             format!(
-                "executable = {}\narguments = {}\ntransfer_executable = false\nshould_transfer_files = yes\n\
-                 initialdir = {directory}\noutput = out\nlog = log\nrequest_gpus = 1\n\
-                 requirements = Machine == \"{machine}\"\nqueue\n",
+                "executable = {}\narguments = {}\n\
+                 transfer_executable = false\n\
+                 should_transfer_files = yes\n\
+                 initialdir = {directory}\n\
+                 output = out\nlog = log\nrequest_gpus = 1\n\
+                 requirements = Machine == \"{machine}\"\n\
+                 queue\n",
                 program[0],
                 program[1..].join(" ")
             )

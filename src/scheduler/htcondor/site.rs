@@ -13,6 +13,7 @@ pub const MASTER: &str = "condor_master";
 pub const STARTD: &str = "condor_startd";
 pub const STARTER: &str = "condor_starter";
 const CONFIG_VAL: &str = "condor_config_val";
+const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
 
 /// A user can give any name to a setuid program, so the executable counts too. Only root can see
 /// it, and only root decides anything.
@@ -37,12 +38,33 @@ pub fn reconfigure(daemon: &Process) {
     let caught = status
         .lines()
         .find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
-    if let Some(handle) =
-        Handle::of(daemon.id).filter(|_| caught.is_some_and(|signals| signals & 1 != 0))
-    {
+    // SIGHUP is the lowest bit.
+    let catches_hangup = caught.is_some_and(|signals| signals & 1 != 0);
+    if catches_hangup && let Some(handle) = Handle::of(daemon.id) {
         // It may have ended since.
         let _ = handle.signal(Signal::HUP);
     }
+}
+
+/// The `condor_config_val` of the installation that a master runs from.
+fn config_val_beside(master: &Process) -> Option<PathBuf> {
+    let tools = master.executable()?.parent()?.with_file_name("bin");
+    Some(tools.join(CONFIG_VAL)).filter(|path| path.is_file())
+}
+
+/// A configuration that reads the file `name` from its `LOCAL_CONFIG_DIR`, unless `pattern`
+/// excludes it. Its main file is `main`, and the other sets `IS_READ`.
+fn scratch_config(name: &str, pattern: &str) -> std::io::Result<tempfile::TempDir> {
+    let scratch = tempfile::tempdir()?;
+    let directory = scratch.path().join("local");
+    fs::create_dir(&directory)?;
+    fs::write(directory.join(name), "IS_READ = true\n")?;
+    let main = format!(
+        "{EXCLUDE} = {pattern}\nLOCAL_CONFIG_DIR = {}\n",
+        directory.display()
+    );
+    fs::write(scratch.path().join("main"), main)?;
+    Ok(scratch)
 }
 
 pub struct Site {
@@ -54,18 +76,9 @@ pub struct Site {
 impl Site {
     pub fn find() -> Result<Self> {
         let master = daemons(MASTER).next();
-        let beside_master = || {
-            Some(
-                master
-                    .as_ref()?
-                    .executable()?
-                    .parent()?
-                    .with_file_name("bin")
-                    .join(CONFIG_VAL),
-            )
-        };
-        let tool = beside_master()
-            .filter(|path| path.is_file())
+        let tool = master
+            .as_ref()
+            .and_then(config_val_beside)
             .or_else(|| command::find(CONFIG_VAL));
         let tools = tool
             .and_then(|tool| Some(tool.parent()?.to_owned()))
@@ -81,12 +94,13 @@ impl Site {
 
     pub fn tool(&self, name: &str) -> Program {
         let program = Program::new(self.tools.join(name));
-        self.config.iter().fold(program, |program, config| {
-            program.env("CONDOR_CONFIG", config)
-        })
+        match &self.config {
+            Some(config) => program.env("CONDOR_CONFIG", config),
+            None => program,
+        }
     }
 
-    /// `None` if it is unset or empty.
+    /// A setting's value, or `None` if it is unset or empty.
     pub fn value(&self, name: &str) -> Result<Option<String>> {
         self.look_up(&[name])
     }
@@ -113,29 +127,15 @@ impl Site {
     /// Whether a file of this name in `LOCAL_CONFIG_DIR` would go unread. HTCondor itself tries the
     /// site's pattern, on a scratch configuration.
     pub fn would_skip(&self, name: &str) -> Result<bool> {
-        const EXCLUDE: &str = "LOCAL_CONFIG_DIR_EXCLUDE_REGEXP";
         let Some(pattern) = self.value(EXCLUDE)? else {
             return Ok(false);
         };
-        let make = || {
-            let scratch = tempfile::tempdir()?;
-            let directory = scratch.path().join("local");
-            fs::create_dir(&directory)?;
-            fs::write(directory.join(name), "IS_READ = true\n")?;
-            let main = format!(
-                "{EXCLUDE} = {pattern}\nLOCAL_CONFIG_DIR = {}\n",
-                directory.display()
-            );
-            fs::write(scratch.path().join("main"), main).map(|()| scratch)
-        };
-        let scratch = make().cannot(|| "write a scratch configuration for HTCondor")?;
+        let scratch = scratch_config(name, &pattern)
+            .cannot(|| "write a scratch configuration for HTCondor")?;
         let config = Some(scratch.path().join("main").display().to_string());
-        Ok(Self {
-            tools: self.tools.clone(),
-            config,
-        }
-        .value("IS_READ")?
-        .is_none())
+        let tools = self.tools.clone();
+        let scratch_site = Self { tools, config };
+        Ok(scratch_site.value("IS_READ")?.is_none())
     }
 
     fn look_up(&self, arguments: &[&str]) -> Result<Option<String>> {
@@ -151,7 +151,11 @@ impl Site {
                 arguments.join(" ")
             )));
         }
-        Ok(Some(found.stdout.trim().to_owned()).filter(|value| found.success && !value.is_empty()))
+        let value = found.stdout.trim();
+        if !found.success || value.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(value.to_owned()))
     }
 }
 

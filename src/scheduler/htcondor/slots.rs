@@ -1,4 +1,5 @@
-//! The startd's own slot ads. The copies in a job's directory and environment are the job's to edit.
+//! The startd's own slot ads. The copies in a job's directory and environment are the job's to
+//! edit.
 
 use std::fs;
 use std::time::Duration;
@@ -110,11 +111,16 @@ impl Slot {
         if names.is_empty() {
             return Ok(Vec::new());
         }
-        GpuList::parse(&names.join(",")).and_then(|list| list.resolve(inventory)).map_err(|error| {
-            error
-                .context(format!("AssignedGPUs of {}", self.name()))
-                .fix("compare `condor_gpu_discovery` with `gpu-gate status --wide`, and restart HTCondor")
-        })
+        GpuList::parse(&names.join(","))
+            .and_then(|list| list.resolve(inventory))
+            .map_err(|error| {
+                error
+                    .context(format!("AssignedGPUs of {}", self.name()))
+                    .fix(
+                        "compare `condor_gpu_discovery` with `gpu-gate status --wide`, and \
+                         restart HTCondor",
+                    )
+            })
     }
 
     /// What a GPU list calls one of HTCondor's ids. The number in `CUDA3` is CUDA's, which follows
@@ -130,17 +136,11 @@ impl Slot {
                 .and_then(Value::as_str)
                 .or_else(|| self.text(&format!("{id}{name}")))
         };
-        let with_prefix = |uuid: &str| {
-            if uuid.starts_with("GPU-") || uuid.starts_with("MIG-") {
-                uuid.to_owned()
-            } else {
-                format!("GPU-{uuid}")
-            }
-        };
-        property("DeviceUuid").map_or_else(
-            || property("DevicePciBusId").unwrap_or(number).to_owned(),
-            with_prefix,
-        )
+        match property("DeviceUuid") {
+            Some(uuid) if uuid.starts_with("GPU-") || uuid.starts_with("MIG-") => uuid.to_owned(),
+            Some(uuid) => format!("GPU-{uuid}"),
+            None => property("DevicePciBusId").unwrap_or(number).to_owned(),
+        }
     }
 }
 
@@ -206,8 +206,12 @@ mod tests {
         #![proptest_config(crate::policy::fixtures::seeded())]
 
         #[test]
-        fn no_ad_makes_the_parser_panic(text in r"(CUDA|OCL|GPU-|MIG-|[0-9]{1,20}|[_@, ]|\.slice|.){0,8}") {
-            let ad = slot(json!({ "Name": text, "JobId": text, "AssignedGPUs": text, "CUDA0DeviceUuid": text }));
+        fn no_ad_makes_the_parser_panic(
+            text in r"(CUDA|OCL|GPU-|MIG-|[0-9]{1,20}|[_@, ]|\.slice|.){0,8}",
+        ) {
+            let ad = slot(json!({
+                "Name": text, "JobId": text, "AssignedGPUs": text, "CUDA0DeviceUuid": text
+            }));
             assert!(!ad.is_named_by(&text) && ad.job_id().is_none_or(str::is_ascii));
             assert!(ad.units(&inventory()).ok().is_none_or(|units| units.len() <= 6));
         }

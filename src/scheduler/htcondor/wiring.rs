@@ -18,9 +18,9 @@ const WRAPPER: &str = "USER_JOB_WRAPPER";
 const HIDE: &str = "STARTER_HIDE_GPU_DEVICES";
 
 pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
-    let is_left = config.enforced_by_scheduler.contains(NAME);
+    let is_enforced_by_scheduler = config.enforced_by_scheduler.contains(NAME);
     check_version(&site.tool("condor_version").run()?)?;
-    check_cgroups(site, is_left)?;
+    check_cgroups(site, is_enforced_by_scheduler)?;
     let directories = site.required("LOCAL_CONFIG_DIR")?;
     let path = Path::new(
         directories
@@ -37,25 +37,45 @@ pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
         format!("STARTER.{WRAPPER} = {}", HOOK.path()),
     ];
     if site.value(HIDE)?.is_some_and(|value| is_true(&value)) && hiding_takes_a_jobs_gpus(site)? {
-        if is_left {
-            return Err(Error::failed("HTCondor's own device filter would take each job's GPUs away")
-                .fix("run condor_gpu_discovery with -properties and without -not-nested, or remove enforced_by"));
+        if is_enforced_by_scheduler {
+            return Err(Error::failed(
+                "HTCondor's own device filter would take each job's GPUs away",
+            )
+            .fix(
+                "run condor_gpu_discovery with -properties and without -not-nested, or \
+                 remove enforced_by",
+            ));
         }
-        lines.push("# Turned off: with no nested GPU properties, HTCondor would hide a job's own GPUs too.".to_owned());
+        lines.push(
+            "# Turned off: with no nested GPU properties, HTCondor would hide a job's own \
+             GPUs too."
+                .to_owned(),
+        );
         lines.push(format!("STARTER.{HIDE} = false"));
     }
 
-    let (plain, in_effect) = (site.value(WRAPPER)?, site.starters_value(WRAPPER)?);
-    let is_ours = |wrapper: &String| *wrapper == HOOK.path();
-    if !in_effect.as_ref().is_some_and(is_ours) && in_effect != plain {
-        return Err(Error::failed(format!("HTCondor's configuration sets STARTER.{WRAPPER}, which the gate needs"))
-            .fix(format!("set plain {WRAPPER} instead, and it runs after ours; `condor_config_val -v STARTER.{WRAPPER}` says where")));
+    let plain = site.value(WRAPPER)?;
+    let in_effect = site.starters_value(WRAPPER)?;
+    let runs_ours = in_effect == Some(HOOK.path());
+    if !runs_ours && in_effect != plain {
+        return Err(Error::failed(format!(
+            "HTCondor's configuration sets STARTER.{WRAPPER}, which the gate needs"
+        ))
+        .fix(format!(
+            "set plain {WRAPPER} instead, and it runs after ours; `condor_config_val -v \
+             STARTER.{WRAPPER}` says where"
+        )));
     }
-    let link = plain.filter(|own| !is_ours(own)).map(|own| Change::Link {
-        path: SITE_WRAPPER.into(),
-        target: own.into(),
-    });
-    // As a block, the file goes before the starters reread their configuration on undo.
+    let mut changes = Vec::new();
+    if let Some(sites_wrapper) = plain
+        && sites_wrapper != HOOK.path()
+    {
+        changes.push(Change::Link {
+            path: SITE_WRAPPER.into(),
+            target: sites_wrapper.into(),
+        });
+    }
+    // An edit, not a file, since undo takes edits out before the starters reread their files.
     let edit = Change::Edit {
         path: path.clone(),
         block: Block {
@@ -63,15 +83,14 @@ pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
             ..Block::default()
         },
     };
-    if !in_effect.as_ref().is_some_and(is_ours)
-        && (edit.pending()?.is_none() || site.would_skip(FILE)?)
-    {
+    if !runs_ours && (edit.pending()?.is_none() || site.would_skip(FILE)?) {
         return Err(
             Error::failed(format!("HTCondor does not read {}", path.display()))
                 .fix("see that LOCAL_CONFIG_DIR_EXCLUDE_REGEXP lets it through"),
         );
     }
-    Ok(link.into_iter().chain([edit]).collect())
+    changes.push(edit);
+    Ok(changes)
 }
 
 /// Takes `$CondorVersion: 23.9.6 2024-08-08 … $`.
@@ -94,16 +113,17 @@ fn check_version(printed: &str) -> Result<()> {
     }
 }
 
-fn check_cgroups(site: &Site, is_left: bool) -> Result<()> {
+fn check_cgroups(site: &Site, is_enforced_by_scheduler: bool) -> Result<()> {
     if site.starters_value("BASE_CGROUP")?.is_none() {
         return Err(Error::failed(
             "HTCondor's BASE_CGROUP is empty, so its jobs have no cgroup to match",
         )
         .fix("set BASE_CGROUP = htcondor, and restart HTCondor when no job runs"));
     }
-    if cgroups::is_hybrid() && !is_left {
+    if cgroups::is_hybrid() && !is_enforced_by_scheduler {
         return Err(Error::failed(
-            "on this hybrid cgroup host, HTCondor's jobs are in v1 trees that the filter cannot see",
+            "on this hybrid cgroup host, HTCondor's jobs are in v1 trees that the filter cannot \
+             see",
         )
         .fix(
             "set enforced_by = \"scheduler\" under [htcondor] in /etc/gpu-gate/config.toml;\n\
@@ -113,8 +133,8 @@ fn check_cgroups(site: &Site, is_left: bool) -> Result<()> {
     Ok(())
 }
 
-/// The starter spares the GPUs whose UUIDs it finds in nested ads, and finding none, hides them all.
-/// This runs the site's discovery, since the startd need not be up.
+/// The starter spares the GPUs whose UUIDs it finds in nested ads, and finding none, hides them
+/// all. This runs the site's discovery, since the startd need not be up.
 fn hiding_takes_a_jobs_gpus(site: &Site) -> Result<bool> {
     if let Some(listed) = site.value("MACHINE_RESOURCE_GPUs")? {
         return Ok(listed != "0");
@@ -134,27 +154,28 @@ fn hiding_takes_a_jobs_gpus(site: &Site) -> Result<bool> {
 }
 
 fn lacks_nested_uuids(discovered: &str) -> bool {
-    let pairs = || {
-        discovered
-            .lines()
-            .filter_map(|line| line.split_once('='))
-            .map(|(key, value)| (key.trim(), value.trim()))
-    };
-    let has_gpus =
-        pairs().any(|(key, value)| key == "DetectedGPUs" && !["0", "\"\""].contains(&value));
-    has_gpus && !pairs().any(|(_, value)| value.starts_with('[') && value.contains("DeviceUuid"))
+    let mut has_gpus = false;
+    for (key, value) in discovered.lines().filter_map(|line| line.split_once('=')) {
+        let value = value.trim();
+        if value.starts_with('[') && value.contains("DeviceUuid") {
+            return false;
+        }
+        if key.trim() == "DetectedGPUs" && !["0", "\"\""].contains(&value) {
+            has_gpus = true;
+        }
+    }
+    has_gpus
 }
 
 pub fn leftovers(site: &Site) -> Option<Error> {
-    (site.starters_value(WRAPPER).ok()?? == HOOK.path()).then(|| {
-        Error::failed(format!(
-            "HTCondor still runs {}, and starts no job without it",
-            HOOK.path()
-        ))
-        .fix(format!(
-            "remove the line that `condor_config_val -v -subsystem STARTER {WRAPPER}` shows"
-        ))
-    })
+    let wrapper = site.starters_value(WRAPPER).ok()??;
+    if wrapper != HOOK.path() {
+        return None;
+    }
+    let message = format!("HTCondor still runs {wrapper}, and starts no job without it");
+    let fix =
+        format!("remove the line that `condor_config_val -v -subsystem STARTER {WRAPPER}` shows");
+    Some(Error::failed(message).fix(fix))
 }
 
 #[cfg(test)]

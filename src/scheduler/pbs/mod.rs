@@ -23,7 +23,7 @@ pub static HOOK: Hook = Hook { name: "pbs-hook" };
 const TITLE: &str = "PBS";
 const UNIT: &str = "pbs.service";
 /// MoM runs the begin hook before it saves the job's file.
-const TIME_TO_SAVE: Duration = Duration::from_secs(60);
+const JOB_FILE_DELAY: Duration = Duration::from_secs(60);
 
 pub struct Pbs;
 
@@ -90,7 +90,7 @@ impl Scheduler for Pbs {
                 .any(|cgroup| cgroups::exists(cgroup.as_str()));
             !held.contains(&job.key.id)
                 && !has_processes
-                && host::since_boot() > job.started + TIME_TO_SAVE
+                && host::since_boot() > job.started + JOB_FILE_DELAY
         });
         Ok(jobs)
     }

@@ -25,28 +25,13 @@ struct Printed<'a> {
 /// Reads what `printjob` shows. The job's variables are there too and can imitate any line, so an
 /// attribute that appears twice is not believed.
 fn parse<'a>(printed: &'a str, host: &str) -> Option<Printed<'a>> {
-    let only = |name: &str| {
-        let mut values = printed
-            .lines()
-            .filter_map(|line| line.strip_prefix(name)?.strip_prefix(" = "));
-        values.next().filter(|_| values.next().is_none())
-    };
-    let gpus_here = |chunk: &str| {
-        let (vnode, resources) = chunk.trim().trim_matches(['(', ')']).split_once(':')?;
-        let count = resources
-            .split(':')
-            .find_map(|resource| resource.strip_prefix("ngpus="))?;
-        count
-            .parse::<usize>()
-            .ok()
-            .filter(|_| host_of(vnode) == host)
-    };
+    let mut count: usize = 0;
+    for chunk in sole_value(printed, "exec_vnode")?.split('+') {
+        count = count.checked_add(gpus_on_host(chunk, host).unwrap_or(0))?;
+    }
     Some(Printed {
-        user: only("euser")?.trim(),
-        count: only("exec_vnode")?
-            .split('+')
-            .filter_map(gpus_here)
-            .try_fold(0, usize::checked_add)?,
+        user: sole_value(printed, "euser")?.trim(),
+        count,
         sessions: printed
             .lines()
             .filter_map(|line| line.trim().strip_prefix("sid:")?.trim().parse().ok())
@@ -54,6 +39,31 @@ fn parse<'a>(printed: &'a str, host: &str) -> Option<Printed<'a>> {
     })
 }
 
+/// The value of an attribute that appears exactly once.
+fn sole_value<'a>(printed: &'a str, name: &str) -> Option<&'a str> {
+    let values: Vec<&str> = printed
+        .lines()
+        .filter_map(|line| line.strip_prefix(name)?.strip_prefix(" = "))
+        .collect();
+    match values[..] {
+        [value] => Some(value),
+        _ => None,
+    }
+}
+
+/// The GPUs of a chunk like `(gpu01:ngpus=2:ncpus=1)`, if it is on `host`.
+fn gpus_on_host(chunk: &str, host: &str) -> Option<usize> {
+    let (vnode, resources) = chunk.trim().trim_matches(['(', ')']).split_once(':')?;
+    if host_of(vnode) != host {
+        return None;
+    }
+    let count = resources
+        .split(':')
+        .find_map(|resource| resource.strip_prefix("ngpus="))?;
+    count.parse().ok()
+}
+
+/// The processes of a job's owner that are in the job's sessions.
 fn members(sessions: &[i32], uid: u32) -> Vec<u32> {
     let is_in_session = |&pid: &u32| {
         Process::read(pid).is_ok_and(|process| process.uid == uid)
@@ -116,10 +126,13 @@ fn numbering(pids: &[u32], count: usize) -> Option<Numbering> {
         .collect();
     numbers.sort_unstable();
     numbers.dedup();
-    (count > 0 && !numbers.is_empty()).then(|| Numbering::of(&numbers, true))
+    if count == 0 || numbers.is_empty() {
+        return None;
+    }
+    Some(Numbering::of(&numbers, true))
 }
 
-/// Records those jobs and moves their processes into their scopes.
+/// Records the jobs that have no record, and moves their processes into their scopes.
 pub fn adopt(site: &Site, start: StartJob) -> Result<Vec<Job>> {
     let mut found = Vec::new();
     for Unrecorded {
@@ -134,7 +147,7 @@ pub fn adopt(site: &Site, start: StartJob) -> Result<Vec<Job>> {
             .flat_map(process::open_devices)
             .collect();
         // Recording what each holds comes first, so that it is not picked for another.
-        start(&|world| {
+        let job = start(&|world| {
             let is_open = |&unit: &GpuUnit| {
                 world
                     .inventory
@@ -149,8 +162,8 @@ pub fn adopt(site: &Site, start: StartJob) -> Result<Vec<Job>> {
                 0,
                 world,
             )
-        })
-        .map(|job| found.push((job, count, sessions)))?;
+        })?;
+        found.push((job, count, sessions));
     }
     let mut adopted = Vec::new();
     for (job, count, sessions) in found {
@@ -210,13 +223,17 @@ mod tests {
         );
     }
 
+    const VNODES: &str =
+        r"(\(gpu01:ngpus=(1|18446744073709551615)\)\+|[():+=\n]|sid:|euser = |.){0,8}";
+
     proptest::proptest! {
         #![proptest_config(crate::policy::fixtures::seeded())]
 
         #[test]
-        fn no_job_makes_the_parser_panic(vnodes in r"(\(gpu01:ngpus=(1|18446744073709551615)\)\+|[():+=\n]|sid:|euser = |.){0,8}") {
+        fn no_job_makes_the_parser_panic(vnodes in VNODES) {
             let printed = format!("euser = a\nexec_vnode = {vnodes}");
-            assert!(parse(&printed, "gpu01").is_none_or(|job| job.count == 0 || vnodes.contains("ngpus=")));
+            let job = parse(&printed, "gpu01");
+            assert!(job.is_none_or(|job| job.count == 0 || vnodes.contains("ngpus=")));
         }
     }
 }

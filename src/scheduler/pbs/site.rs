@@ -14,7 +14,7 @@ pub struct Site {
     pub mom_priv: PathBuf,
     pub starts_mom: bool,
     pub starts_server: bool,
-    /// As [`host_of`] gives it.
+    /// This host's name in PBS, in the form that [`host_of`] gives.
     pub host: String,
 }
 
@@ -23,11 +23,9 @@ pub fn host_of(vnode: &str) -> String {
     let name = vnode.split('[').next().unwrap_or_default().trim();
     let is_address = name.chars().all(|c| c.is_ascii_digit() || c == '.');
     if is_address {
-        name
-    } else {
-        name.split('.').next().unwrap_or_default()
+        return name.to_owned();
     }
-    .to_lowercase()
+    name.split('.').next().unwrap_or_default().to_lowercase()
 }
 
 impl Site {
@@ -123,8 +121,12 @@ mod tests {
         #![proptest_config(crate::policy::fixtures::seeded())]
 
         #[test]
-        fn no_file_makes_the_parser_panic(text in r"(PBS_EXEC=|PBS_HOME=|PBS_MOM_NODE_NAME=|[\n\[.1]|.){0,12}") {
-            assert!(Site::parse(&text, "a").ok().is_none_or(|site| text.contains("PBS_EXEC=") && !site.host.contains('[')));
+        fn no_file_makes_the_parser_panic(
+            text in r"(PBS_EXEC=|PBS_HOME=|PBS_MOM_NODE_NAME=|[\n\[.1]|.){0,12}",
+        ) {
+            if let Ok(site) = Site::parse(&text, "a") {
+                assert!(text.contains("PBS_EXEC=") && !site.host.contains('['));
+            }
         }
     }
 }

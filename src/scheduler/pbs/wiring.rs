@@ -20,6 +20,7 @@ const EVENTS: [&str; 5] = [
     "execjob_abort",
 ];
 const DELETE: &str = "delete hook gpu_gate";
+const HOOK_DELIVERY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// The hook named `gpu_gate`, as the server or a MoM has it.
 #[derive(Debug, PartialEq, Eq)]
@@ -93,8 +94,10 @@ fn fault(hook: Option<&Installed>) -> Option<String> {
         Some(format!("does not run at {}", missing.join(", ")))
     } else if hook.script != SCRIPT {
         Some("has another script than this version's".to_owned())
+    } else if !hook.enabled {
+        Some("is disabled".to_owned())
     } else {
-        (!hook.enabled).then(|| "is disabled".to_owned())
+        None
     }
 }
 
@@ -121,9 +124,24 @@ fn served(site: &Site) -> Result<Option<BTreeSet<String>>> {
     }
 }
 
+/// The commands that install our hook, or correct the one that exists.
+fn qmgr_commands(hook_exists: bool) -> Vec<String> {
+    let mut commands = Vec::new();
+    if !hook_exists {
+        commands.push("create hook gpu_gate".to_owned());
+    }
+    commands.extend([
+        format!("import hook gpu_gate application/x-python default {SCRIPT_PATH}"),
+        format!("set hook gpu_gate event=\"{}\"", EVENTS.join(",")),
+        "set hook gpu_gate enabled=true,fail_action=offline_vnodes".to_owned(),
+    ]);
+    commands
+}
+
 pub fn change(site: Site) -> Result<Change> {
     if Installed::named_in_mom("pbs_cgroups", &site).is_some_and(|hook| hook.enabled) {
-        let conflict = "the PBS hook pbs_cgroups is enabled, and would pick other GPUs and cgroups for a job than the gate";
+        let conflict = "the PBS hook pbs_cgroups is enabled, and would pick other GPUs and \
+                        cgroups for a job than the gate";
         return Err(Error::failed(conflict)
             .fix("run on the server: qmgr -c 'set hook pbs_cgroups enabled=false'"));
     }
@@ -135,30 +153,23 @@ pub fn change(site: Site) -> Result<Change> {
     } else {
         Installed::in_mom(&site)
     };
-    let commands: Vec<String> = [
-        hook.is_none().then(|| "create hook gpu_gate".to_owned()),
-        Some(format!(
-            "import hook gpu_gate application/x-python default {SCRIPT_PATH}"
-        )),
-        Some(format!("set hook gpu_gate event=\"{}\"", EVENTS.join(","))),
-        Some("set hook gpu_gate enabled=true,fail_action=offline_vnodes".to_owned()),
-    ]
-    .into_iter()
-    .flatten()
-    .collect();
+    let commands = qmgr_commands(hook.is_some());
     let steps = commands
         .iter()
         .map(|command| format!("    qmgr -c '{command}'"))
         .collect::<Vec<_>>()
         .join("\n");
     let fault = fault(hook.as_ref()).map(|fault| format!("the PBS hook gpu_gate {fault}"));
-    if let Some(fault) = fault.as_ref().filter(|_| !is_single_host) {
-        return Err(Error::failed(format!("{fault}, and hooks are shared with other hosts, so setup will not change it")).fix(
-            format!(
-                "install the gpu-gate package on the server and every MoM's host first, since the hook rejects jobs without it;\n\
-                 then run on the server:\n{steps}\nthen run `gpu-gate setup` again"
-            ),
-        ));
+    if !is_single_host && let Some(fault) = &fault {
+        return Err(Error::failed(format!(
+            "{fault}, and hooks are shared with other hosts, so setup will not change it"
+        ))
+        .fix(format!(
+            "install the gpu-gate package on the server and every MoM's host first, since \
+             the hook rejects jobs without it;\n\
+             then run on the server:\n{steps}\n\
+             then run `gpu-gate setup` again"
+        )));
     }
     Ok(Change::Action(Action {
         is_done: fault.is_none(),
@@ -179,33 +190,33 @@ pub fn wait_for_mom(site: &Site) -> Result<()> {
         return Ok(());
     }
     let wanted = Installed::in_server(site)?;
-    host::wait_until(Duration::from_secs(120), || {
-        Installed::in_mom(site) == wanted
-    })
-    .then_some(())
-    .ok_or_else(|| {
-        Error::failed("the PBS server did not send the hook gpu_gate to this host's MoM")
-            .fix("see whether `pbsnodes -a` shows this host as down")
-    })
+    if !host::wait_until(HOOK_DELIVERY_TIMEOUT, || Installed::in_mom(site) == wanted) {
+        return Err(Error::failed(
+            "the PBS server did not send the hook gpu_gate to this host's MoM",
+        )
+        .fix("see whether `pbsnodes -a` shows this host as down"));
+    }
+    Ok(())
 }
 
 pub fn leftovers(site: &Site) -> Option<Error> {
-    Installed::in_mom(site)
-        .filter(|hook| hook.enabled)
-        .map(|_| {
-            Error::failed(format!(
-                "the PBS hook gpu_gate still runs {}, and rejects jobs without it",
-                HOOK.path()
-            ))
-            .fix(format!("run `qmgr -c '{DELETE}'` on the server"))
-        })
+    if !Installed::in_mom(site)?.enabled {
+        return None;
+    }
+    let message = format!(
+        "the PBS hook gpu_gate still runs {}, and rejects jobs without it",
+        HOOK.path()
+    );
+    Some(Error::failed(message).fix(format!("run `qmgr -c '{DELETE}'` on the server")))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const LISTING: &str = "Hook gpu_gate\n    enabled = true\n    event = execjob_begin,execjob_end,execjob_launch,\n\texecjob_attach,execjob_abort\n    user = pbsadmin\n";
+    const LISTING: &str = "Hook gpu_gate\n    enabled = true\n    event = \
+                           execjob_begin,execjob_end,execjob_launch,\n\
+                           \texecjob_attach,execjob_abort\n    user = pbsadmin\n";
 
     fn fault_of(listing: &str, script: &str) -> String {
         fault(Some(&Installed::parse(listing, script.to_owned()))).unwrap_or_default()
@@ -239,8 +250,11 @@ mod tests {
         #![proptest_config(crate::policy::fixtures::seeded())]
 
         #[test]
-        fn no_listing_makes_the_parser_panic(text in r#"(event ?= ?|enabled=|false|[\n\t,"]|.){0,12}"#) {
-            assert!(Installed::parse(&text, String::new()).events.is_empty() || text.contains("event"));
+        fn no_listing_makes_the_parser_panic(
+            text in r#"(event ?= ?|enabled=|false|[\n\t,"]|.){0,12}"#,
+        ) {
+            let hook = Installed::parse(&text, String::new());
+            assert!(hook.events.is_empty() || text.contains("event"));
         }
     }
 }

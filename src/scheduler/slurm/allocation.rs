@@ -4,7 +4,8 @@ use super::hostlist;
 use crate::error::{Error, Result};
 
 /// A job's positions on one node, and its SLUID. The text holds the job's name and comment, in
-/// which its owner can imitate any line but remove none. So each fact must stand exactly once.
+/// which its owner can imitate any line but remove none. So a text in which a field is repeated is
+/// refused.
 pub fn parse<'a>(details: &'a str, id: &str, node: &str) -> Result<(Vec<usize>, Option<&'a str>)> {
     let uncertain = || {
         Error::failed(format!(
@@ -47,10 +48,8 @@ pub fn parse<'a>(details: &'a str, id: &str, node: &str) -> Result<(Vec<usize>, 
 fn positions(gres: &str) -> Option<Vec<usize>> {
     let mut positions = Vec::new();
     for (name, detail) in gres.split(')').filter_map(|item| item.split_once('(')) {
-        match (
-            name.rsplit(',').next()?.split(':').next()?,
-            detail.strip_prefix("IDX:"),
-        ) {
+        let resource = name.rsplit(',').next()?.split(':').next()?;
+        match (resource, detail.strip_prefix("IDX:")) {
             (_, Some("" | "N/A")) => {}
             ("gpu" | "shard" | "mps", Some(ranges)) => {
                 positions.extend(
@@ -80,7 +79,8 @@ mod tests {
 
     fn details(name: &str, gres: &str) -> String {
         format!(
-            "JobId=7 JobName={name}\n   JobState=RUNNING\n     Nodes=n0 CPU_IDs=0 Mem=0 GRES=gpu:1(IDX:5)\n     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES={gres}\n"
+            "JobId=7 JobName={name}\n   JobState=RUNNING\n     Nodes=n0 CPU_IDs=0 Mem=0 \
+             GRES=gpu:1(IDX:5)\n     Nodes=n[1-2] CPU_IDs=0 Mem=0 GRES={gres}\n"
         )
     }
 

@@ -72,7 +72,7 @@ impl Conf {
         Ok(())
     }
 
-    /// Those that hold a setting.
+    /// The files that hold at least one setting.
     pub fn files(&self) -> BTreeSet<&Path> {
         self.lines.iter().map(|line| &*line.file).collect()
     }
@@ -120,7 +120,7 @@ impl Conf {
     }
 }
 
-/// The files of a pattern, or the path itself if it is none.
+/// The files that match a pattern. A path with no wildcard is returned as it is.
 pub fn matching(pattern: &Path) -> Vec<PathBuf> {
     match pattern
         .to_str()
@@ -131,9 +131,11 @@ pub fn matching(pattern: &Path) -> Vec<PathBuf> {
     }
 }
 
-/// Without comments, and with continued lines joined.
+/// A file's lines without comments and with continued lines joined, each with its physical lines.
 pub fn logical_lines(text: &str) -> Vec<(String, Range<usize>)> {
-    let (mut lines, mut joined, mut first) = (Vec::new(), String::new(), 0);
+    let mut lines = Vec::new();
+    let mut joined = String::new();
+    let mut first = 0;
     for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
         let comment = line
             .match_indices('#')
@@ -154,7 +156,7 @@ pub fn logical_lines(text: &str) -> Vec<(String, Range<usize>)> {
     lines
 }
 
-/// Keys are in lower case.
+/// The `Key=value` pairs of a line, with the keys in lower case.
 pub fn pairs(mut text: &str) -> Vec<(String, String)> {
     let mut pairs = Vec::new();
     while let Some((key, rest)) = text.split_once('=') {

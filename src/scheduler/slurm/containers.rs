@@ -1,5 +1,5 @@
-//! Settings under which a task has another file system than the host's when Slurm runs the TaskProlog.
-//! Slurm fails a task whose TaskProlog it cannot find.
+//! Settings under which a task has another file system than the host's when Slurm runs the
+//! TaskProlog. Slurm fails a task whose TaskProlog it cannot find.
 
 use std::path::Path;
 
@@ -19,7 +19,7 @@ const NEEDED: [&str; 5] = [
 const MAX_NESTING: usize = 16;
 
 /// Names the setting that hides the TaskProlog from some tasks, if there is one.
-pub fn hider(site: &Site, conf: &Conf, node_name: &str) -> Result<Option<String>> {
+pub fn hiding_setting(site: &Site, conf: &Conf, node_name: &str) -> Result<Option<String>> {
     let plugstack = site
         .conf_path
         .with_file_name(conf.get("PlugStackConfig").unwrap_or("plugstack.conf"));

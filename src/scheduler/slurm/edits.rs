@@ -35,13 +35,14 @@ impl<'a> HookLines<'a> {
             .lines_with(key)
             .filter_map(|line| Some((line, line.get(key)?)))
             .collect();
-        lines.split_off(if self.adds_up(hook) {
-            0
-        } else {
-            lines.len().saturating_sub(1)
-        })
+        if self.adds_up(hook) {
+            return lines;
+        }
+        // Only the last line counts.
+        lines.split_off(lines.len().saturating_sub(1))
     }
 
+    /// The line that makes Slurm run `hook`, if there is one.
     pub fn that_runs(&self, hook: &Hook) -> Option<&'a Line> {
         self.in_effect(hook)
             .into_iter()
@@ -151,14 +152,18 @@ fn chain(hook: &Hook, own: &str) -> String {
     let run_own = if own.contains(['*', '?', '[']) && hook.name != TASK_PROLOG.name {
         // Slurm runs a pattern's files in reverse order, stops at a failure, and fails on no match.
         format!(
-            "IFS=\npattern={own_quoted}\nset --\nfor script in $pattern; do set -- \"$script\" \"$@\"; done\nfor script; do \"$script\" || exit; done"
+            "IFS=\npattern={own_quoted}\n\
+             set --\nfor script in $pattern; do set -- \"$script\" \"$@\"; done\n\
+             for script; do \"$script\" || exit; done"
         )
     } else {
         format!("exec {own_quoted}")
     };
-    let (key, path) = (key_of(hook), hook.path());
+    let key = key_of(hook);
+    let path = hook.path();
     format!(
-        "#!/bin/sh\n# Written by gpu-gate setup, because Slurm takes only one {key} line.\n{path} || exit\n{run_own}\n"
+        "#!/bin/sh\n# Written by gpu-gate setup, because Slurm takes only one {key} line.\n\
+         {path} || exit\n{run_own}\n"
     )
 }
 
@@ -226,7 +231,8 @@ mod tests {
             [
                 r"exec '/opt/it'\''s'",
                 "/etc/slurm/site.conf {1} ",
-                "/etc/slurm/slurm.conf {} Prolog=/etc/gpu-gate/slurm/prolog Epilog=epilog TaskProlog=task-prolog"
+                "/etc/slurm/slurm.conf {} Prolog=/etc/gpu-gate/slurm/prolog Epilog=epilog \
+                 TaskProlog=task-prolog"
             ]
         );
     }

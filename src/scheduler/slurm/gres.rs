@@ -142,9 +142,12 @@ impl Listing {
             let shared = files_of(name, printed)?;
             if !files.starts_with(&shared) {
                 return Err(Error::failed(format!(
-                    "Slurm numbers its {name} devices differently from its GPUs, so a job's GPU would be uncertain"
+                    "Slurm numbers its {name} devices differently from its GPUs, so a job's GPU \
+                     would be uncertain"
                 ))
-                .fix(format!("in gres.conf, list the {name} lines in the order of the gpu lines")));
+                .fix(format!(
+                    "in gres.conf, list the {name} lines in the order of the gpu lines"
+                )));
             }
             has_several_kinds |= !shared.is_empty();
         }
@@ -246,7 +249,8 @@ mod tests {
 
     fn line(name: &str, count: u32, files: &str) -> String {
         format!(
-            "slurmd: Gres Name={name} Type=(null) Count={count} Index=9 ID=7696487 File={files} Links=(null) Flags=HAS_FILE\n"
+            "slurmd: Gres Name={name} Type=(null) Count={count} Index=9 ID=7696487 File={files} \
+             Links=(null) Flags=HAS_FILE\n"
         )
     }
 

@@ -16,13 +16,13 @@ pub fn expand(list: &str) -> Result<Vec<String>> {
         .split(at_top_level_comma)
         .filter(|item| !item.is_empty())
     {
-        let expanded =
-            expand_item(item).filter(|expanded| names.len() + expanded.len() <= MAX_NAMES);
-        names.extend(
-            expanded.ok_or_else(|| {
-                Error::failed(format!("cannot read Slurm's list {}", quoted(list)))
-            })?,
-        );
+        match expand_item(item) {
+            Some(more) if names.len() + more.len() <= MAX_NAMES => names.extend(more),
+            _ => {
+                let list = quoted(list);
+                return Err(Error::failed(format!("cannot read Slurm's list {list}")));
+            }
+        }
     }
     Ok(names)
 }
@@ -50,16 +50,14 @@ fn expand_item(item: &str) -> Option<Vec<String>> {
     Some(names.into_iter().map(|name| name + rest).collect())
 }
 
-/// `01-03,7`, keeping leading zeros.
+/// Expands ranges like `01-03,7`, keeping leading zeros.
 pub fn numbers(ranges: &str) -> Option<Vec<String>> {
     let mut numbers = Vec::new();
     for range in ranges.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let (width, first, last) = (
-            first.len(),
-            first.parse::<u32>().ok()?,
-            last.parse::<u32>().ok()?,
-        );
+        let width = first.len();
+        let first: u32 = first.parse().ok()?;
+        let last: u32 = last.parse().ok()?;
         if width > 20 || numbers.len() + last.checked_sub(first)? as usize >= MAX_NAMES {
             return None;
         }

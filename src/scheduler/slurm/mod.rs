@@ -1,5 +1,5 @@
-//! Slurm. The root Prolog writes a job's record, and the Epilog removes it. Where Slurm's own device
-//! filter is off, the TaskProlog corrects the variables that name the job's GPUs.
+//! Slurm. The root Prolog writes a job's record, and the Epilog removes it. Where Slurm's own
+//! device filter is off, the TaskProlog corrects the variables that name the job's GPUs.
 
 pub mod allocation;
 mod conf;

@@ -18,7 +18,8 @@ use crate::policy::world::World;
 use crate::store::{self, Stored};
 
 const CACHE: Stored<Cache> = Stored::at("/run/gpu-gate/slurm.json");
-/// The last list that slurmd is known to have read. It tells a touched gres.conf from a changed one.
+/// The last list that slurmd is known to have read. It tells a touched gres.conf from a changed
+/// one.
 pub const KNOWN_FILES: Stored<KnownFiles> = Stored::at("/var/lib/gpu-gate/slurm-gres.json");
 
 #[derive(Default, Serialize, Deserialize)]
@@ -42,7 +43,7 @@ pub struct Node {
     pub facts: Facts,
 }
 
-/// The cache of an earlier release has none of these. It serves only the TaskProlog.
+/// More of slurmd's settings. The cache of an earlier release may lack any of them.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Facts {
@@ -51,11 +52,12 @@ pub struct Facts {
     /// slurmd may start afresh under the same pid, and that ends its threads. So while this one
     /// lives, there is no need to ask for the boot time. For an older slurmd it is the process.
     lasting_thread: Option<ProcessId>,
-    /// The Prolog is then told of only one of a job's kinds.
+    /// Whether the node has several types of GPU, or shares. The Prolog is then told of only one of
+    /// a job's kinds.
     pub has_several_kinds: bool,
     pub sets_numbers: bool,
     pub is_autodetected: bool,
-    /// Otherwise the Prolog waits for the job's first step.
+    /// Whether the Prolog runs when a job is allocated, and not at its first step.
     pub prolog_runs_at_allocation: bool,
     pub prolog_runs_in_job: bool,
     pub cluster_size: usize,
@@ -99,7 +101,7 @@ impl Node {
             .ok_or_else(|| Error::failed("slurmd is not running"))?
             .process
             .id;
-        // Before the question, so that a restart just after the answer ends it.
+        // The thread is found before slurmd is asked, so that any later restart voids the cache.
         let thread = process::oldest_other_thread(slurmd.pid);
         let status = site.status()?;
         let known =
@@ -227,15 +229,17 @@ impl Node {
         world: &World,
         is_open_to_all: bool,
     ) -> Result<Job> {
-        let numbering = match self.constrains_devices {
-            true => None,
-            false => self.numbering(allocation, units, world.config.naming(), is_open_to_all),
+        let numbering = if self.constrains_devices {
+            None
+        } else {
+            self.numbering(allocation, units, world.config.naming(), is_open_to_all)
         };
         Ok(Job {
             cgroups: self.cgroups_of(allocation)?,
             gpus: units.iter().map(|&unit| world.inventory.id(unit)).collect(),
             numbering,
-            // Without its own filter, slurmstepd gives the vendor's library host-wide numbers, as for --gpu-freq.
+            // Without its own filter, slurmstepd gives the vendor's library host-wide numbers, as
+            // for --gpu-freq.
             exempts_root: self.facts.is_autodetected
                 && !self.constrains_devices
                 && allocation.user.uid != 0,
@@ -277,7 +281,8 @@ pub fn no_scope() -> Error {
     )
 }
 
-/// No variable gives the slice, or says whether this build puts the node's name in front.
+/// Searches for slurmstepd's scope. No variable gives its slice, or says whether this build puts
+/// the node's name in front.
 pub fn scope(node_name: &str) -> Result<Option<Pattern>> {
     if cgroups::is_hybrid() {
         return Ok(None);

@@ -1,7 +1,7 @@
 //! Placeholders: allocations of root's that do nothing but keep a grant's GPUs out of the queue.
 //!
-//! A job is ours if it is root's, is on this node, and has a name that starts with [`PREFIX`]. An id
-//! alone proves nothing, since Slurm counts from 1 again when it has lost its state.
+//! A job is ours if it is root's, is on this node, and has a name that starts with [`PREFIX`]. An
+//! id alone proves nothing, since Slurm counts from 1 again when it has lost its state.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use crate::text::count;
 
 const PREFIX: &str = "gpu-gate:";
 
-/// The id and the name of each.
+/// The id and the name of each placeholder on this node.
 pub fn all(queue: &Queue) -> Result<Vec<(String, String)>> {
     let mut jobs = queue.roots_jobs()?;
     jobs.retain(|(_, name)| name.starts_with(PREFIX));
@@ -34,7 +34,7 @@ pub fn cancel(queue: &Queue, id: &str, name: &str) -> Result<()> {
         .map(drop)
 }
 
-/// Returns its record. If this fails, nothing is left queued.
+/// Starts a placeholder, and returns its record. If this fails, nothing is left queued.
 pub fn start(
     queue: &Queue,
     node: &Node,
@@ -83,9 +83,15 @@ fn record(queue: &Queue, node: &Node, id: &str, gpus: usize, world: &World) -> R
     }
     let (positions, _) = allocation::parse(&queue.details(id)?, id, queue.node_name)?;
     if positions.len() != gpus {
-        let (given, asked) = (count(positions.len(), "GPU"), count(gpus, "GPU"));
-        return Err(Error::failed(format!("Slurm gave the placeholder job {given} when it was asked for {asked}"))
-            .fix("nothing is left queued; see reserve_options in the config, and the site's job_submit plugin"));
+        let given = count(positions.len(), "GPU");
+        let asked = count(gpus, "GPU");
+        return Err(Error::failed(format!(
+            "Slurm gave the placeholder job {given} when it was asked for {asked}"
+        ))
+        .fix(
+            "nothing is left queued; see reserve_options in the config, and the site's \
+             job_submit plugin",
+        ));
     }
     let units = node.units(&positions, &world.inventory)?;
     let allocation = Allocation {

@@ -10,7 +10,7 @@ use crate::policy::records::Account;
 
 const STATES: &str = "--states=RUNNING,SUSPENDED,STOPPED,CONFIGURING,COMPLETING,SIGNALING,RESIZING";
 /// Slurm's commands go on trying for minutes where the controller is down.
-const PATIENCE: Duration = Duration::from_secs(30);
+const SQUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The controller, as one node sees it.
 pub struct Queue<'a> {
@@ -21,7 +21,8 @@ pub struct Queue<'a> {
 /// A line of `squeue`.
 pub struct Row {
     pub id: String,
-    /// Names one task of an array, or one part of a heterogeneous job, where `id` may show them all.
+    /// Names one task of an array, or one part of a heterogeneous job, where `id` may show them
+    /// all.
     own_id: String,
     pub uid: u32,
     /// It is starting its node or ending, so no step of it can start.
@@ -34,7 +35,7 @@ impl Queue<'_> {
         let mut squeue = self
             .site
             .client("squeue")
-            .timeout(PATIENCE)
+            .timeout(SQUEUE_TIMEOUT)
             .args(["--all", "--noheader", STATES])
             .args(filters);
         // squeue would turn `localhost` into the host's name, which no node has.
@@ -56,7 +57,8 @@ impl Queue<'_> {
         Ok(here.map(|(_, columns)| columns.to_owned()).collect())
     }
 
-    /// No column here may be a user's text.
+    /// The jobs on this node. No column may hold text that a user chose, since it could imitate a
+    /// row.
     pub fn rows(&self) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
         for line in self.squeue(&[], "%A %i %U %T")? {
@@ -108,7 +110,7 @@ impl Queue<'_> {
             .run()
     }
 
-    /// `None` if the job has ended since it was listed.
+    /// What a job was given, or `None` if it has ended since it was listed.
     pub fn allocation(&self, row: &Row, user: Account) -> Result<Option<Allocation>> {
         let read = self.show_job(&row.own_id).and_then(|details| {
             let (positions, sluid) = allocation::parse(&details, &row.id, self.node_name)?;
@@ -119,16 +121,14 @@ impl Queue<'_> {
                 positions,
             })
         });
-        match read {
-            Err(_)
-                if self
-                    .rows()?
-                    .iter()
-                    .all(|other| other.id != row.id || other.is_in_transit) =>
-            {
-                Ok(None)
-            }
-            read => read.map(Some),
+        if read.is_err() && !self.is_still_running(&row.id)? {
+            return Ok(None);
         }
+        read.map(Some)
+    }
+
+    fn is_still_running(&self, id: &str) -> Result<bool> {
+        let rows = self.rows()?;
+        Ok(rows.iter().any(|row| row.id == id && !row.is_in_transit))
     }
 }

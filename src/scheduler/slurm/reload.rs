@@ -11,29 +11,32 @@ use super::slurmd::Slurmd;
 use crate::error::{Cannot, Error, Result};
 use crate::host::{self, process::Handle, systemd};
 
-const FOR_THE_CONTROLLER: Duration = Duration::from_secs(30);
-const FOR_SLURMD: Duration = Duration::from_secs(90);
+const RECONFIGURE_TIMEOUT: Duration = Duration::from_secs(30);
+const SLURMD_RESTART_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// While a future node is claimed, a new slurmd reports no GPUs before it has learnt its name. The
 /// controller then rejects the node and ends its jobs.
-const FOR_FUTURE_NODES: &str = "drain every node whose slurmd has -F, and once their jobs have ended, stop those \
-     slurmds, run `scontrol update NodeName=NAME State=FUTURE` for each, run `scontrol reconfigure`, and start them";
+const FUTURE_NODE_STEPS: &str = "drain every node whose slurmd has -F, and once their jobs have \
+     ended, stop those slurmds, run `scontrol update NodeName=NAME State=FUTURE` for each, run \
+     `scontrol reconfigure`, and start them";
 
 /// How the admin has the cluster reread its files.
 pub fn by_hand(site: &Site) -> &'static str {
     if site.is_future_node() {
-        FOR_FUTURE_NODES
+        FUTURE_NODE_STEPS
     } else {
         "run `scontrol reconfigure`"
     }
 }
 
-/// Looks only. A future node cannot be made to reread its files, so it must have read them already.
+/// Fails if this is a future node whose files have changed since slurmd read them. Such a node
+/// cannot be made to reread them.
 pub fn check(site: &Site) -> Result<()> {
     if !site.is_future_node() || site.is_configless() {
         return Ok(());
     }
-    let (booted, conf) = (site.status()?.booted, site.conf()?);
+    let booted = site.status()?.booted;
+    let conf = site.conf()?;
     // A copy may keep the time of its content, but not that of its inode.
     let is_unread = |file: &&Path| file.metadata().is_ok_and(|file| file.ctime() > booted);
     let Some(file) = conf
@@ -45,13 +48,14 @@ pub fn check(site: &Site) -> Result<()> {
         return Ok(());
     };
     Err(Error::failed(format!(
-        "{} has changed since slurmd read it, and a future node (slurmd -F) loses its jobs if it rereads its files",
+        "{} has changed since slurmd read it, and a future node (slurmd -F) loses its jobs if it \
+         rereads its files",
         file.display()
     ))
-    .fix(format!("{FOR_FUTURE_NODES};\nthen run this command again")))
+    .fix(format!("{FUTURE_NODE_STEPS};\nthen run this command again")))
 }
 
-/// Returns once no job can start under the configuration from before.
+/// Makes slurmd reread its files, and returns once no job can start under the old ones.
 pub fn reload(site: &Site) -> Result<()> {
     let Some(slurmd) = &site.slurmd else {
         return Ok(());
@@ -72,7 +76,8 @@ pub fn reload(site: &Site) -> Result<()> {
 
     if before.version.restarts_itself() {
         // The controller passes this on to slurmd. If it is down, it reads the file when it starts.
-        if is_single_host && reconfigure(site) && host::wait_until(FOR_THE_CONTROLLER, has_reread) {
+        if is_single_host && reconfigure(site) && host::wait_until(RECONFIGURE_TIMEOUT, has_reread)
+        {
             return Ok(());
         }
         hang_up(slurmd)?;
@@ -84,9 +89,9 @@ pub fn reload(site: &Site) -> Result<()> {
         hang_up(slurmd)?;
     }
     let is_back = if before.version.restarts_itself() {
-        host::wait_until(FOR_SLURMD, has_reread)
+        host::wait_until(SLURMD_RESTART_TIMEOUT, has_reread)
     } else {
-        host::wait_until(FOR_SLURMD, || site.status().is_ok())
+        host::wait_until(SLURMD_RESTART_TIMEOUT, || site.status().is_ok())
     };
     if !is_back {
         return Err(

@@ -1,5 +1,5 @@
-//! Asking Slurm for GPUs on this node: now or not at all, with as little else as can be, and without
-//! preempting anyone. `grant --reserve` and `check --job` both do.
+//! Asking Slurm for GPUs on this node: now or not at all, with as little else as can be, and
+//! without preempting anyone. `grant --reserve` and `check --job` both do.
 
 use std::cmp::Reverse;
 use std::time::Duration;
@@ -51,35 +51,32 @@ impl Refusal {
 
     /// From what salloc or srun printed when it gave up.
     pub fn of(queue: &Queue, said: &str) -> Self {
-        // A job that waited in vain is told only that the connection timed out. Its record says more.
+        // A job that waited in vain is told only that the connection timed out. Its record says
+        // more.
         let waited =
             word_after(said, "Pending job allocation ").or_else(|| word_after(said, "srun: job "));
-        let squeue = |id| {
-            queue.site.client("squeue").args([
-                "--noheader",
-                "--states=all",
-                "--format=%r",
-                "--jobs",
-                id,
-            ])
-        };
-        match waited
-            .and_then(|id| squeue(id).run().ok())
-            .as_deref()
-            .map(str::trim)
-        {
-            Some(reason) if !["", "None"].contains(&reason) => Self {
+        match waited.and_then(|id| pending_reason(queue, id)).as_deref() {
+            None => Self::because(errors_in(said)),
+            Some("" | "None") => {
+                Self::because("the job did not start in time, and Slurm gives no reason")
+            }
+            Some(reason) => Self {
                 reason: format!("the job would wait, for the reason {reason}"),
-                cause: if ["Resources", "Priority"].contains(&reason) {
-                    Cause::Busy
-                } else {
-                    Cause::Other
+                cause: match reason {
+                    "Resources" | "Priority" => Cause::Busy,
+                    _ => Cause::Other,
                 },
             },
-            Some(_) => Self::because("the job did not start in time, and Slurm gives no reason"),
-            None => Self::because(errors_in(said)),
         }
     }
+}
+
+/// The reason that squeue gives for a job's wait.
+fn pending_reason(queue: &Queue, id: &str) -> Option<String> {
+    let squeue = queue.site.client("squeue");
+    let options = ["--noheader", "--states=all", "--format=%r", "--jobs", id];
+    let printed = squeue.args(options).run().ok()?;
+    Some(printed.trim().to_owned())
 }
 
 pub fn word_after<'a>(text: &'a str, before: &str) -> Option<&'a str> {
@@ -88,12 +85,11 @@ pub fn word_after<'a>(text: &'a str, before: &str) -> Option<&'a str> {
 
 /// Slurm's complaints, with those of a site's job_submit plugin.
 fn errors_in(said: &str) -> String {
-    let errors: Vec<&str> = said
+    let mut reasons: Vec<&str> = said
         .lines()
         .filter_map(|line| line.split_once("error: "))
         .map(|(_, error)| error)
         .collect();
-    let mut reasons = errors;
     reasons.extend(
         said.lines()
             .filter_map(|line| line.strip_prefix("allocation failure: ")),
@@ -153,8 +149,9 @@ impl Partition {
     }
 }
 
-/// Those whose jobs keep their GPUs come first. Among those the lowest tier does, which can preempt least.
-fn in_order_of_trial(mut partitions: Vec<Partition>) -> Vec<Partition> {
+/// Partitions whose jobs cannot be preempted come first, and among them the lowest tier, which can
+/// preempt least.
+fn sort_by_preference(mut partitions: Vec<Partition>) -> Vec<Partition> {
     let top = partitions
         .iter()
         .map(|partition| partition.tier)
@@ -172,8 +169,8 @@ fn in_order_of_trial(mut partitions: Vec<Partition>) -> Vec<Partition> {
 }
 
 impl Request<'_> {
-    /// Tries the node's partitions one at a time, since one that is closed would refuse a whole list.
-    /// `launch` gets the options for salloc or srun.
+    /// Tries the node's partitions one at a time, since one that is closed would refuse a whole
+    /// list. `launch` gets the options for salloc or srun.
     pub fn submit<T>(
         &self,
         queue: &Queue,
@@ -200,20 +197,23 @@ impl Request<'_> {
                 Some(plugin) if plugin.ends_with("linear") => Some("SelectType=select/linear"),
                 _ => partition.exclusive_by,
             };
-            let refusal = match whole_node {
-                Some(setting) if !self.may_take_whole_node && self.gpus < gpus_on_node => Refusal {
+            let refusal = if let Some(setting) = whole_node
+                && !self.may_take_whole_node
+                && self.gpus < gpus_on_node
+            {
+                Refusal {
                     reason: format!(
                         "{setting} would keep other users off all {gpus_on_node} GPUs of the node"
                     ),
                     cause: Cause::WholeNode,
-                },
-                _ => match rehearse(queue, &options)? {
-                    Some(refusal) => refusal,
-                    None => match launch(&options)? {
-                        Ok(launched) => return Ok(launched),
-                        Err(refusal) => refusal,
-                    },
-                },
+                }
+            } else if let Some(refusal) = check_preemption(queue, &options)? {
+                refusal
+            } else {
+                match launch(&options)? {
+                    Ok(launched) => return Ok(launched),
+                    Err(refusal) => refusal,
+                }
             };
             refusals.push((partition.name, refusal));
         }
@@ -222,9 +222,9 @@ impl Request<'_> {
             .split('+')
             .any(|word| ["DRAIN", "DOWN", "FAIL"].contains(&word.trim_end_matches('*')))
         {
-            refusals
-                .iter_mut()
-                .for_each(|(_, refusal)| refusal.cause = Cause::NodeIsOut);
+            for (_, refusal) in &mut refusals {
+                refusal.cause = Cause::NodeIsOut;
+            }
         }
         Err(self.refused(&refusals))
     }
@@ -251,10 +251,11 @@ impl Request<'_> {
                     .fix("add it to one"),
             });
         }
-        Ok(in_order_of_trial(partitions))
+        Ok(sort_by_preference(partitions))
     }
 
-    /// Of two equal options the later counts, so the site can change the first few and not the rest.
+    /// Of two equal options the later counts, so the site can change the first few and not the
+    /// rest.
     fn options(&self, node_name: &str, partition: &str, node: &str, conf: &Conf) -> Vec<String> {
         let memory = word_after(node, " RealMemory=")
             .and_then(|megabytes| megabytes.parse().ok())
@@ -318,7 +319,8 @@ impl Request<'_> {
             Cause::Busy => "try again later, or ask for less",
             Cause::NodeIsOut => "the node is drained or down, and `sinfo -R` says why",
             Cause::WholeNode => {
-                "reserve all of its GPUs, add it to a partition that shares nodes, or leave out --reserve"
+                "reserve all of its GPUs, add it to a partition that shares nodes, or leave out \
+                 --reserve"
             }
             Cause::Other => {
                 "ask for less, or if Slurm wants an account, a QOS or a partition,\n\
@@ -331,8 +333,9 @@ impl Request<'_> {
     }
 }
 
-/// Slurm preempts as soon as a job is submitted, even for one that then gives up. So it is asked first.
-fn rehearse(queue: &Queue, options: &[String]) -> Result<Option<Refusal>> {
+/// Slurm preempts as soon as a job is submitted, even for one that then gives up. So it is asked
+/// first.
+fn check_preemption(queue: &Queue, options: &[String]) -> Result<Option<Refusal>> {
     let said = queue
         .site
         .client("srun")
@@ -356,8 +359,9 @@ mod tests {
     fn a_partition_whose_jobs_can_be_preempted_is_tried_last() {
         let listing = "PartitionName=spare Default=YES PriorityTier=1 PreemptMode=CANCEL\n\
                        PartitionName=urgent Default=NO PriorityTier=9 PreemptMode=CANCEL\n\
-                       PartitionName=debug Default=NO PriorityTier=5 PreemptMode=OFF OverSubscribe=EXCLUSIVE\n";
-        let tried = in_order_of_trial(listing.lines().filter_map(Partition::parse).collect());
+                       PartitionName=debug Default=NO PriorityTier=5 PreemptMode=OFF \
+                       OverSubscribe=EXCLUSIVE\n";
+        let tried = sort_by_preference(listing.lines().filter_map(Partition::parse).collect());
         assert_eq!(
             tried
                 .iter()
@@ -373,7 +377,8 @@ mod tests {
 
     #[test]
     fn every_complaint_of_slurms_is_passed_on() {
-        let said = "salloc: error: use --comment\nsalloc: error: Job submit/allocate failed: Access/permission denied\n";
+        let said = "salloc: error: use --comment\n\
+                    salloc: error: Job submit/allocate failed: Access/permission denied\n";
         assert_eq!(
             errors_in(said),
             "use --comment; Job submit/allocate failed: Access/permission denied"

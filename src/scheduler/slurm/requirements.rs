@@ -11,7 +11,8 @@ use crate::host::cgroups;
 use crate::policy::config::Config;
 use crate::text::list;
 
-const LEAVE_JOBS_TO_SLURM: &str = "ConstrainDevices=yes in cgroup.conf, and enforced_by = \"scheduler\" under [slurm] in /etc/gpu-gate/config.toml";
+const LEAVE_JOBS_TO_SLURM: &str = "ConstrainDevices=yes in cgroup.conf, and enforced_by = \
+     \"scheduler\" under [slurm] in /etc/gpu-gate/config.toml";
 
 /// What can be said before Slurm is asked anything.
 pub fn check_slurmd(site: &Site) -> Result<()> {
@@ -47,11 +48,10 @@ pub fn check_conf(
     check_version(version, is_hybrid)?;
     check_plugins(conf)?;
     if is_hybrid && !config.enforced_by_scheduler.contains(NAME) {
-        let other_way = match version.knows_cgroup_v2() {
-            true => "boot with systemd.unified_cgroup_hierarchy=1",
-            false => {
-                "upgrade to Slurm 22.05 or later, and then boot with systemd.unified_cgroup_hierarchy=1"
-            }
+        let other_way = if version.knows_cgroup_v2() {
+            "boot with systemd.unified_cgroup_hierarchy=1"
+        } else {
+            "upgrade to Slurm 22.05 or later, and then boot with systemd.unified_cgroup_hierarchy=1"
         };
         return Err(Error::failed(
             "on this hybrid cgroup host, Slurm's jobs are in v1 trees that the filter cannot see",
@@ -77,12 +77,14 @@ fn check_version(version: Version, is_hybrid: bool) -> Result<()> {
     }
     if !version.knows_cgroup_v2() && !is_hybrid {
         return Err(Error::failed(format!(
-            "Slurm {version} cannot use this host's cgroup v2 tree, so its jobs have no cgroup to match"
+            "Slurm {version} cannot use this host's cgroup v2 tree, so its jobs have no cgroup \
+             to match"
         ))
         .fix(format!(
             "upgrade to Slurm 22.05 or later;\n\
-                 or boot with systemd.unified_cgroup_hierarchy=0, and only then set ProctrackType=proctrack/cgroup and \
-                 TaskPlugin=task/cgroup in slurm.conf, {LEAVE_JOBS_TO_SLURM}"
+             or boot with systemd.unified_cgroup_hierarchy=0, and only then set \
+             ProctrackType=proctrack/cgroup and TaskPlugin=task/cgroup in slurm.conf, \
+             {LEAVE_JOBS_TO_SLURM}"
         )));
     }
     Ok(())
@@ -173,7 +175,8 @@ mod tests {
     #[test]
     fn no_consume_is_refused_only_for_this_nodes_gpus() {
         let conf = conf(
-            "NodeName=a Gres=bandwidth:no_consume:4,gpu:2\nNodeName=b[1-2] Gres=gpu:t4:NO_CONSUME:8",
+            "NodeName=a Gres=bandwidth:no_consume:4,gpu:2\n\
+             NodeName=b[1-2] Gres=gpu:t4:NO_CONSUME:8",
             "",
         );
         assert_eq!(check_consumable(&conf, "a", ""), Ok(()));

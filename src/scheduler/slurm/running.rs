@@ -28,11 +28,13 @@ fn allocation(queue: &Queue, row: &Row) -> Result<Option<Allocation>> {
 
 /// What each job on the node was given.
 pub fn allocations(queue: &Queue) -> Result<Vec<Allocation>> {
-    queue
-        .rows()?
-        .iter()
-        .filter_map(|row| allocation(queue, row).transpose())
-        .collect()
+    let mut allocations = Vec::new();
+    for row in queue.rows()? {
+        if let Some(allocation) = allocation(queue, &row)? {
+            allocations.push(allocation);
+        }
+    }
+    Ok(allocations)
 }
 
 /// The record of a job that began while nothing confined it, except perhaps Slurm.
@@ -71,57 +73,68 @@ pub fn review(queue: &Queue, node: Option<&Node>, world: &World) -> Result<Revie
     if rows.iter().any(|row| row.uid == 0) {
         review.placeholders = placeholder::all(queue)?;
     }
-    let is_placeholder = |id: &str| review.placeholders.iter().any(|(other, _)| other == id);
-    let mut finished = Vec::new();
-    for job in world.jobs.iter().filter(|job| job.key.scheduler == NAME) {
-        let is_queued = rows
-            .iter()
-            .any(|row| row.id == job.key.id && row.uid == job.user.uid);
-        let is_false_placeholder =
-            world.grants.iter().any(|grant| grant.is_held_by(job)) && !is_placeholder(&job.key.id);
-        // Slurm may have given up on a job whose processes it cannot kill.
-        let has_processes = job
-            .cgroups
-            .iter()
-            .any(|cgroup| cgroups::exists(cgroup.as_str()));
-        let id_is_reused = rows
-            .iter()
-            .any(|row| row.id == job.key.id && row.uid != job.user.uid);
-        if id_is_reused || is_false_placeholder || (!is_queued && !has_processes) {
-            finished.push(job.clone());
+    for job in &world.jobs {
+        if job.key.scheduler == NAME && is_finished(job, &rows, &review, world) {
+            review.finished.push(job.clone());
         }
     }
-    let (mut unrecorded, mut completed) = (Vec::new(), Vec::new());
-    for row in rows.iter().filter(|row| !is_placeholder(&row.id)) {
-        let Some(node) = node else { break };
-        // One job that cannot be read must not hide the others.
-        let read = || record_of(queue, node, row, world).or_warn().flatten();
-        match world
+    let Some(node) = node else {
+        return Ok(review);
+    };
+    for row in &rows {
+        if is_placeholder(&row.id, &review) {
+            continue;
+        }
+        let old = world
             .job(&JobKey::new(NAME, &row.id))
-            .filter(|record| !finished.contains(record))
-        {
-            None => unrecorded.extend(read().map(|job| Job {
+            .filter(|record| !review.finished.contains(record));
+        if old.is_some_and(|old| !old.is_partial) {
+            continue;
+        }
+        // One job that cannot be read must not hide the others.
+        let Some(job) = record_of(queue, node, row, world).or_warn().flatten() else {
+            continue;
+        };
+        match old {
+            None => review.unrecorded.push(Job {
                 from_queue: true,
                 numbering: None,
                 ..job
-            })),
-            Some(old) if old.is_partial => {
-                let whole = |job: Job| Job {
+            }),
+            Some(partial) => {
+                let whole = Job {
                     gpus: job.gpus,
                     is_partial: false,
-                    ..old.clone()
+                    ..partial.clone()
                 };
-                completed.extend(read().map(|job| (old.clone(), whole(job))));
+                review.completed.push((partial.clone(), whole));
             }
-            Some(_) => {}
         }
     }
-    Ok(Review {
-        finished,
-        unrecorded,
-        completed,
-        ..review
-    })
+    Ok(review)
+}
+
+fn is_placeholder(id: &str, review: &Review) -> bool {
+    review.placeholders.iter().any(|(other, _)| other == id)
+}
+
+/// Whether the queue shows that a recorded job is over.
+fn is_finished(job: &Job, rows: &[Row], review: &Review, world: &World) -> bool {
+    let id = &job.key.id;
+    let id_is_reused = rows
+        .iter()
+        .any(|row| row.id == *id && row.uid != job.user.uid);
+    let holds_a_grant = world.grants.iter().any(|grant| grant.is_held_by(job));
+    if id_is_reused || (holds_a_grant && !is_placeholder(id, review)) {
+        return true;
+    }
+    let is_queued = rows.iter().any(|row| row.id == *id);
+    // Slurm may have given up on a job whose processes it cannot kill.
+    let has_processes = job
+        .cgroups
+        .iter()
+        .any(|cgroup| cgroups::exists(cgroup.as_str()));
+    !is_queued && !has_processes
 }
 
 fn record_of(queue: &Queue, node: &Node, row: &Row, world: &World) -> Result<Option<Job>> {

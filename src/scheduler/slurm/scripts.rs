@@ -47,7 +47,8 @@ impl Scripts<'_> {
         self.reached_from(value).contains(file)
     }
 
-    /// Whether a value runs `hook`: itself, through a link, from a script, or from a script's `*.d`.
+    /// Whether a value runs `hook`: itself, through a link, from a script, or from a script's
+    /// `*.d`.
     pub fn runs(&self, value: &str, hook: &Hook) -> bool {
         self.reached_from(value)
             .iter()
@@ -73,18 +74,25 @@ impl Scripts<'_> {
     }
 }
 
-/// The words of a script, without its comments. None for any other file.
-fn words_of(path: &Path) -> Vec<String> {
-    let mut bytes = Vec::new();
-    let read = || {
-        File::open(path)?
-            .take(MAX_SCRIPT_BYTES)
-            .read_to_end(&mut bytes)
-    };
-    if !path.is_file() || { read }().is_err() || !bytes.starts_with(b"#!") {
-        return Vec::new();
+/// The text of a file that starts with `#!`.
+fn read_script(path: &Path) -> Option<String> {
+    if !path.is_file() {
+        return None;
     }
-    let text = String::from_utf8_lossy(&bytes);
+    let mut bytes = Vec::new();
+    let file = File::open(path).ok()?;
+    file.take(MAX_SCRIPT_BYTES).read_to_end(&mut bytes).ok()?;
+    if !bytes.starts_with(b"#!") {
+        return None;
+    }
+    Some(String::from_utf8_lossy(&bytes).into_owned())
+}
+
+/// The words of a script, without its comments. Any other file has none.
+fn words_of(path: &Path) -> Vec<String> {
+    let Some(text) = read_script(path) else {
+        return Vec::new();
+    };
     let code = text
         .lines()
         .filter(|line| !line.trim_start().starts_with('#'));
@@ -107,10 +115,11 @@ fn named_by(script: &Path) -> Vec<PathBuf> {
     let uses_run_parts = has_word("run-parts") && !has_word("--regex");
     let mut named = Vec::new();
     for word in &words {
-        let directory_end = word
-            .find(".d/")
-            .map(|at| at + 2)
-            .or(word.ends_with(".d").then_some(word.len()));
+        let directory_end = match word.find(".d/") {
+            Some(at) => Some(at + ".d".len()),
+            None if word.ends_with(".d") => Some(word.len()),
+            None => None,
+        };
         if let Some(end) = directory_end {
             // What stands before it may be a variable, as in `$(dirname "$0")/prolog.d`.
             let directory = Path::new(&word[..end]);
@@ -136,7 +145,8 @@ fn named_by(script: &Path) -> Vec<PathBuf> {
     named
 }
 
-/// It skips some names, such as those with a dot on Debian. Each distribution has its own rule.
+/// The files that run-parts would run. It skips some names, such as those with a dot on Debian.
+/// Each distribution has its own rule.
 fn run_by_run_parts(directory: &Path) -> Vec<PathBuf> {
     let listed = Program::new("run-parts")
         .args(["--test"])

@@ -57,8 +57,41 @@ pub fn read_file(path: &Path) -> Result<String> {
     host::read_lossy(path).cannot(|| format!("read {}", path.display()))
 }
 
+fn given_conf(path: &Path) -> Result<PathBuf> {
+    if !path.is_file() {
+        let message = format!("there is no slurm.conf at {}", path.display());
+        return Err(Error::failed(message).fix(NAME_THE_FILE));
+    }
+    Ok(path.to_owned())
+}
+
+/// The slurm.conf that a running slurmd reads.
+fn running_conf(slurmd: &Slurmd) -> Result<PathBuf> {
+    if let Some(path) = slurmd.conf_path()
+        && path.is_file()
+    {
+        return Ok(path);
+    }
+    let pid = slurmd.process.id.pid;
+    let message =
+        format!("slurmd runs as pid {pid}, but the slurm.conf that it reads cannot be found");
+    Err(Error::failed(message).fix(NAME_THE_FILE))
+}
+
+/// The first slurm.conf in the places where a slurmd at `executable` may look.
+fn installed_conf(executable: &Path) -> Result<PathBuf> {
+    let mut places = USUAL_PLACES.map(PathBuf::from).to_vec();
+    places.push(executable.with_file_name("../etc/slurm.conf"));
+    places.push(CONFIGLESS.into());
+    match places.into_iter().find(|path| path.is_file()) {
+        Some(path) => Ok(path),
+        None => Err(Error::failed("cannot find slurm.conf")
+            .fix(format!("start slurmd, or {NAME_THE_FILE}"))),
+    }
+}
+
 impl Site {
-    /// `conf_path` is for those who know it: the hooks, and the admin.
+    /// `conf_path` is slurm.conf's path, if slurmd's environment or the config gives it.
     pub fn find(conf_path: Option<&Path>) -> Result<Self> {
         let slurmd = Slurmd::find();
         // Slurm's library knows which daemon it is in by this name.
@@ -71,35 +104,9 @@ impl Site {
         };
         let executable = executable.ok_or_else(|| Error::failed("slurmd is not installed"))?;
         let conf_path = match (conf_path, &slurmd) {
-            (Some(path), _) if path.is_file() => path.to_owned(),
-            (Some(path), _) => {
-                return Err(
-                    Error::failed(format!("there is no slurm.conf at {}", path.display()))
-                        .fix(NAME_THE_FILE),
-                );
-            }
-            (None, Some(slurmd)) => slurmd
-                .conf_path()
-                .filter(|path| path.is_file())
-                .ok_or_else(|| {
-                    let pid = slurmd.process.id.pid;
-                    Error::failed(format!(
-                        "slurmd runs as pid {pid}, but the slurm.conf that it reads cannot be found"
-                    ))
-                    .fix(NAME_THE_FILE)
-                })?,
-            (None, None) => {
-                let beside = executable.with_file_name("../etc/slurm.conf");
-                let mut places = USUAL_PLACES
-                    .map(PathBuf::from)
-                    .into_iter()
-                    .chain([beside, CONFIGLESS.into()]);
-                let missing = || {
-                    Error::failed("cannot find slurm.conf")
-                        .fix(format!("start slurmd, or {NAME_THE_FILE}"))
-                };
-                places.find(|path| path.is_file()).ok_or_else(missing)?
-            }
+            (Some(path), _) => given_conf(path)?,
+            (None, Some(slurmd)) => running_conf(slurmd)?,
+            (None, None) => installed_conf(&executable)?,
         };
         Ok(Self {
             slurmd,
@@ -116,7 +123,8 @@ impl Site {
                 .is_some_and(|directory| directory.ends_with("conf-cache"))
     }
 
-    /// Such a node is made for a cluster, and its slurmd must not be made to reread its files.
+    /// Whether slurmd runs with `-F`. Such a node is part of a cluster, and its slurmd must not be
+    /// made to reread its files.
     pub fn is_future_node(&self) -> bool {
         self.slurmd
             .as_ref()
@@ -185,14 +193,19 @@ impl Site {
         };
         answer.map_err(|error| {
             let fix = format!(
-                "mend that until the command works here with SLURM_CONF={};\nif slurmd reads another file, {NAME_THE_FILE}",
+                "mend that until the command works here with SLURM_CONF={};\n\
+                 if slurmd reads another file, {NAME_THE_FILE}",
                 self.conf_path.display()
             );
-            error.context(format!("slurmd runs as pid {}, but cannot be asked", slurmd.process.id.pid)).fix(fix)
+            let pid = slurmd.process.id.pid;
+            error
+                .context(format!("slurmd runs as pid {pid}, but cannot be asked"))
+                .fix(fix)
         })
     }
 
-    /// With no name, scontrol tries `SlurmdPort` on localhost. With one, it tries that node's own address and port.
+    /// With no name, scontrol tries `SlurmdPort` on localhost. With one, it tries that node's own
+    /// address and port.
     fn ask_slurmd(&self, node_name: Option<&str>) -> Result<Status> {
         let mut scontrol = self.client("scontrol");
         if let Some(name) = node_name {
@@ -207,7 +220,7 @@ impl Site {
         Ok(printed.split_whitespace().map(str::to_owned).collect())
     }
 
-    /// Other commands go on trying for a long time where the controller is down.
+    /// Pings the controller. Other commands keep trying for a long time while it is down.
     pub fn controller_answers(&self) -> bool {
         let ping = self
             .client("scontrol")
@@ -251,8 +264,8 @@ impl Site {
             && controllers.all(is_this_host)
     }
 
-    /// Whether a file beside slurm.conf was written after slurmd read it. A time in the future is the
-    /// mistake of some clock, and says nothing.
+    /// Whether a file beside slurm.conf was written after slurmd read it. A time in the future is
+    /// the mistake of some clock, and says nothing.
     pub fn is_newer_than_slurmd(&self, name: &str, status: &Status) -> bool {
         let edited =
             fs::metadata(self.conf_path.with_file_name(name)).and_then(|file| file.modified());
@@ -289,7 +302,8 @@ pub fn cluster_size(conf: &Conf) -> usize {
     )
 }
 
-/// The lines of a file like gres.conf that hold for a node: those that name it, and those that name none.
+/// The lines of a file like gres.conf that hold for a node: those that name it, and those that name
+/// none.
 pub fn lines_for<'a>(
     conf: &'a Conf,
     key: &'a str,

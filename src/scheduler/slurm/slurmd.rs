@@ -55,7 +55,9 @@ impl Options {
         for (at, letter) in letters.char_indices() {
             match letter {
                 'C' | 'G' | 'V' | 'h' => self.is_query = true,
-                'Z' => _ = self.dynamic_node.get_or_insert_default(),
+                'Z' => {
+                    self.dynamic_node.get_or_insert_default();
+                }
                 'F' => {
                     self.is_future_node = true;
                     // The rest of the word is a feature's name.
@@ -86,7 +88,8 @@ pub struct Slurmd {
     pub options: Options,
 }
 
-/// Oldest first. slurmd runs its scripts through children of the same name, which come after it.
+/// Every slurmd, oldest first. slurmd runs its scripts through children of the same name, which
+/// come after it.
 fn all() -> Vec<Slurmd> {
     let mut found = Vec::new();
     for process in process::named(&["slurmd", "slurmd-wlm"]) {
@@ -126,7 +129,10 @@ impl Slurmd {
 
     /// Its service, unless it was started by hand or shares the service with other programs.
     pub fn own_service(&self) -> Option<&str> {
-        is_in_slurmds_unit(&self.process).then(|| unit_of(&self.process.cgroup))
+        if !is_in_slurmds_unit(&self.process) {
+            return None;
+        }
+        Some(unit_of(&self.process.cgroup))
     }
 
     /// The slurm.conf that it reads, by slurmd's own order of precedence, as a path of this host's.
@@ -258,7 +264,8 @@ mod tests {
 
     #[test]
     fn the_built_in_path_is_the_one_string_that_can_be_it() {
-        let binary = b"%s/slurm.conf\0/slurm.conf\0/run/slurm/conf/slurm.conf\0\0/opt/slurm/etc/slurm.conf\0";
+        let binary = b"%s/slurm.conf\0/slurm.conf\0/run/slurm/conf/slurm.conf\0\
+                       \0/opt/slurm/etc/slurm.conf\0";
         assert_eq!(
             conf_path_among_strings(&binary[..]),
             Some("/opt/slurm/etc/slurm.conf".into())

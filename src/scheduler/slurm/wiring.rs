@@ -28,22 +28,25 @@ enum TaskProlog {
 pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wiring> {
     requirements::check_slurmd(site)?;
     let (node_name, version) = site.name_and_version()?;
-    let (current, own) = (
-        site.conf()?,
-        Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?,
-    );
+    let current = site.conf()?;
+    // slurm.conf as it would be without our lines.
+    let own = Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?;
     requirements::check_conf(site, &current, &node_name, version, config)?;
     let listing = Listing::ask(site, &node_name)?;
     let positions = listing.positions()?;
     if positions.is_empty() && !inventory.gpus.is_empty() {
-        return Err(Error::failed("Slurm hands out none of this host's GPUs, so no job would get one")
-            .fix("list them in gres.conf with File= or AutoDetect, and in the node's Gres= in slurm.conf"));
+        return Err(Error::failed(
+            "Slurm hands out none of this host's GPUs, so no job would get one",
+        )
+        .fix(
+            "list them in gres.conf with File= or AutoDetect, and in the node's Gres= in \
+             slurm.conf",
+        ));
     }
-    let units = positions
-        .iter()
-        .map(|position| position.units(inventory))
-        .collect::<Result<Vec<_>>>()?
-        .concat();
+    let mut units = Vec::new();
+    for position in &positions {
+        units.extend(position.units(inventory)?);
+    }
 
     let has_detected_slices =
         gres::is_autodetected(site, &node_name)? && units.iter().all(|unit| unit.slice.is_some());
@@ -56,12 +59,16 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
     } else {
         TaskProlog::ToRenumber
     };
-    let hider = containers::hider(site, &current, &node_name)?;
-    if let Some(hider) = hider
-        .as_ref()
-        .filter(|_| task_prolog != TaskProlog::NotNeeded)
+    let hidden_by = containers::hiding_setting(site, &current, &node_name)?;
+    if task_prolog != TaskProlog::NotNeeded
+        && let Some(hidden_by) = &hidden_by
     {
-        return Err(task_prolog_would_fail(site, &current, hider, task_prolog));
+        return Err(task_prolog_would_fail(
+            site,
+            &current,
+            hidden_by,
+            task_prolog,
+        ));
     }
 
     let scripts = Scripts {
@@ -73,7 +80,8 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
         version,
         scripts: &scripts,
     };
-    let (current, own) = (lines(&current), lines(&own));
+    let current = lines(&current);
+    let own = lines(&own);
     // Where setup adds a hook, it has slurmd read its files anyway.
     let is_wired = config.slurm.wired_by_site || current.that_runs(&PROLOG).is_some();
     if is_wired
@@ -86,31 +94,37 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
         .fix("restart slurmd"));
     }
     let mut wiring = if config.slurm.wired_by_site {
-        vouched_for(site, &own, task_prolog, hider.as_deref())?
+        site_wiring(site, &own, task_prolog, hidden_by.as_deref())?
     } else {
-        hook_changes(site, &current, &own, task_prolog, hider.as_deref())?
+        hook_changes(site, &current, &own, task_prolog, hidden_by.as_deref())?
     };
-    if task_prolog == TaskProlog::ToRenumber {
-        wiring.advice.push(format!(
-            "Consider {}. Slurm then needs no TaskProlog of ours, and the numbers in CUDA_VISIBLE_DEVICES stay right \
-             when the gate is set up, paused or resumed.",
-            how_to_constrain(site, current.conf)
-        ));
-    }
-    if site.slurmd.is_none() {
-        let path = site.conf_path.display();
-        wiring.advice.push(format!(
-            "slurmd is not running, so {path} is taken for its file. Run `gpu-gate check` once it runs."
-        ));
-    }
+    add_advice(&mut wiring, site, current.conf, task_prolog);
     if node_as_read(site).is_some_and(|node| node.differs_from(&listing, &positions)) {
-        let unread = "Slurm's files list other GPUs than slurmd has read, and jobs get those that it has read";
+        let unread = "Slurm's files list other GPUs than slurmd has read, and jobs get those that \
+                      it has read";
         wiring
             .warnings
             .push(Error::failed(unread).fix("restart slurmd"));
     }
     add_notes_on_helpers(&mut wiring, &own, config);
     Ok(wiring)
+}
+
+fn add_advice(wiring: &mut Wiring, site: &Site, conf: &Conf, need: TaskProlog) {
+    if need == TaskProlog::ToRenumber {
+        wiring.advice.push(format!(
+            "Consider {}. Slurm then needs no TaskProlog of ours, and the numbers in \
+             CUDA_VISIBLE_DEVICES stay right when the gate is set up, paused or resumed.",
+            how_to_constrain(site, conf)
+        ));
+    }
+    if site.slurmd.is_none() {
+        let path = site.conf_path.display();
+        wiring.advice.push(format!(
+            "slurmd is not running, so {path} is taken for its file. \
+             Run `gpu-gate check` once it runs."
+        ));
+    }
 }
 
 /// What the running slurmd has read, if the gate has asked it before.
@@ -137,24 +151,24 @@ fn needed_hooks(need: TaskProlog) -> Vec<&'static Hook> {
     }
 }
 
-/// Under `wired_by_site`, where nothing is edited.
-fn vouched_for(
+/// The wiring under `wired_by_site`: nothing is edited, and there are only warnings.
+fn site_wiring(
     site: &Site,
     own: &HookLines,
     need: TaskProlog,
-    hider: Option<&str>,
+    hidden_by: Option<&str>,
 ) -> Result<Wiring> {
     let needed = crate::text::list(needed_hooks(need).into_iter().map(key_of));
     let unverified = format!(
-        "wired_by_site is set, so nothing shows that Slurm runs the hooks of ours that it needs ({needed})"
+        "wired_by_site is set, so nothing shows that Slurm runs the hooks of ours that it needs \
+         ({needed})"
     );
     let mut warnings = vec![Error::failed(unverified).fix("run `gpu-gate check --job`")];
-    if let Some(line) = own
-        .that_runs(&TASK_PROLOG)
-        .filter(|_| need == TaskProlog::NotNeeded)
+    if need == TaskProlog::NotNeeded
+        && let Some(line) = own.that_runs(&TASK_PROLOG)
     {
-        let spare = spare_task_prolog(site, line, hider, false);
-        if hider.is_some() {
+        let spare = spare_task_prolog(site, line, hidden_by, false);
+        if hidden_by.is_some() {
             return Err(spare);
         }
         warnings.push(spare);
@@ -171,7 +185,7 @@ fn hook_changes(
     current: &HookLines,
     own: &HookLines,
     need: TaskProlog,
-    hider: Option<&str>,
+    hidden_by: Option<&str>,
 ) -> Result<Wiring> {
     let mut wanted = needed_hooks(need);
     let absent: Vec<&Hook> = wanted
@@ -186,24 +200,23 @@ fn hook_changes(
 
     let mut wiring = Wiring::default();
     let mut to_disable = None;
-    if let Some(line) = current
-        .that_runs(&TASK_PROLOG)
-        .filter(|_| need == TaskProlog::NotNeeded)
+    if need == TaskProlog::NotNeeded
+        && let Some(line) = current.that_runs(&TASK_PROLOG)
     {
         let admins_line = own.that_runs(&TASK_PROLOG);
         let is_only_ours =
             |line: &Line| line.get(key_of(&TASK_PROLOG)) == Some(&TASK_PROLOG.path());
         let can_take_out = is_single_host && admins_line.is_none_or(is_only_ours);
-        let spare = spare_task_prolog(site, line, hider, can_take_out);
+        let spare = spare_task_prolog(site, line, hidden_by, can_take_out);
         if can_take_out {
             to_disable = admins_line;
-        } else if hider.is_some() {
+        } else if hidden_by.is_some() {
             return Err(spare);
         } else {
             // If it is in our block from when this host was alone, it must stay there.
             wanted.push(&TASK_PROLOG);
         }
-        match hider {
+        match hidden_by {
             Some(_) => wiring.fault = Some(spare),
             None if can_take_out && absent.is_empty() => wiring.spare = Some(spare),
             None => wiring.warnings.push(spare),
@@ -226,17 +239,23 @@ fn hook_changes(
     Ok(wiring)
 }
 
-fn spare_task_prolog(site: &Site, line: &Line, hider: Option<&str>, can_take_out: bool) -> Error {
-    let harm = match hider {
-        Some(hider) => format!(", and which fails every job in a container of {hider}"),
+fn spare_task_prolog(
+    site: &Site,
+    line: &Line,
+    hidden_by: Option<&str>,
+    can_take_out: bool,
+) -> Error {
+    let harm = match hidden_by {
+        Some(hidden_by) => format!(", and which fails every job in a container of {hidden_by}"),
         None => ", so it can go".to_owned(),
     };
-    let fix = match can_take_out {
-        true => "run `gpu-gate setup`, which takes it out".to_owned(),
-        false => format!(
+    let fix = if can_take_out {
+        "run `gpu-gate setup`, which takes it out".to_owned()
+    } else {
+        format!(
             "once no node needs it, take our TaskProlog out on every host, and {}",
             reload::by_hand(site)
-        ),
+        )
     };
     Error::failed(format!(
         "{} runs our TaskProlog, which this node does not need{harm}",
@@ -251,18 +270,16 @@ fn how_to_constrain(site: &Site, conf: &Conf) -> String {
     } else {
         " and task/cgroup in TaskPlugin"
     };
-    let file = match site.is_configless() {
-        true => "the controller's cgroup.conf".to_owned(),
-        false => site
-            .conf_path
-            .with_file_name("cgroup.conf")
-            .display()
-            .to_string(),
+    let file = if site.is_configless() {
+        "the controller's cgroup.conf".to_owned()
+    } else {
+        let path = site.conf_path.with_file_name("cgroup.conf");
+        path.display().to_string()
     };
     format!("ConstrainDevices=yes in {file}{plugin}")
 }
 
-fn task_prolog_would_fail(site: &Site, conf: &Conf, hider: &str, need: TaskProlog) -> Error {
+fn task_prolog_would_fail(site: &Site, conf: &Conf, hidden_by: &str, need: TaskProlog) -> Error {
     let (purpose, fix) = match need {
         TaskProlog::ForUuids => (
             "to name its GPUs by UUID",
@@ -274,7 +291,8 @@ fn task_prolog_would_fail(site: &Site, conf: &Conf, hider: &str, need: TaskProlo
         ),
     };
     Error::failed(format!(
-        "a job here needs our TaskProlog {purpose}, but {hider} hides it from jobs in containers, and Slurm fails those"
+        "a job here needs our TaskProlog {purpose}, but {hidden_by} hides it from jobs in \
+         containers, and Slurm fails those"
     ))
     .fix(format!("{fix}; then run `gpu-gate setup` again"))
 }
@@ -289,23 +307,26 @@ fn ask_admin(site: &Site, lines: &HookLines, absent: &[&Hook]) -> Error {
     };
     let steps: Vec<String> = absent.iter().map(|hook| lines.step_to_add(hook)).collect();
     let reread = reload::by_hand(site);
-    Error::failed(format!("Slurm does not run our hooks yet, and its configuration {source}, so setup will not edit it"))
-        .fix(format!(
-            "install the gpu-gate package on every compute node first, since a missing Prolog drains a node;\n\
-             then add to slurm.conf everywhere, above any Prolog of yours:\n{}\n\
-             then {reread};\n\
-             then run `gpu-gate setup` again;\n\
-             if your scripts call the hooks already, set wired_by_site = true under [slurm] in /etc/gpu-gate/config.toml",
-            steps.join("\n")
-        ))
+    Error::failed(format!(
+        "Slurm does not run our hooks yet, and its configuration {source}, so setup will not \
+         edit it"
+    ))
+    .fix(format!(
+        "install the gpu-gate package on every compute node first, since a missing Prolog \
+         drains a node;\nthen add to slurm.conf everywhere, above any Prolog of yours:\n\
+         {}\nthen {reread};\nthen run `gpu-gate setup` again;\n\
+         if your scripts call the hooks already, set wired_by_site = true under [slurm] in \
+         /etc/gpu-gate/config.toml",
+        steps.join("\n")
+    ))
 }
 
 /// What a site's Prolog starts as the job's owner, such as an MPS server, runs outside the job.
 fn add_notes_on_helpers(wiring: &mut Wiring, own: &HookLines, config: &Config) {
     if config.share_job_gpus {
         if !own.conf.lists("PrologFlags", &PROLOG_AT_ALLOCATION) {
-            let advice = "With PrologFlags=Alloc in slurm.conf, share_job_gpus would follow a new salloc at once. \
-                          Without it, that takes a few seconds.";
+            let advice = "With PrologFlags=Alloc in slurm.conf, share_job_gpus would follow a new \
+                          salloc at once. Without it, that takes a few seconds.";
             wiring.advice.push(advice.to_owned());
         }
         return;
@@ -329,7 +350,8 @@ fn add_notes_on_helpers(wiring: &mut Wiring, own: &HookLines, config: &Config) {
         None => {
             if prologs.iter().any(|(_, value)| *value != PROLOG.path()) {
                 wiring.advice.push(format!(
-                    "If your Prolog starts a program as a job's owner that needs the job's GPUs, {FIX}."
+                    "If your Prolog starts a program as a job's owner that needs the job's GPUs, \
+                     {FIX}."
                 ));
             }
             return;

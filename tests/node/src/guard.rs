@@ -59,7 +59,8 @@ impl Node {
     pub fn edit(&self, path: &str, sed: &str) -> Guard<'_> {
         let (file, sed) = (quote(path), quote(sed));
         let edit = format!(
-            "before=$(<{file}); sed -E -i --follow-symlinks {sed} {file}; [[ $before != \"$(<{file})\" ]]"
+            "before=$(<{file}); sed -E -i --follow-symlinks {sed} {file}; \
+             [[ $before != \"$(<{file})\" ]]"
         );
         self.change_file(path, &edit)
     }
@@ -79,7 +80,9 @@ impl Node {
     pub(crate) fn undo_leftovers(&self) {
         self.run(&format!(
             "[[ -d {UNDO} ]] || mkdir -p {UNDO}; shopt -s nullglob; left=({UNDO}/*)
-             for ((i = ${{#left[@]}}; i--;)); do bash \"${{left[i]}}\" || true; rm \"${{left[i]}}\"; done"
+             for ((i = ${{#left[@]}}; i--;)); do
+                 bash \"${{left[i]}}\" || true; rm \"${{left[i]}}\"
+             done"
         ));
     }
 }

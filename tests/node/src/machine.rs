@@ -12,7 +12,8 @@ use crate::spec::{Link, Spec, cache};
 use crate::ssh::Ssh;
 use crate::{Output, wait_for};
 
-/// With `norandmaps` programs start twice as fast, since QEMU can reuse the code that it translated.
+/// With `norandmaps` programs start twice as fast, since QEMU can reuse the code that it
+/// translated.
 const KERNEL_ARGS: &str = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 preempt=full \
                            mitigations=off norandmaps init_on_alloc=0 audit=0 no_timer_check \
                            cryptomgr.notests fsck.mode=skip";

@@ -44,7 +44,9 @@ impl Node {
     pub fn gate(&self) {
         self.install();
         self.run(&format!(
-            "if [[ -e {SET_UP} ]] && systemctl -q is-active gpu-gate.service && {REFUSED}; then exit; fi
+            "if [[ -e {SET_UP} ]] && systemctl -q is-active gpu-gate.service && {REFUSED}; then
+                 exit
+             fi
              systemctl reset-failed
              gpu-gate setup --yes
              {REFUSED} || gpu-gate resume

@@ -142,7 +142,8 @@ impl<'a> Batch<'a> {
         let (name, _guard) = node.job_name();
         let (options, script) = (&self.options, quote(script));
         let id = self.user.run(&format!(
-            "sbatch --parsable -J {name} -o /tmp/{name}.%a --open-mode=append {options} --wrap {script}"
+            "sbatch --parsable -J {name} -o /tmp/{name}.%a --open-mode=append \
+             {options} --wrap {script}"
         ));
         let id = id.parse().expect("sbatch prints the job's id");
         Job {
