@@ -79,7 +79,7 @@ fn run(command: Command) -> Result<()> {
             bus::client::reload().map(|warnings| warnings.iter().for_each(print_error))
         }
         Command::Nvml => gpu::nvml::answer().map(print_line),
-        Command::Probe => serde_json::to_string(&Probe::run()?)
+        Command::Probe => crate::text::json(&Probe::run()?)
             .cannot(|| "print the probe's answer")
             .map(print_line),
         Command::InstallFiles { root } => packaging::install_files(&root),
@@ -144,7 +144,7 @@ fn job(command: JobCommand) -> Result<()> {
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {
-    serde_json::to_string_pretty(value)
+    crate::text::json_pretty(value)
         .map(print_line)
         .map_err(|error| Error::failed(format!("cannot print JSON: {error}")))
 }

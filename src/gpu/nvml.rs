@@ -152,7 +152,7 @@ pub(super) fn name_slices(inventory: &mut Inventory) {
 
 /// The child's whole work: its answer as JSON.
 pub fn answer() -> Result<String> {
-    serde_json::to_string(&read_all().map_err(describe)).cannot(|| "print NVML's readings")
+    crate::text::json(&read_all().map_err(describe)).cannot(|| "print NVML's readings")
 }
 
 fn describe(error: NvmlError) -> String {

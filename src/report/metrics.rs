@@ -6,6 +6,7 @@ use std::fmt::{self, Display};
 use serde::Serialize;
 
 use super::status::{GpuStatus, State, Status};
+use crate::text::printable;
 
 type Labels = Vec<(&'static str, String)>;
 
@@ -28,157 +29,169 @@ fn family<V: Into<i128>>(
     help: &'static str,
     samples: impl IntoIterator<Item = (Labels, V)>,
 ) -> Family {
-    Family {
+    let is_counter = name.ends_with("_total");
+    let mut family = Family {
         name: format!("gpu_gate_{name}"),
         help,
-        r#type: if name.ends_with("_total") {
-            "counter"
-        } else {
-            "gauge"
-        },
-        samples: samples
-            .into_iter()
-            .map(|(labels, value)| Sample {
-                labels: labels.into_iter().collect(),
-                value: value.into(),
-            })
-            .collect(),
+        r#type: if is_counter { "counter" } else { "gauge" },
+        samples: Vec::new(),
+    };
+    for (labels, value) in samples {
+        family.samples.push(Sample {
+            labels: labels.into_iter().collect(),
+            value: value.into(),
+        });
     }
+    family
 }
 
 impl Display for Family {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            name,
-            help,
-            r#type: kind,
-            samples,
-        } = self;
-        writeln!(f, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
-        for Sample { labels, value } in samples {
-            let escape = |value: &str| {
-                value
-                    .replace('\\', r"\\")
-                    .replace('"', "\\\"")
-                    .replace('\n', r"\n")
-            };
-            let labels: Vec<String> = labels
-                .iter()
-                .map(|(name, value)| format!("{name}=\"{}\"", escape(value)))
-                .collect();
-            let labels = if labels.is_empty() {
-                String::new()
-            } else {
-                format!("{{{}}}", labels.join(","))
-            };
-            writeln!(f, "{name}{labels} {value}")?;
+        let name = &self.name;
+        writeln!(f, "# HELP {name} {}", self.help)?;
+        writeln!(f, "# TYPE {name} {}", self.r#type)?;
+        for sample in &self.samples {
+            writeln!(f, "{name}{} {}", show_labels(&sample.labels), sample.value)?;
         }
         Ok(())
     }
 }
 
+/// `{a="1",b="2"}`, or nothing if there are none.
+fn show_labels(labels: &BTreeMap<&'static str, String>) -> String {
+    if labels.is_empty() {
+        return String::new();
+    }
+    let pairs: Vec<String> = labels
+        .iter()
+        .map(|(name, value)| format!("{name}=\"{}\"", escape_label(value)))
+        .collect();
+    format!("{{{}}}", pairs.join(","))
+}
+
+/// Prometheus has escapes only for `\`, `"` and a line break. Any other character that a terminal
+/// would obey is replaced by its [`printable`] form.
+fn escape_label(value: &str) -> String {
+    let lines: Vec<String> = value
+        .split('\n')
+        .map(|line| printable(line).replace('\\', r"\\").replace('"', "\\\""))
+        .collect();
+    lines.join(r"\n")
+}
+
 pub fn families(status: &Status) -> Vec<Family> {
-    let one = |value: u64| [(Labels::new(), value)];
-    let labels = |gpu: &GpuStatus| {
-        vec![
-            ("gpu", gpu.gpu.label()),
-            ("uuid", gpu.gpu.uuid.clone().unwrap_or_default()),
-        ]
-    };
-    let each_gpu = |value: fn(&GpuStatus) -> bool| {
-        status
-            .gpus
-            .iter()
-            .map(move |gpu| (labels(gpu), u8::from(value(gpu))))
-    };
-    let states = [
+    let is_enforcing = status.state == State::Enforcing;
+    let whole_gpus = status.gpus.iter().filter(|gpu| gpu.gpu.slice.is_none());
+    vec![
+        family(
+            "enforcing",
+            "Whether the kernel refuses GPUs.",
+            unlabelled(is_enforcing),
+        ),
+        family("state", "The state that the gate is in.", states(status)),
+        family(
+            "daemon_up",
+            "Whether the daemon answers.",
+            unlabelled(status.daemon_running),
+        ),
+        family(
+            "gpus",
+            "Whole GPUs that the driver shows.",
+            unlabelled(whole_gpus.count() as u64),
+        ),
+        family(
+            "jobs",
+            "Jobs with a record.",
+            unlabelled(status.jobs.len() as u64),
+        ),
+        family(
+            "grants",
+            "Grants that have not ended.",
+            unlabelled(status.grants.len() as u64),
+        ),
+        family(
+            "grant_end_timestamp_seconds",
+            "When each grant ends.",
+            grant_ends(status),
+        ),
+        family(
+            "gpu_holder",
+            "The jobs and grants that hold each GPU; 0 while a grant is suspended.",
+            holders(status),
+        ),
+        family(
+            "gpu_idle",
+            "Whether a GPU is held but idle.",
+            for_each_gpu(status, |gpu| gpu.idle),
+        ),
+        family(
+            "gpu_used_without_right",
+            "Whether a process has a GPU open that it could not open now.",
+            for_each_gpu(status, |gpu| gpu.used_without_right),
+        ),
+        family(
+            "denials_total",
+            "Opens that were refused, or in audit mode would have been.",
+            status.denials_total.map(|total| (Labels::new(), total)),
+        ),
+    ]
+}
+
+fn unlabelled<V>(value: V) -> [(Labels, V); 1] {
+    [(Labels::new(), value)]
+}
+
+fn gpu_labels(gpu: &GpuStatus) -> Labels {
+    vec![
+        ("gpu", gpu.gpu.label()),
+        ("uuid", gpu.gpu.uuid.clone().unwrap_or_default()),
+    ]
+}
+
+fn for_each_gpu(status: &Status, value: fn(&GpuStatus) -> bool) -> Vec<(Labels, bool)> {
+    status
+        .gpus
+        .iter()
+        .map(|gpu| (gpu_labels(gpu), value(gpu)))
+        .collect()
+}
+
+fn states(status: &Status) -> Vec<(Labels, bool)> {
+    let mut samples = Vec::new();
+    for (state, name) in [
         (State::Enforcing, "enforcing"),
         (State::Audit, "audit"),
         (State::Paused, "paused"),
         (State::Detached, "detached"),
         (State::NotSetUp, "not_set_up"),
-    ];
-    let holders = status.gpus.iter().flat_map(|gpu| {
-        gpu.holders.iter().map(move |holder| {
-            let kind = holder
-                .scheduler
-                .clone()
-                .unwrap_or_else(|| holder.kind.clone());
-            let who = [
-                ("kind", kind),
-                ("id", holder.id.clone()),
-                ("user", holder.user.clone()),
-            ];
-            (
-                labels(gpu).into_iter().chain(who).collect(),
-                u8::from(!holder.suspended),
-            )
-        })
-    });
-    let ends = status.grants.iter().map(|grant| {
-        (
-            vec![("id", grant.id.to_string()), ("user", grant.user.clone())],
-            grant.until.as_second(),
-        )
-    });
-    vec![
-        family(
-            "enforcing",
-            "Whether the kernel refuses GPUs.",
-            one((status.state == State::Enforcing).into()),
-        ),
-        family(
-            "state",
-            "The state that the gate is in.",
-            states.map(|(state, name)| {
-                (
-                    vec![("state", name.to_owned())],
-                    u8::from(state == status.state),
-                )
-            }),
-        ),
-        family(
-            "daemon_up",
-            "Whether the daemon answers.",
-            one(status.daemon_running.into()),
-        ),
-        family(
-            "gpus",
-            "Whole GPUs that the driver shows.",
-            one(status
-                .gpus
-                .iter()
-                .filter(|gpu| gpu.gpu.slice.is_none())
-                .count() as u64),
-        ),
-        family("jobs", "Jobs with a record.", one(status.jobs.len() as u64)),
-        family(
-            "grants",
-            "Grants that have not ended.",
-            one(status.grants.len() as u64),
-        ),
-        family("grant_end_timestamp_seconds", "When each grant ends.", ends),
-        family(
-            "gpu_holder",
-            "The jobs and grants that hold each GPU; 0 while a grant is suspended.",
-            holders,
-        ),
-        family(
-            "gpu_idle",
-            "Whether a GPU is held but idle.",
-            each_gpu(|gpu| gpu.idle),
-        ),
-        family(
-            "gpu_used_without_right",
-            "Whether a process has a GPU open that it could not open now.",
-            each_gpu(|gpu| gpu.used_without_right),
-        ),
-        family(
-            "denials_total",
-            "Opens that were refused, or in audit mode would have been.",
-            status.denials_total.into_iter().flat_map(one),
-        ),
-    ]
+    ] {
+        samples.push((vec![("state", name.to_owned())], state == status.state));
+    }
+    samples
+}
+
+fn grant_ends(status: &Status) -> Vec<(Labels, i64)> {
+    let mut samples = Vec::new();
+    for grant in &status.grants {
+        let labels = vec![("id", grant.id.to_string()), ("user", grant.user.clone())];
+        samples.push((labels, grant.until.as_second()));
+    }
+    samples
+}
+
+fn holders(status: &Status) -> Vec<(Labels, bool)> {
+    let mut samples = Vec::new();
+    for gpu in &status.gpus {
+        for holder in &gpu.holders {
+            let kind = holder.scheduler.as_ref().unwrap_or(&holder.kind);
+            let mut labels = gpu_labels(gpu);
+            labels.push(("kind", kind.clone()));
+            labels.push(("id", holder.id.clone()));
+            labels.push(("user", holder.user.clone()));
+            samples.push((labels, !holder.suspended));
+        }
+    }
+    samples
 }
 
 #[cfg(test)]
@@ -196,6 +209,14 @@ mod tests {
         assert_eq!(
             text.lines().last().unwrap(),
             r#"gpu_gate_x{user="LAB\\a\"} 1\nforged"} 1"#
+        );
+    }
+
+    #[test]
+    fn a_label_carries_nothing_that_a_terminal_would_obey() {
+        assert_eq!(
+            escape_label("\x1b[2J\r\u{9b}\u{202e}é"),
+            r"\\u{1b}[2J\\r\\u{9b}\\u{202e}é"
         );
     }
 }
