@@ -50,8 +50,12 @@ impl Error {
 
     /// Adds a line to the fix.
     pub fn add_hint(self, line: impl Into<String>) -> Self {
-        let lines: Vec<String> = self.fix.iter().cloned().chain([line.into()]).collect();
-        self.fix(lines.join("\n"))
+        let line = line.into();
+        let fix = match &self.fix {
+            Some(earlier) => format!("{earlier}\n{line}"),
+            None => line,
+        };
+        self.fix(fix)
     }
 
     /// Puts the operation or the place in front of the message.
@@ -68,10 +72,12 @@ impl std::error::Error for Error {}
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)?;
-        self.fix
-            .iter()
-            .flat_map(|fix| fix.lines())
-            .try_for_each(|line| write!(f, "\n  {line}"))
+        if let Some(fix) = &self.fix {
+            for line in fix.lines() {
+                write!(f, "\n  {line}")?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -82,16 +88,19 @@ pub trait Cannot<T> {
 
 impl<T, E: std::error::Error> Cannot<T> for std::result::Result<T, E> {
     fn cannot<S: Display>(self, operation: impl FnOnce() -> S) -> Result<T> {
-        self.map_err(|error| {
-            let mut message = format!("cannot {}", operation());
-            let causes =
-                std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
-            for cause in causes.map(ToString::to_string) {
-                if !message.contains(&cause) {
-                    message = format!("{message}: {cause}");
-                }
-            }
-            Error::failed(message)
-        })
+        self.map_err(|error| Error::failed(with_causes(format!("cannot {}", operation()), &error)))
     }
+}
+
+/// Appends an error and each of its sources. Many errors repeat their source, which is said once.
+fn with_causes(mut message: String, error: &dyn std::error::Error) -> String {
+    let mut next = Some(error);
+    while let Some(cause) = next {
+        let text = cause.to_string();
+        if !message.contains(&text) {
+            message = format!("{message}: {text}");
+        }
+        next = cause.source();
+    }
+    message
 }

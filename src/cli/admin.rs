@@ -6,13 +6,13 @@ use std::path::Path;
 use super::args::{Format, Setup};
 use super::table::{BAD, BOLD, DOUBTFUL, GOOD, PLAIN, paint, wrap};
 use super::{print_error, print_json, print_line};
-use crate::check::{self, Outcome};
+use crate::check::{self, Finding, Outcome};
 use crate::error::{Cannot, Error, Result};
 use crate::host::{self, users};
 use crate::policy::config::Mode;
 use crate::report::advice;
 use crate::setup::{Plan, Removal};
-use crate::text::printable;
+use crate::text::{self, printable};
 use crate::{gate, store};
 
 pub fn setup(args: &Setup) -> Result<()> {
@@ -25,19 +25,7 @@ pub fn setup(args: &Setup) -> Result<()> {
         print_line("The gate is set up already; there is nothing to change.");
     } else {
         show_steps(&plan.shown()?);
-        let affected_processes = plan.affected_processes();
-        if !affected_processes.is_empty() {
-            print_line(paint(
-                BOLD,
-                "\nOnce the gate enforces, these keep what they have open, but can open no GPU:",
-            ));
-            for (summary, rule) in affected_processes
-                .iter()
-                .filter_map(|paragraph| paragraph.split_once('\n'))
-            {
-                print_line(format!("  {}\n{rule}", wrap(summary, 2)));
-            }
-        }
+        show_affected(&plan.affected_processes());
     }
     show_notes(plan.notes());
     if plan.is_empty() || !confirmed(args)? {
@@ -46,7 +34,8 @@ pub fn setup(args: &Setup) -> Result<()> {
     plan.apply()?;
     print_line(match plan.mode() {
         Mode::Enforce => {
-            "\nThe gate is set up. Test it with `gpu-gate check`; undo it with\n`gpu-gate setup --undo`."
+            "\nThe gate is set up. Test it with `gpu-gate check`; undo it with\n\
+             `gpu-gate setup --undo`."
         }
         Mode::Audit => {
             "\nThe gate is set up in audit mode. `gpu-gate denials` shows who would be refused."
@@ -66,10 +55,28 @@ fn undo(args: &Setup) -> Result<()> {
     show_steps(&removal.shown()?);
     show_notes(removal.notes());
     if confirmed(args)? {
-        removal.apply()?.into_iter().for_each(print_error);
+        for warning in removal.apply()? {
+            print_error(warning);
+        }
         print_line("\nThe setup is undone, and every GPU is open to everyone.");
     }
     Ok(())
+}
+
+/// Each paragraph is a line about some processes, and then the rule that would spare them.
+fn show_affected(paragraphs: &[String]) {
+    if paragraphs.is_empty() {
+        return;
+    }
+    print_line(paint(
+        BOLD,
+        "\nOnce the gate enforces, these keep what they have open, but can open no GPU:",
+    ));
+    for paragraph in paragraphs {
+        if let Some((summary, rule)) = paragraph.split_once('\n') {
+            print_line(format!("  {}\n{rule}", wrap(summary, 2)));
+        }
+    }
 }
 
 /// Lines after a note's first are a rule to paste, and are not wrapped.
@@ -110,23 +117,24 @@ fn confirmed(args: &Setup) -> Result<bool> {
                 .fix("add --yes to go ahead"),
         );
     }
+    write!(std::io::stderr(), "\nGo ahead? [y/N] ").cannot(|| "ask")?;
     let mut answer = String::new();
-    write!(std::io::stderr(), "\nGo ahead? [y/N] ")
-        .and_then(|()| std::io::stdin().read_line(&mut answer))
-        .cannot(|| "ask")?;
-    ["y", "yes"]
-        .contains(&answer.trim().to_lowercase().as_str())
-        .then_some(true)
-        .ok_or_else(|| Error::failed("nothing was changed"))
+    std::io::stdin().read_line(&mut answer).cannot(|| "ask")?;
+    match answer.trim().to_lowercase().as_str() {
+        "y" | "yes" => Ok(true),
+        _ => Err(Error::failed("nothing was changed")),
+    }
 }
 
 pub fn pause(reason: &str) -> Result<()> {
     host::require_root()?;
     gate::pause()?;
-    let (by, reason) = (users::operator(), printable(reason));
+    let by = users::operator();
+    let reason = printable(reason);
     tracing::warn!(event = "pause", by = %by, gpus = "all", reason, "the gate is paused by {by}");
     print_line(
-        "The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\nthe next boot.",
+        "The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\n\
+         the next boot.",
     );
     show_notes(advice::disturbed_jobs(&gate::look()));
     Ok(())
@@ -150,33 +158,39 @@ pub fn resume() -> Result<()> {
 pub fn check(config: Option<&Path>, job: bool, format: Format) -> Result<()> {
     let findings = match config {
         Some(path) => check::config_file(path),
-        None => host::require_root().map(|()| check::host(job))?,
+        None => {
+            host::require_root()?;
+            check::host(job)
+        }
     };
     if format.json {
         print_json(&findings)?;
+    } else {
+        for finding in &findings {
+            show_finding(finding);
+        }
     }
-    for finding in findings.iter().filter(|_| !format.json) {
-        let mark = match finding.outcome {
-            Outcome::Ok => paint(GOOD, "ok  "),
-            Outcome::Warning => paint(DOUBTFUL, "warn"),
-            Outcome::Failed => paint(BAD, "FAIL"),
-        };
-        print_line(format!("{mark}  {}: {}", finding.check, finding.message));
-        finding
-            .fix
-            .iter()
-            .flat_map(|fix| fix.lines())
-            .for_each(|line| print_line(format!("      {line}")));
-    }
-    match findings
+    let failed = findings
         .iter()
         .filter(|finding| finding.outcome == Outcome::Failed)
-        .count()
-    {
-        0 => Ok(()),
-        failed => Err(Error::failed(format!(
-            "{failed} of {} checks failed",
-            findings.len()
-        ))),
+        .count();
+    if failed > 0 {
+        let all = text::count(findings.len(), "check");
+        return Err(Error::failed(format!("{failed} of {all} failed")));
+    }
+    Ok(())
+}
+
+fn show_finding(finding: &Finding) {
+    let mark = match finding.outcome {
+        Outcome::Ok => paint(GOOD, "ok  "),
+        Outcome::Warning => paint(DOUBTFUL, "warn"),
+        Outcome::Failed => paint(BAD, "FAIL"),
+    };
+    print_line(format!("{mark}  {}: {}", finding.check, finding.message));
+    if let Some(fix) = &finding.fix {
+        for line in fix.lines() {
+            print_line(format!("      {line}"));
+        }
     }
 }

@@ -30,29 +30,31 @@ const COMPLETIONS: [(Shell, &str); 3] = [
 
 pub fn install_files(root: &Path) -> Result<()> {
     let root = std::path::absolute(root).cannot(|| format!("find {}", root.display()))?;
-    let (share, mut changes) = (root.join("usr/share"), assets::under(&root)?);
-    changes
-        .extend(PAGES.map(|(name, text)| Change::file(share.join("man").join(name), text, 0o644)));
-    // The generators would offer the hidden commands too.
-    let all = Cli::command();
-    let visible = all
-        .get_subcommands()
-        .filter(|command| !command.is_hide_set())
-        .cloned()
-        .collect::<Vec<_>>();
-    for (shell, name) in COMPLETIONS {
-        let mut script = Vec::new();
-        clap_complete::generate(
-            shell,
-            &mut clap::Command::new("gpu-gate").subcommands(visible.clone()),
-            "gpu-gate",
-            &mut script,
-        );
-        changes.push(Change::file(share.join(name), script, 0o644));
+    let share = root.join("usr/share");
+    let mut changes = assets::under(&root)?;
+    for (name, text) in PAGES {
+        changes.push(Change::file(share.join("man").join(name), text, 0o644));
     }
-    changes.iter().try_for_each(Change::make)?;
+    for (shell, name) in COMPLETIONS {
+        changes.push(Change::file(share.join(name), completions(shell), 0o644));
+    }
+    for change in &changes {
+        change.make()?;
+    }
     let pages = share.join("man/man1");
     disk::make_directory(&pages)?;
     clap_mangen::generate_to(Cli::command(), &pages)
         .cannot(|| format!("write the manual to {}", pages.display()))
+}
+
+fn completions(shell: Shell) -> Vec<u8> {
+    // The generator would offer the hidden commands too, so it gets a copy without them.
+    let all = Cli::command();
+    let visible = all
+        .get_subcommands()
+        .filter(|command| !command.is_hide_set());
+    let mut command = clap::Command::new("gpu-gate").subcommands(visible.cloned());
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "gpu-gate", &mut script);
+    script
 }

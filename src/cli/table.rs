@@ -12,15 +12,17 @@ pub const GOOD: Style = AnsiColor::Green.on_default();
 pub const DOUBTFUL: Style = AnsiColor::Yellow.on_default();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
+/// The spaces between two columns.
 const GAP: usize = 2;
 
-/// That of the terminal, and 80 columns where there is none.
+pub type Cell = (Style, String);
+
+/// The width of the terminal. It is 80 where there is none, or one too narrow for a table.
 pub fn width() -> usize {
-    rustix::termios::tcgetwinsize(std::io::stdout())
-        .ok()
-        .map(|size| size.ws_col.into())
-        .filter(|&width| width >= 40)
-        .unwrap_or(80)
+    match rustix::termios::tcgetwinsize(std::io::stdout()) {
+        Ok(size) if size.ws_col >= 40 => size.ws_col.into(),
+        _ => 80,
+    }
 }
 
 pub fn paint(style: Style, text: impl std::fmt::Display) -> String {
@@ -29,11 +31,12 @@ pub fn paint(style: Style, text: impl std::fmt::Display) -> String {
 
 /// Breaks a paragraph between words, and indents all lines but the first.
 pub fn wrap(text: &str, indent: usize) -> String {
+    let width = width();
     let mut lines = vec![String::new()];
     for word in text.split(' ') {
         match lines.last_mut() {
             Some(line) if line.is_empty() => line.push_str(word),
-            Some(line) if indent + line.width() + 1 + word.width() <= width() => {
+            Some(line) if indent + line.width() + 1 + word.width() <= width => {
                 line.extend([" ", word])
             }
             _ => lines.push(word.to_owned()),
@@ -42,28 +45,49 @@ pub fn wrap(text: &str, indent: usize) -> String {
     lines.join(&format!("\n{:indent$}", ""))
 }
 
+/// Cuts or pads `text` to exactly `width` columns.
 fn fit(text: &str, width: usize) -> String {
-    let mut shown = text.to_owned();
-    if text.width() > width {
-        let mut used = 0;
-        shown = text
-            .chars()
-            .take_while(|c| {
-                used += c.width().unwrap_or(0);
-                used < width
-            })
-            .chain(['…'])
-            .collect();
+    let shown = cut(text, width);
+    let padding = width.saturating_sub(shown.width());
+    format!("{shown}{:padding$}", "")
+}
+
+/// At most `width` columns, ending in `…` if something was dropped.
+fn cut(text: &str, width: usize) -> String {
+    if text.width() <= width {
+        return text.to_owned();
     }
-    format!(
-        "{shown}{:padding$}",
-        "",
-        padding = width.saturating_sub(shown.width())
-    )
+    let mut shown = String::new();
+    let mut used = 0;
+    for c in text.chars() {
+        used += c.width().unwrap_or(0);
+        if used >= width {
+            break;
+        }
+        shown.push(c);
+    }
+    shown + "…"
+}
+
+/// One line, with no spaces at its end.
+fn render_row(row: &[Cell], widths: &[usize]) -> String {
+    let Some(last) = row.iter().rposition(|(_, text)| !text.is_empty()) else {
+        return String::new();
+    };
+    let mut cells = Vec::new();
+    for (column, (style, text)) in row[..=last].iter().enumerate() {
+        let text = fit(text, widths[column]);
+        if column == last {
+            cells.push(paint(*style, text.trim_end()));
+        } else {
+            cells.push(paint(*style, text));
+        }
+    }
+    cells.join(&" ".repeat(GAP))
 }
 
 pub struct Table<const N: usize> {
-    rows: Vec<[(Style, String); N]>,
+    rows: Vec<[Cell; N]>,
 }
 
 impl<const N: usize> Table<N> {
@@ -77,50 +101,37 @@ impl<const N: usize> Table<N> {
         self.styled_row(cells.map(|cell| (PLAIN, cell)));
     }
 
-    pub fn styled_row(&mut self, cells: [(Style, String); N]) {
+    pub fn styled_row(&mut self, cells: [Cell; N]) {
         self.rows
             .push(cells.map(|(style, text)| (style, printable(&text))));
     }
 
-    /// Cuts the widest columns until it fits.
+    /// The table in at most `width` columns.
     pub fn render(&self, width: usize) -> String {
-        let mut widths: [usize; N] = std::array::from_fn(|column| {
-            self.rows
-                .iter()
-                .map(|row| row[column].1.width().min(width))
-                .max()
-                .unwrap_or(0)
-        });
-        while widths.iter().sum::<usize>() + GAP * (N - 1) > width {
-            let Some(widest) = widths.iter_mut().max().filter(|widest| **widest > 1) else {
-                break;
-            };
-            *widest -= 1;
+        let widths = self.column_widths(width);
+        let lines: Vec<String> = self
+            .rows
+            .iter()
+            .map(|row| render_row(row, &widths))
+            .collect();
+        lines.join("\n")
+    }
+
+    /// Narrows the widest columns until all fit in `width`.
+    fn column_widths(&self, width: usize) -> [usize; N] {
+        let mut widths = [0; N];
+        for row in &self.rows {
+            for (column, (_, text)) in row.iter().enumerate() {
+                widths[column] = widths[column].max(text.width().min(width));
+            }
         }
-        let line = |row: &[(Style, String); N]| {
-            let used = row
-                .iter()
-                .rposition(|(_, text)| !text.is_empty())
-                .map_or(0, |last| last + 1);
-            let cell = |(column, (style, text)): (usize, &(Style, String))| {
-                let text = fit(text, widths[column]);
-                paint(
-                    *style,
-                    if column + 1 == used {
-                        text.trim_end()
-                    } else {
-                        &text
-                    },
-                )
-            };
-            row.iter()
-                .take(used)
-                .enumerate()
-                .map(cell)
-                .collect::<Vec<_>>()
-                .join(&" ".repeat(GAP))
-        };
-        self.rows.iter().map(line).collect::<Vec<_>>().join("\n")
+        while widths.iter().sum::<usize>() + GAP * (N - 1) > width {
+            match widths.iter_mut().max() {
+                Some(widest) if *widest > 1 => *widest -= 1,
+                _ => break,
+            }
+        }
+        widths
     }
 }
 
