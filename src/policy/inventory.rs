@@ -37,12 +37,11 @@ impl PciAddress {
         let (rest, function) = text.rsplit_once('.')?;
         let (rest, slot) = rest.rsplit_once(':')?;
         let (domain, bus) = rest.rsplit_once(':').unwrap_or(("0", rest));
-        let byte = |digits| u8::from_str_radix(digits, 16).ok();
         Some(Self {
             domain: u32::from_str_radix(domain, 16).ok()?,
-            bus: byte(bus)?,
-            slot: byte(slot)?,
-            function: byte(function)?,
+            bus: u8::from_str_radix(bus, 16).ok()?,
+            slot: u8::from_str_radix(slot, 16).ok()?,
+            function: u8::from_str_radix(function, 16).ok()?,
         })
     }
 }
@@ -100,7 +99,7 @@ pub struct Instance {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct MigSlice {
     pub instance: Instance,
-    /// Only NVML knows it.
+    /// Absent unless NVML was asked, since nothing else knows a slice's UUID.
     pub uuid: Option<String>,
     /// The capability nodes of its GPU instance and its compute instance.
     pub caps: [Device; 2],
@@ -128,24 +127,26 @@ impl GpuUnit {
 impl Display for GpuUnit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.gpu.0)?;
-        self.slice
-            .map_or(Ok(()), |Instance { gi, ci }| write!(f, "/{gi}.{ci}"))
+        if let Some(Instance { gi, ci }) = self.slice {
+            write!(f, "/{gi}.{ci}")?;
+        }
+        Ok(())
     }
 }
 
-/// A unit as records store it, which outlasts the driver's numbering.
+/// A unit as records store it: by a name that stays the same when the GPUs' indexes change.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuId {
     pub gpu: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slice: Option<Instance>,
-    /// If set, a later slice in the same place is not this one.
+    /// If set, the id does not match a slice that is made later with the same instance numbers.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub slice_uuid: Option<String>,
 }
 
 impl GpuId {
-    /// Whether its name shows that. NVIDIA's UUIDs have five groups of digits, and AMD's have one.
+    /// Whether its name is an NVIDIA UUID. Those have five groups of digits, and AMD's have one.
     pub fn is_nvidias(&self) -> bool {
         self.gpu
             .strip_prefix("GPU-")
@@ -205,17 +206,28 @@ impl Inventory {
         }
     }
 
+    /// The index that the GPU with this UUID or PCI address has now.
+    pub fn index_of(&self, name: &str) -> Option<Index> {
+        self.gpus
+            .iter()
+            .position(|gpu| gpu.is_named(name))
+            .map(Index)
+    }
+
+    /// The unit that a record means, if it is still present.
     pub fn resolve(&self, id: &GpuId) -> Option<GpuUnit> {
-        let gpu = Index(self.gpus.iter().position(|gpu| gpu.is_named(&id.gpu))?);
         let unit = GpuUnit {
-            gpu,
+            gpu: self.index_of(&id.gpu)?,
             slice: id.slice,
         };
         if id.slice.is_none() {
             return Some(unit);
         }
         let slice = self.slice(unit)?;
-        (id.slice_uuid.is_none() || id.slice_uuid == slice.uuid).then_some(unit)
+        if id.slice_uuid.is_some() && id.slice_uuid != slice.uuid {
+            return None;
+        }
+        Some(unit)
     }
 
     /// Those of `ids` that are present.
@@ -234,30 +246,32 @@ impl Inventory {
 
     /// The nodes that it takes to use a unit.
     pub fn devices(&self, unit: GpuUnit) -> Vec<Device> {
-        let caps = self.slice(unit).into_iter().flat_map(|slice| slice.caps);
-        std::iter::once(self.gpu(unit).device).chain(caps).collect()
+        let mut devices = vec![self.gpu(unit).device];
+        if let Some(slice) = self.slice(unit) {
+            devices.extend(slice.caps);
+        }
+        devices
     }
 
     /// The path of the node that sets a unit apart from the others.
     pub fn own_node(&self, unit: GpuUnit) -> String {
-        self.slice(unit).map_or(self.gpu(unit).node(), |slice| {
-            format!("/dev/nvidia-caps/nvidia-cap{}", slice.caps[1].minor)
-        })
+        match self.slice(unit) {
+            Some(slice) => format!("/dev/nvidia-caps/nvidia-cap{}", slice.caps[1].minor),
+            None => self.gpu(unit).node(),
+        }
     }
 
     /// What `CUDA_VISIBLE_DEVICES` calls a unit.
     pub fn uuid(&self, unit: GpuUnit) -> Option<String> {
         let parent = self.gpu(unit).uuid.clone();
-        match self.slice(unit) {
-            None => parent,
-            Some(MigSlice {
-                uuid: Some(uuid), ..
-            }) => Some(uuid.clone()),
-            Some(MigSlice {
-                instance: Instance { gi, ci },
-                ..
-            }) => Some(format!("MIG-{}/{gi}/{ci}", parent?)),
+        let Some(slice) = self.slice(unit) else {
+            return parent;
+        };
+        if slice.uuid.is_some() {
+            return slice.uuid.clone();
         }
+        let Instance { gi, ci } = slice.instance;
+        Some(format!("MIG-{}/{gi}/{ci}", parent?))
     }
 
     /// `GPU 2 (/dev/nvidia0)`

@@ -13,31 +13,36 @@ pub struct Subuids {
     pub range: RangeInclusive<u32>,
 }
 
-/// A stretch of uids, and everyone whose lines cover it.
+impl Subuids {
+    /// root can take any uid anyway, so its lines do not count.
+    fn is_roots(&self) -> bool {
+        self.owner == "root" || self.owner == "0"
+    }
+
+    fn is_owned_by(&self, account: &Account) -> bool {
+        self.owner == account.name || self.owner == account.uid.to_string()
+    }
+}
+
+/// A stretch of uids, and the first two of the owners whose lines cover it.
 struct Stretch<T> {
     range: RangeInclusive<u32>,
     owners: Vec<T>,
 }
 
-/// Cuts the lines at each other's ends. root can take any uid anyway, so its lines do not count.
+/// Cuts the lines at each other's ends, so that the same owners cover all of each stretch.
 fn stretches<'a, T: Clone + Ord>(
     lines: &'a [Subuids],
     identify: impl Fn(&'a str) -> T,
 ) -> Vec<Stretch<T>> {
+    // At each uid where a line starts or has ended, +1 or -1 for the line's owner.
     let mut edges: BTreeMap<u64, Vec<(T, i32)>> = BTreeMap::new();
-    for line in lines
-        .iter()
-        .filter(|line| line.owner != "root" && line.owner != "0")
-    {
+    for line in lines.iter().filter(|line| !line.is_roots()) {
         let owner = identify(&line.owner);
-        edges
-            .entry(u64::from(*line.range.start()))
-            .or_default()
-            .push((owner.clone(), 1));
-        edges
-            .entry(u64::from(*line.range.end()) + 1)
-            .or_default()
-            .push((owner, -1));
+        let start = u64::from(*line.range.start());
+        let past_end = u64::from(*line.range.end()) + 1;
+        edges.entry(start).or_default().push((owner.clone(), 1));
+        edges.entry(past_end).or_default().push((owner, -1));
     }
     let mut stretches = Vec::new();
     let mut covering: BTreeMap<T, i32> = BTreeMap::new();
@@ -72,10 +77,8 @@ pub fn ranges_of<'a>(
 ) -> Vec<(RangeInclusive<u32>, u32)> {
     let mut uid_of = BTreeMap::new();
     for user in users {
-        uid_of.extend([
-            (user.uid.to_string(), user.uid),
-            (user.name.clone(), user.uid),
-        ]);
+        uid_of.insert(user.uid.to_string(), user.uid);
+        uid_of.insert(user.name.clone(), user.uid);
     }
     if uid_of.is_empty() {
         return Vec::new();
@@ -112,10 +115,42 @@ pub fn overlaps(
 
 /// The line that lets someone else take the uid of `account`.
 pub fn line_covering<'a>(account: &Account, lines: &'a [Subuids]) -> Option<&'a Subuids> {
-    let own = [account.name.as_str(), &account.uid.to_string(), "root", "0"].map(str::to_owned);
-    lines
-        .iter()
-        .find(|line| line.range.contains(&account.uid) && !own.contains(&line.owner))
+    lines.iter().find(|line| {
+        line.range.contains(&account.uid) && !line.is_roots() && !line.is_owned_by(account)
+    })
+}
+
+/// [`line_covering`] for many accounts, in one sweep over the uids. The result is in uid order.
+pub fn lines_covering<'a, 'l>(
+    accounts: impl IntoIterator<Item = &'a Account>,
+    lines: &'l [Subuids],
+) -> Vec<(&'a Account, &'l Subuids)> {
+    // Each holds a uid and a line's position in the file.
+    let mut starts = BTreeSet::new();
+    let mut ends = BTreeSet::new();
+    for (position, line) in lines.iter().enumerate() {
+        if !line.is_roots() {
+            starts.insert((*line.range.start(), position));
+            ends.insert((*line.range.end(), position));
+        }
+    }
+    let mut starts = starts.into_iter().peekable();
+    let mut ends = ends.into_iter().peekable();
+    let mut covering = BTreeSet::new();
+    let mut found = Vec::new();
+    for account in BTreeSet::from_iter(accounts) {
+        while let Some((_, position)) = starts.next_if(|(start, _)| *start <= account.uid) {
+            covering.insert(position);
+        }
+        while let Some((_, position)) = ends.next_if(|(end, _)| *end < account.uid) {
+            covering.remove(&position);
+        }
+        let mut candidates = covering.iter().map(|&position| &lines[position]);
+        if let Some(line) = candidates.find(|line| !line.is_owned_by(account)) {
+            found.push((account, line));
+        }
+    }
+    found
 }
 
 #[cfg(test)]
@@ -160,6 +195,35 @@ mod tests {
         );
     }
 
+    /// Each way to name an owner, and that owner's uid if they have any rights.
+    const OWNERS: [(&str, Option<u32>); 4] = [
+        ("alice", Some(ALICE)),
+        ("1000", Some(ALICE)),
+        ("bob", Some(BOB)),
+        ("carol", None),
+    ];
+
+    /// An index into [`OWNERS`], a first uid, and how many uids follow it.
+    type Drawn = (usize, u32, u32);
+
+    fn written(lines: &[Drawn]) -> Vec<Subuids> {
+        let write = |&(who, first, more): &Drawn| line(OWNERS[who].0, first..=first + more);
+        lines.iter().map(write).collect()
+    }
+
+    fn only_taker(uid: u32, lines: &[Drawn]) -> Option<u32> {
+        let mut takers = BTreeSet::new();
+        for &(who, first, more) in lines {
+            if (first..=first + more).contains(&uid) {
+                takers.insert(OWNERS[who].1);
+            }
+        }
+        if takers.len() != 1 {
+            return None;
+        }
+        takers.pop_first()?
+    }
+
     proptest! {
         #![proptest_config(seeded())]
 
@@ -168,16 +232,26 @@ mod tests {
             lines in prop::collection::vec((0..4usize, 0..30u32, 0..10u32), 0..6),
             real in prop::collection::btree_set(0..40u32, 0..4),
         ) {
-            let owners = [("alice", Some(ALICE)), ("1000", Some(ALICE)), ("bob", Some(BOB)), ("carol", None)];
-            let written: Vec<_> = lines.iter().map(|&(who, first, more)| line(owners[who].0, first..=first + more)).collect();
-            let ranges = ranges_of(&[account(ALICE), account(BOB)], &written, &real);
+            let ranges = ranges_of(&[account(ALICE), account(BOB)], &written(&lines), &real);
             for uid in 0..40 {
-                let covering = lines.iter().filter(|(_, first, more)| (*first..=first + more).contains(&uid));
-                let takers: BTreeSet<_> = covering.map(|(who, ..)| owners[*who].1).collect();
-                let expected = if takers.len() == 1 && !real.contains(&uid) { *takers.first().unwrap() } else { None };
-                let found = ranges.iter().find(|(range, _)| range.contains(&uid)).map(|(_, owner)| *owner);
-                prop_assert_eq!(found, expected, "uid {}", uid);
+                let expected = if real.contains(&uid) { None } else { only_taker(uid, &lines) };
+                let found = ranges.iter().find(|(range, _)| range.contains(&uid));
+                prop_assert_eq!(found.map(|(_, owner)| *owner), expected, "uid {}", uid);
             }
+        }
+
+        #[test]
+        fn the_sweep_finds_the_lines_that_a_search_for_each_account_does(
+            lines in prop::collection::vec((0..4usize, 985..1015u32, 0..10u32), 0..6),
+        ) {
+            let mut lines = written(&lines);
+            lines.insert(0, line("root", 990..=1010));
+            let accounts: Vec<Account> = (980..1030).map(account).collect();
+            let searched: Vec<_> = accounts
+                .iter()
+                .filter_map(|account| Some((account, line_covering(account, &lines)?)))
+                .collect();
+            prop_assert_eq!(lines_covering(&accounts, &lines), searched);
         }
     }
 }
