@@ -14,9 +14,14 @@ use crate::error::Result;
 use crate::gate::{self, config_file::CONFIG};
 use crate::host::disk;
 use crate::policy::time::{parse_duration, show_duration};
+use crate::report::denials::Summary;
 use crate::report::{GpuView, GrantView, JobView, metrics};
 use crate::store;
-use crate::text::list;
+use crate::text;
+
+const DENIAL_HEADINGS: [&str; 7] = [
+    "USER", "WHERE", "PROGRAM", "GPUS", "REFUSED", "AUDITED", "LAST",
+];
 
 /// Prints `items` as JSON, as a table, or as the sentence for none.
 fn show<T: serde::Serialize, const N: usize>(
@@ -29,13 +34,15 @@ fn show<T: serde::Serialize, const N: usize>(
     if format.json {
         return print_json(&items);
     }
+    if items.is_empty() {
+        print_line(none);
+        return Ok(());
+    }
     let mut table = Table::new(headings);
-    items.iter().for_each(|item| table.row(row(item)));
-    print_line(if items.is_empty() {
-        none.to_owned()
-    } else {
-        table.render(width())
-    });
+    for item in items {
+        table.row(row(item));
+    }
+    print_line(table.render(width()));
     Ok(())
 }
 
@@ -56,30 +63,32 @@ pub fn grants(format: Format) -> Result<()> {
         format,
         "There are no grants.",
         ["ID", "USER", "GPUS", "UNTIL", "LEFT", "BY", "REASON"],
-        |grant| {
-            let label = |gpu: &GpuView| {
-                if grant.suspended.contains(gpu) {
-                    format!("{} (suspended)", gpu.label())
-                } else {
-                    gpu.label()
-                }
-            };
-            let gpus = list(grant.gpus.iter().map(label));
-            [
-                grant.id.to_string(),
-                if grant.orphaned {
-                    format!("{} (orphaned)", grant.user)
-                } else {
-                    grant.user.clone()
-                },
-                gpus,
-                local(grant.until),
-                duration(grant.seconds_left),
-                grant.granted_by.clone(),
-                grant.reason.clone(),
-            ]
-        },
+        grant_row,
     )
+}
+
+fn grant_row(grant: &GrantView) -> [String; 7] {
+    let mut user = grant.user.clone();
+    if grant.orphaned {
+        user += " (orphaned)";
+    }
+    let mut gpus = Vec::new();
+    for gpu in &grant.gpus {
+        if grant.suspended.contains(gpu) {
+            gpus.push(format!("{} (suspended)", gpu.label()));
+        } else {
+            gpus.push(gpu.label());
+        }
+    }
+    [
+        grant.id.to_string(),
+        user,
+        text::gpu_list(gpus),
+        local(grant.until),
+        duration(grant.seconds_left),
+        grant.granted_by.clone(),
+        grant.reason.clone(),
+    ]
 }
 
 pub fn jobs(format: Format) -> Result<()> {
@@ -89,49 +98,72 @@ pub fn jobs(format: Format) -> Result<()> {
         format,
         "No job is running.",
         ["SCHEDULER", "ID", "USER", "GPUS", "RUNNING"],
-        |job| {
-            [
-                job.scheduler.clone(),
-                job.id.clone(),
-                job.user.clone(),
-                list(job.gpus.iter().map(GpuView::label))
-                    + if job.unconfined { " (unconfined)" } else { "" },
-                duration(job.seconds_running),
-            ]
-        },
+        job_row,
     )
+}
+
+fn job_row(job: &JobView) -> [String; 5] {
+    let mut gpus = text::gpu_list(job.gpus.iter().map(GpuView::label));
+    if job.unconfined {
+        gpus += " (unconfined)";
+    }
+    [
+        job.scheduler.clone(),
+        job.id.clone(),
+        job.user.clone(),
+        gpus,
+        duration(job.seconds_running),
+    ]
 }
 
 pub fn denials(since: &str, format: Format) -> Result<()> {
     let period = parse_duration(since)?;
     let denials = client::denials(period)?;
     let none = format!("No open was refused in the last {}.", show_duration(period));
-    show(
-        &denials,
-        format,
-        &none,
-        ["USER", "UNIT", "PROGRAM", "REFUSED", "AUDITED", "LAST"],
-        |row| {
-            [
-                row.user.clone(),
-                row.unit.clone(),
-                row.program.clone(),
-                row.refused.to_string(),
-                row.audited.to_string(),
-                local(row.last),
-            ]
-        },
-    )?;
+    show(&denials, format, &none, DENIAL_HEADINGS, denial_row)?;
     let rules: BTreeSet<&String> = denials.iter().filter_map(|row| row.rule.as_ref()).collect();
     if !format.json && !rules.is_empty() {
         print_line(format!(
             "\nTo let a service in, add its rule to {CONFIG} and run\n`systemctl reload gpu-gate`:"
         ));
-        rules
-            .into_iter()
-            .for_each(|rule| print_line(format!("\n{rule}")));
+        for rule in rules {
+            print_line(format!("\n{rule}"));
+        }
     }
     Ok(())
+}
+
+fn denial_row(denial: &Summary) -> [String; 7] {
+    // During an upgrade, the daemon may still be a release that sends no `place`.
+    let place = if denial.place.is_empty() {
+        &denial.unit
+    } else {
+        &denial.place
+    };
+    [
+        denial.user.clone(),
+        place.clone(),
+        denial.program.clone(),
+        denied_gpus(denial),
+        denial.refused.to_string(),
+        denial.audited.to_string(),
+        local(denial.last),
+    ]
+}
+
+/// `0-3,6`, `0,missing`, or `-` if only nodes that belong to no GPU were tried.
+fn denied_gpus(denial: &Summary) -> String {
+    let mut parts = Vec::new();
+    if !denial.gpus.is_empty() {
+        parts.push(text::ranges(&denial.gpus));
+    }
+    if !denial.missing_gpus.is_empty() {
+        parts.push("missing".to_owned());
+    }
+    if parts.is_empty() {
+        return "-".to_owned();
+    }
+    parts.join(",")
 }
 
 pub fn metrics(output: Option<&Path>, format: Format) -> Result<()> {
@@ -145,4 +177,27 @@ pub fn metrics(output: Option<&Path>, format: Format) -> Result<()> {
     }
     print_line(text.trim_end());
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_denials_table_shows_the_gpus_and_fits_80_columns() {
+        let denial: Summary = serde_json::from_value(serde_json::json!({
+            "user": "alice", "uid": 1000, "unit": "docker-*", "place": "Docker container",
+            "program": "pt_main_thread", "refused": 123_456, "audited": 0,
+            "gpus": [0, 1, 2, 3, 4, 5, 7], "last": "2031-03-04T12:00:00Z",
+        }))
+        .unwrap();
+        let mut table = Table::new(DENIAL_HEADINGS);
+        table.row(denial_row(&denial));
+        let shown = anstream::adapter::strip_str(&table.render(80)).to_string();
+        assert!(
+            shown.contains("Docker container  pt_main_thread  0-5,7  123456"),
+            "{shown}"
+        );
+        assert!(!shown.contains('…') && shown.lines().all(|line| line.len() <= 80));
+    }
 }

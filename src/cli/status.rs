@@ -1,18 +1,23 @@
 //! `status` and `why`.
 
+use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
+
 use super::args::{self, Format};
-use super::table::{BAD, BOLD, DIM, DOUBTFUL, GOOD, PLAIN, Table, paint, width, wrap};
+use super::table::{BAD, BOLD, Cell, DIM, DOUBTFUL, GOOD, PLAIN, Table, paint, width, wrap};
 use super::{print_json, print_line, try_print_line};
 use crate::bus::client;
-use crate::error::{Cannot, Result};
+use crate::error::{Cannot, Error, Kind, Result};
 use crate::gate;
 use crate::host::{process::Process, users};
 use crate::policy::time::show_duration;
+use crate::report::services;
 use crate::report::status::{GpuStatus, HolderView, State, Status};
-use crate::report::why::Why;
+use crate::report::why::{Answer, Why};
 use crate::text::{self, printable};
 
 const REDRAW_EVERY: Duration = Duration::from_secs(2);
@@ -20,13 +25,16 @@ const REDRAW_EVERY: Duration = Duration::from_secs(2);
 pub fn status(args: &args::Status) -> Result<()> {
     loop {
         let status = client::status();
-        let shown = match (args.format.json, args.watch) {
-            (true, false) => return print_json(&status),
-            (true, true) => serde_json::to_string(&status).cannot(|| "print JSON")?,
-            (false, _) => render(&status, args.wide),
+        if args.format.json && !args.watch {
+            return print_json(&status);
+        }
+        let shown = if args.format.json {
+            text::json(&status).cannot(|| "print JSON")?
+        } else {
+            render(&status, args.wide)
         };
         if args.watch && !args.format.json && std::io::stdout().is_terminal() {
-            // Clearing the screen is no colour, so it goes past the stream that may strip those.
+            // Written directly, since `print_line` strips every escape when colours are off.
             let _ = std::io::Write::write_all(&mut std::io::stdout(), b"\x1b[H\x1b[2J");
         }
         if !try_print_line(shown) || !args.watch {
@@ -51,162 +59,187 @@ fn render(status: &Status, wide: bool) -> String {
         paint(state_style(status.state), status.state.describe())
     )];
     if !status.gpus.is_empty() {
-        let mut table = Table::new([
-            "GPU",
-            "MODEL",
-            "HOLDER",
-            "LEFT",
-            "LOAD",
-            "MEMORY",
-            "PROCESSES",
-        ]);
-        status
-            .gpus
-            .iter()
-            .for_each(|gpu| add_rows(&mut table, gpu, status));
-        parts.push(table.render(width()));
+        parts.push(gpu_table(&status.gpus).render(width()));
     }
-    if wide || status.gpus.iter().any(|gpu| gpu.gpu.slice.is_some()) {
-        let mut names = Table::new(["GPU", "NODE", "PCI", "UUID"]);
-        for gpu in status
-            .gpus
-            .iter()
-            .map(|gpu| &gpu.gpu)
-            .filter(|gpu| wide || gpu.slice.is_some())
-        {
-            let [node, pci, uuid] = [&gpu.node, &gpu.pci, &gpu.uuid]
-                .map(|name| name.clone().unwrap_or_else(|| "-".to_owned()));
-            names.row([gpu.label(), node, pci, uuid]);
-        }
+    if wide || status.gpus.iter().any(is_slice) {
+        let names = name_table(&status.gpus, wide);
         parts.push(format!("\n{}", names.render(usize::MAX)));
     }
-    if wide
-        && status
-            .gpus
-            .iter()
-            .flat_map(|gpu| &gpu.processes)
-            .any(|processes| !processes.is_empty())
-    {
+    if wide && status.gpus.iter().any(has_processes) {
         parts.push(format!(
             "\n{}",
             super::lending::process_table(status, |_| true).render(width())
         ));
     }
-    let trespass = status
-        .gpus
-        .iter()
-        .any(|gpu| gpu.used_without_right)
-        .then(|| "! marks a process with no right to its GPU: see `gpu-gate reclaim`".to_owned());
-    parts.extend(
-        trespass
-            .iter()
-            .chain(&status.notes)
-            .map(|note| paint(DOUBTFUL, wrap(&printable(note), 2))),
-    );
+    if status.gpus.iter().any(|gpu| gpu.used_without_right) {
+        parts.push(note(
+            "! marks a process with no right to its GPU: see `gpu-gate reclaim`",
+        ));
+    }
+    for text in &status.notes {
+        parts.push(note(text));
+    }
     parts.join("\n")
 }
 
-fn add_rows(table: &mut Table<7>, gpu: &GpuStatus, status: &Status) {
-    let holder = |holder: &HolderView| {
-        let style = if holder.suspended { DIM } else { PLAIN };
-        let left = holder.seconds_left.map_or("-".to_owned(), |left| {
-            show_duration(Duration::from_secs(left))
-        });
-        [
-            (
-                style,
-                format!("{} {} {}", holder.user, holder.kind, holder.id),
-            ),
-            (
-                style,
-                if holder.suspended {
-                    "waits".to_owned()
-                } else {
-                    left
-                },
-            ),
-        ]
+fn note(text: &str) -> String {
+    paint(DOUBTFUL, wrap(&printable(text), 2))
+}
+
+fn is_slice(gpu: &GpuStatus) -> bool {
+    gpu.gpu.slice.is_some()
+}
+
+fn has_processes(gpu: &GpuStatus) -> bool {
+    gpu.processes.as_ref().is_some_and(|all| !all.is_empty())
+}
+
+fn cell(style: anstyle::Style, text: &str) -> Cell {
+    (style, text.to_owned())
+}
+
+/// The other names of each MIG slice, and if `wide`, of each whole GPU too.
+fn name_table(gpus: &[GpuStatus], wide: bool) -> Table<4> {
+    let mut table = Table::new(["GPU", "NODE", "PCI", "UUID"]);
+    for GpuStatus { gpu, .. } in gpus.iter().filter(|gpu| wide || is_slice(gpu)) {
+        let [node, pci, uuid] = [&gpu.node, &gpu.pci, &gpu.uuid]
+            .map(|name| name.clone().unwrap_or_else(|| "-".to_owned()));
+        table.row([gpu.label(), node, pci, uuid]);
+    }
+    table
+}
+
+/// A row for each GPU and slice, and another for each holder after its first.
+fn gpu_table(gpus: &[GpuStatus]) -> Table<7> {
+    let mut table = Table::new([
+        "GPU",
+        "MODEL",
+        "HOLDER",
+        "LEFT",
+        "LOAD",
+        "MEMORY",
+        "PROCESSES",
+    ]);
+    for gpu in gpus {
+        let [holder, left] = match gpu.holders.first() {
+            Some(holder) => holder_cells(holder),
+            None => [no_holder_cell(gpu, gpus), cell(PLAIN, "-")],
+        };
+        table.styled_row([
+            (PLAIN, gpu.gpu.label()),
+            model_cell(gpu),
+            holder,
+            left,
+            load_cell(gpu),
+            memory_cell(gpu),
+            processes_cell(gpu),
+        ]);
+        for other in gpu.holders.iter().skip(1) {
+            let mut row: [Cell; 7] = Default::default();
+            [row[2], row[3]] = holder_cells(other);
+            table.styled_row(row);
+        }
+    }
+    table
+}
+
+fn model_cell(gpu: &GpuStatus) -> Cell {
+    if is_slice(gpu) {
+        return cell(PLAIN, "MIG slice");
+    }
+    cell(PLAIN, gpu.model.trim_start_matches("NVIDIA "))
+}
+
+/// The HOLDER and LEFT columns.
+fn holder_cells(holder: &HolderView) -> [Cell; 2] {
+    let who = format!("{} {} {}", holder.user, holder.kind, holder.id);
+    if holder.suspended {
+        return [(DIM, who), cell(DIM, "waits")];
+    }
+    let left = match holder.seconds_left {
+        Some(seconds) => show_duration(Duration::from_secs(seconds)),
+        None => "-".to_owned(),
     };
-    let is_part_held = status.gpus.iter().any(|other| {
+    [(PLAIN, who), (PLAIN, left)]
+}
+
+/// The HOLDER column of a GPU or slice that no job or grant names.
+fn no_holder_cell(gpu: &GpuStatus, all: &[GpuStatus]) -> Cell {
+    let overlaps_a_held_unit = all.iter().any(|other| {
         other.gpu.index == gpu.gpu.index
-            && other.gpu.slice.is_some() != gpu.gpu.slice.is_some()
+            && is_slice(other) != is_slice(gpu)
             && !other.holders.is_empty()
     });
-    let unheld = match (is_part_held, gpu.gpu.slice) {
-        (false, _) => (GOOD, "free"),
-        (true, None) => (DIM, "see its slices"),
-        (true, Some(_)) => (DIM, "with its GPU"),
-    };
-    let mut holders = gpu.holders.iter().map(holder);
-    let [first, left] = holders
-        .next()
-        .unwrap_or([(unheld.0, unheld.1.to_owned()), (PLAIN, "-".to_owned())]);
-    let gibibytes = |bytes: u64| bytes as f64 / f64::from(1 << 30);
-    let memory = gpu
-        .memory_used_bytes
-        .zip(gpu.memory_total_bytes)
-        .map(|(used, total)| format!("{:.1}/{:.0}G", gibibytes(used), gibibytes(total)));
-    let load = if gpu.idle {
-        (DOUBTFUL, "idle".to_owned())
+    if overlaps_a_held_unit && is_slice(gpu) {
+        cell(DIM, "with its GPU")
+    } else if overlaps_a_held_unit {
+        cell(DIM, "see its slices")
+    } else if has_processes(gpu) || gpu.load_percent.is_some_and(|load| load > 0) {
+        cell(DOUBTFUL, "in use")
     } else {
-        (
-            PLAIN,
-            gpu.load_percent
-                .map_or("-".to_owned(), |load| format!("{load}%")),
-        )
-    };
-    let mut processes: Vec<_> = gpu.processes.iter().flatten().collect();
-    processes.sort_by_key(|process| process.has_right);
-    let processes = processes.iter().map(|process| {
-        let is_holders = gpu.holders.iter().any(|holder| holder.user == process.user);
-        let owner = if is_holders {
-            String::new()
-        } else {
-            format!("{}:", process.user)
-        };
-        format!(
-            "{}{owner}{}",
-            if process.has_right { "" } else { "!" },
-            process.program
-        )
-    });
-    table.styled_row([
-        (PLAIN, gpu.gpu.label()),
-        (
-            PLAIN,
-            if gpu.gpu.slice.is_some() {
-                "MIG slice"
-            } else {
-                gpu.model.trim_start_matches("NVIDIA ")
-            }
-            .to_owned(),
-        ),
-        first,
-        left,
-        load,
-        (PLAIN, memory.unwrap_or_else(|| "-".to_owned())),
-        (
-            if gpu.used_without_right { BAD } else { PLAIN },
-            if gpu.processes.is_some() {
-                processes.collect::<Vec<_>>().join(" ")
-            } else {
-                "?".to_owned()
-            },
-        ),
-    ]);
-    for [other, left] in holders {
-        let blank = || (PLAIN, String::new());
-        table.styled_row([blank(), blank(), other, left, blank(), blank(), blank()]);
+        cell(GOOD, "free")
     }
 }
 
+fn load_cell(gpu: &GpuStatus) -> Cell {
+    if gpu.idle {
+        return cell(DOUBTFUL, "idle");
+    }
+    match gpu.load_percent {
+        Some(load) => (PLAIN, format!("{load}%")),
+        None => cell(PLAIN, "-"),
+    }
+}
+
+fn memory_cell(gpu: &GpuStatus) -> Cell {
+    let Some((used, total)) = gpu.memory_used_bytes.zip(gpu.memory_total_bytes) else {
+        return cell(PLAIN, "-");
+    };
+    (
+        PLAIN,
+        format!("{:.1}/{:.0}G", gibibytes(used), gibibytes(total)),
+    )
+}
+
+fn gibibytes(bytes: u64) -> f64 {
+    bytes as f64 / f64::from(1 << 30)
+}
+
+/// Those with no right come first, marked with `!`. The owner is left out only where the HOLDER
+/// column makes it plain: the process has a right, and its owner holds the GPU now.
+fn processes_cell(gpu: &GpuStatus) -> Cell {
+    let Some(processes) = &gpu.processes else {
+        return cell(PLAIN, "?");
+    };
+    let holders: BTreeSet<&String> = gpu
+        .holders
+        .iter()
+        .filter(|holder| !holder.suspended)
+        .map(|holder| &holder.user)
+        .collect();
+    let mut words = Vec::new();
+    for process in processes.iter().filter(|process| !process.has_right) {
+        words.push(format!("!{}:{}", process.user, process.program));
+    }
+    for process in processes.iter().filter(|process| process.has_right) {
+        if holders.contains(&process.user) {
+            words.push(process.program.clone());
+        } else {
+            words.push(format!("{}:{}", process.user, process.program));
+        }
+    }
+    let style = if gpu.used_without_right { BAD } else { PLAIN };
+    (style, words.join(" "))
+}
+
 pub fn why(pid: Option<u32>, format: Format) -> Result<()> {
-    let process = Process::read(pid.unwrap_or_else(std::process::id))?;
+    let process = read_process(pid.unwrap_or_else(std::process::id))?;
     let world = gate::look();
     let why = Why::of(
         &process,
         &users::by_uid(process.uid),
         State::of(&world),
+        &services::ask([process.cgroup.as_str()]),
         &world,
     );
     if format.json {
@@ -217,61 +250,139 @@ pub fn why(pid: Option<u32>, format: Format) -> Result<()> {
     } else {
         "This process".to_owned()
     };
-    let open = text::gpus(
-        why.gpus
-            .iter()
-            .filter(|answer| answer.opens)
-            .map(|answer| answer.gpu.label()),
-    );
-    print_line(paint(
-        BOLD,
-        printable(&format!("{subject} of {} may open {open}.", why.user)),
-    ));
+    print_summary(&subject, &why);
+    print_answers(&why.gpus);
+    print_advice(&why.advice);
+    Ok(())
+}
+
+fn read_process(pid: u32) -> Result<Process> {
+    match Process::read(pid) {
+        Err(_) if is_another_users(pid) => {
+            let message = format!("/proc hides process {pid}, which is another user's");
+            Err(Error::new(Kind::NotAuthorized, message).fix("run it again with sudo"))
+        }
+        read => read,
+    }
+}
+
+/// Signal 0 delivers nothing, and finds a process even where `/proc` is mounted with `hidepid`.
+fn is_another_users(pid: u32) -> bool {
+    let Some(pid) = i32::try_from(pid).ok().and_then(Pid::from_raw) else {
+        return false;
+    };
+    test_kill_process(pid) == Err(Errno::PERM)
+}
+
+fn print_summary(subject: &str, why: &Why) {
+    let opens = why.gpus.iter().filter(|answer| answer.opens);
+    let gpus = text::gpus(opens.map(|answer| answer.gpu.label()));
+    let headline = format!("{subject} of {} may open {gpus}.", why.user);
+    print_line(paint(BOLD, printable(&headline)));
     print_line(printable(&format!("Its cgroup is {}.", why.cgroup)));
     if why.state != State::Enforcing {
-        print_line(paint(
-            state_style(why.state),
-            format!("The gate is {}.", why.state.describe()),
-        ));
+        let state = format!("The gate is {}.", why.state.describe());
+        print_line(paint(state_style(why.state), state));
         print_line("If it were enforcing:");
     }
-    if why.gpus.is_empty() {
+}
+
+/// One line for all the GPUs that have the same answer.
+fn print_answers(answers: &[Answer]) {
+    if answers.is_empty() {
         print_line("No GPU was found; is the driver loaded?");
     }
-    let mut seen = Vec::new();
-    for answer in &why.gpus {
-        let key = (answer.allowed, &answer.explanation);
-        if !seen.contains(&key) {
-            seen.push(key);
-            let gpus = text::gpus(
-                why.gpus
-                    .iter()
-                    .filter(|other| (other.allowed, &other.explanation) == key)
-                    .map(|other| other.gpu.label()),
-            );
-            let verdict = if answer.allowed {
-                paint(GOOD, "allowed")
-            } else {
-                paint(BAD, "refused")
-            };
-            print_line(format!(
-                "  {verdict}  {}",
-                wrap(&format!("{gpus}: {}", answer.explanation), 11)
-            ));
+    let mut printed = BTreeSet::new();
+    for answer in answers {
+        if !printed.insert((answer.allowed, &answer.explanation)) {
+            continue;
+        }
+        let alike = answers.iter().filter(|other| {
+            other.allowed == answer.allowed && other.explanation == answer.explanation
+        });
+        let gpus = text::gpus(alike.map(|other| other.gpu.label()));
+        let verdict = if answer.allowed {
+            paint(GOOD, "allowed")
+        } else {
+            paint(BAD, "refused")
+        };
+        let explanation = wrap(&format!("{gpus}: {}", answer.explanation), 11);
+        print_line(format!("  {verdict}  {explanation}"));
+    }
+}
+
+fn print_advice(advice: &[String]) {
+    if !advice.is_empty() {
+        print_line("What to do:");
+    }
+    for item in advice {
+        // An item of several lines holds a rule to paste, which wrapping would break.
+        if item.contains('\n') {
+            print_line(format!("  - {item}"));
+        } else {
+            print_line(format!("  - {}", wrap(item, 4)));
         }
     }
-    if !why.advice.is_empty() {
-        print_line("What to do:");
-        why.advice.iter().for_each(|advice| {
-            print_line(format!(
-                "  - {}",
-                if advice.contains('\n') {
-                    advice.clone()
-                } else {
-                    wrap(advice, 4)
-                }
-            ))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn gpu(load: u32, holders: &[Value], processes: &[Value]) -> GpuStatus {
+        let gpu = json!({
+            "index": 0, "model": "A100", "holders": holders, "load_percent": load,
+            "processes": processes, "idle": false, "used_without_right": false,
         });
+        serde_json::from_value(gpu).unwrap()
     }
-    Ok(())
+
+    fn holder(user: &str, suspended: bool) -> Value {
+        json!({ "kind": "grant", "id": "1", "user": user, "suspended": suspended })
+    }
+
+    fn python(user: &str, has_right: bool) -> Value {
+        json!({
+            "pid": 1, "uid": 1, "user": user, "program": "python",
+            "has_right": has_right, "reclaimable": false,
+        })
+    }
+
+    #[test]
+    fn a_gpu_with_load_or_a_process_is_not_called_free() {
+        let shown = |gpu: GpuStatus| gpu_table(&[gpu]).render(80);
+        assert!(shown(gpu(0, &[], &[])).contains("free"));
+        for busy in [gpu(97, &[], &[]), gpu(0, &[], &[python("root", true)])] {
+            let table = shown(busy);
+            assert!(
+                table.contains("in use") && !table.contains("free"),
+                "{table}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_process_with_no_right_is_shown_with_its_owner_even_if_they_are_a_holder() {
+        let processes = [
+            python("bob", true),
+            python("alice", false),
+            python("bob", false),
+        ];
+        let gpu = gpu(
+            50,
+            &[holder("bob", false), holder("alice", true)],
+            &processes,
+        );
+        assert_eq!(processes_cell(&gpu).1, "!alice:python !bob:python python");
+    }
+
+    #[test]
+    fn a_process_that_does_not_exist_is_not_said_to_be_hidden() {
+        for pid in [0, i32::MAX as u32, u32::MAX] {
+            let error = read_process(pid).unwrap_err();
+            assert!(error.message.contains("there is no process"), "{error}");
+        }
+    }
 }

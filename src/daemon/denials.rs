@@ -11,20 +11,31 @@ use crate::filter::{Denial, Denials, Filter};
 use crate::host::journal::OrWarn;
 use crate::host::users::NOBODY;
 use crate::policy::cgroup::unit_of;
+use crate::policy::denials::RefusedOpen;
+use crate::policy::inventory::Inventory;
 use crate::report::denials::{STORED, Tally};
 use crate::text::printable;
 
 /// Under a flood, how often the thread works and the tally is written.
 const PAUSE: Duration = Duration::from_secs(2);
 const LINES_PER_MINUTE: u32 = 120;
+/// The most reports that are taken from the ring at a time.
+const BATCH: usize = 4096;
 
 pub struct Log(Mutex<Inner>);
 
 struct Inner {
     ring: Denials,
     tally: Tally,
-    /// A minute since boot, and the journal lines written in it.
-    lines: (u64, u32),
+    budget: JournalBudget,
+}
+
+/// Keeps a flood of denials from filling the journal.
+#[derive(Default)]
+struct JournalBudget {
+    /// Counted from boot.
+    minute: u64,
+    lines_in_minute: u32,
 }
 
 impl Log {
@@ -42,7 +53,7 @@ impl Log {
         let log = Arc::new(Self(Mutex::new(Inner {
             ring,
             tally,
-            lines: (0, 0),
+            budget: JournalBudget::default(),
         })));
         let shared = log.clone();
         super::spawn("denials", move || {
@@ -55,33 +66,28 @@ impl Log {
         Ok(log)
     }
 
-    /// With everything that has been reported up to now.
+    /// The tally, with everything that the filter has reported up to now.
     pub fn current(&self) -> Tally {
         self.drained().tally.clone()
     }
 
-    /// What leaves the ring is stored at once. What is still in it outlasts the daemon.
+    /// Moves reports from the ring to the tally, and stores that at once. A restart of the daemon
+    /// so loses nothing: the kernel keeps the ring.
     fn drained(&self) -> MutexGuard<'_, Inner> {
         let mut inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let is_our_check =
-            |denial: &Denial| [0, NOBODY].contains(&denial.uid) && denial.program == "gpu-gate";
         let denials: Vec<Denial> = inner
             .ring
             .by_ref()
-            .take(4096)
+            .take(BATCH)
             .filter(|denial| !is_our_check(denial))
             .collect();
         if !denials.is_empty() {
             let world = crate::gate::surroundings();
             for denial in &denials {
-                let gpu = world
-                    .inventory
-                    .owner_of(denial.device)
-                    .map(|unit| unit.gpu.0);
-                if inner.tally.add(denial, gpu, world.now.utc)
-                    && inner.may_log(world.now.since_boot)
-                {
-                    log(denial, gpu);
+                let open = refused_open(denial);
+                let is_worth_a_line = inner.tally.add(open, &world.inventory, world.now.utc);
+                if is_worth_a_line && inner.budget.take_line(world.now.since_boot) {
+                    log(denial, &world.inventory);
                 }
             }
             STORED.save(&inner.tally).or_warn();
@@ -90,22 +96,35 @@ impl Log {
     }
 }
 
-impl Inner {
-    fn may_log(&mut self, since_boot: Duration) -> bool {
+impl JournalBudget {
+    /// Returns whether one more line may be written now, and counts it.
+    fn take_line(&mut self, since_boot: Duration) -> bool {
         let minute = since_boot.as_secs() / 60;
-        self.lines = (
-            minute,
-            if self.lines.0 == minute {
-                self.lines.1 + 1
-            } else {
-                1
-            },
-        );
-        self.lines.1 <= LINES_PER_MINUTE
+        if minute != self.minute {
+            self.minute = minute;
+            self.lines_in_minute = 0;
+        }
+        self.lines_in_minute += 1;
+        self.lines_in_minute <= LINES_PER_MINUTE
     }
 }
 
-fn log(denial: &Denial, gpu: Option<usize>) {
+/// `gpu-gate check` opens GPUs in order to be refused. Those opens are not counted.
+fn is_our_check(denial: &Denial) -> bool {
+    [0, NOBODY].contains(&denial.uid) && denial.program == "gpu-gate"
+}
+
+fn refused_open(denial: &Denial) -> RefusedOpen<'_> {
+    RefusedOpen {
+        uid: denial.uid,
+        cgroup: &denial.cgroup,
+        program: &denial.program,
+        device: denial.device,
+        audit: denial.audit,
+    }
+}
+
+fn log(denial: &Denial, inventory: &Inventory) {
     let Denial {
         uid,
         pid,
@@ -113,14 +132,12 @@ fn log(denial: &Denial, gpu: Option<usize>) {
         audit,
         ..
     } = *denial;
-    let (program, unit) = (
-        printable(&denial.program),
-        printable(unit_of(&denial.cgroup)),
-    );
-    let what = gpu.map_or_else(
-        || format!("device {}:{}", device.major, device.minor),
-        |index| format!("GPU {index}"),
-    );
+    let program = printable(&denial.program);
+    let unit = printable(unit_of(&denial.cgroup));
+    let what = match inventory.owner_of(device) {
+        Some(owner) => format!("GPU {}", owner.gpu.0),
+        None => format!("device {}:{}", device.major, device.minor),
+    };
     let verb = if audit { "would refuse" } else { "refused" };
     tracing::info!(
         event = "denial",

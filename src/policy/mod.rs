@@ -5,6 +5,7 @@
 pub mod allocation;
 pub mod cgroup;
 pub mod config;
+pub mod denials;
 pub mod inventory;
 pub mod lending;
 pub mod occupancy;
@@ -12,6 +13,7 @@ pub mod records;
 pub mod rights;
 pub mod rules;
 pub mod select;
+pub mod services;
 pub mod subuids;
 pub mod time;
 pub mod verdict;

@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::advice::access_rule;
+use super::advice::{cgroup_rule, user_rule};
+use super::services;
 use crate::error::Error;
 use crate::gate::config_file::CONFIG;
 use crate::gate::holders::{self, GpuProcess};
@@ -11,34 +12,40 @@ use crate::host::{self, process, users};
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::policy::records::Account;
 use crate::policy::rules::Rules;
-use crate::policy::subuids;
+use crate::policy::services::Services;
+use crate::policy::subuids::{self, Subuids};
 use crate::policy::world::World;
 use crate::scheduler::Scheduler;
 use crate::text::{self, list, printable};
 
+/// A warning, with the name of its line in `check`.
 pub type Gap = (&'static str, Error);
 
 const DOCKERS_CGROUPS: &str = "system.slice/docker-*";
 /// The driver's own services, and monitors. They hold every GPU, and do no work on any.
 const HOUSEKEEPERS: [&str; 4] = ["nvidia-", "dcgm", "nvsm", "gpu-gate"];
-/// So that a file with a systematic mistake does not bury the other lines.
+/// Shells that nobody can work in.
+const NO_LOGIN_SHELLS: [&str; 6] = ["nologin", "false", "true", "sync", "halt", "shutdown"];
+/// The most warnings about `/etc/subuid`, so that a mistake on each line does not bury the rest.
 const MAX_NAMED: usize = 20;
 
 pub fn gaps(world: &World, schedulers: &[Box<dyn Scheduler>]) -> Vec<Gap> {
     let mut gaps = Vec::new();
-    gaps.extend(exempt_people(world).map(|gap| ("accounts", gap)));
-    gaps.extend(
-        shared_subuids(world)
-            .into_iter()
-            .map(|gap| ("subuids", gap)),
-    );
-    gaps.extend(exempt_services(world).map(|gap| ("services", gap)));
-    gaps.extend(
-        docker_group(schedulers)
-            .into_iter()
-            .chain(docker_jobs(world, schedulers))
-            .map(|gap| ("docker", gap)),
-    );
+    if let Some(warning) = exempt_people(world) {
+        gaps.push(("accounts", warning));
+    }
+    for warning in shared_subuids(world) {
+        gaps.push(("subuids", warning));
+    }
+    if let Some(warning) = exempt_services(world) {
+        gaps.push(("services", warning));
+    }
+    if let Some(warning) = docker_group(schedulers) {
+        gaps.push(("docker", warning));
+    }
+    if let Some(warning) = docker_jobs(world, schedulers) {
+        gaps.push(("docker", warning));
+    }
     gaps
 }
 
@@ -53,141 +60,216 @@ fn exempt_people(world: &World) -> Option<Error> {
         .filter_map(users::login_uid)
         .collect();
     let shadow = host::read_lossy("/etc/shadow").unwrap_or_default();
+    let with_password = names_with_a_password(&shadow);
+    let limit = world.first_regular_uid();
     let mut people = Vec::new();
-    // A directory may not list its users, so each uid is asked for.
-    for uid in 1..world.first_regular_uid() {
+    // A directory may not list its users, so each uid is asked for. There are at most 999.
+    for uid in 1..limit {
         let Some((shell, home)) = users::shell_and_home(uid) else {
             continue;
         };
-        if ["nologin", "false", "true", "sync", "halt", "shutdown"]
-            .iter()
-            .any(|name| shell.ends_with(name))
-        {
+        if NO_LOGIN_SHELLS.iter().any(|name| shell.ends_with(name)) {
             continue;
         }
         let account = users::by_uid(uid);
-        let has_password = shadow
-            .lines()
-            .any(|line| line.starts_with(&format!("{}:$", account.name)));
-        let is_a_persons =
-            home.starts_with("/home") || !local.contains(&uid) || logged_in.contains(&uid);
-        if is_a_persons || has_password || home.join(".ssh/authorized_keys").exists() {
+        let is_a_person = home.starts_with("/home")
+            || !local.contains(&uid)
+            || logged_in.contains(&uid)
+            || with_password.contains(account.name.as_str())
+            || home.join(".ssh/authorized_keys").exists();
+        if is_a_person {
             people.push(format!("{account} (uid {uid})"));
         }
     }
     if people.is_empty() {
         return None;
     }
-    let limit = world.first_regular_uid();
-    Some(Error::failed(format!("uids below {limit} get every GPU, and people can log in as {}", list(people))).fix(format!(
-        "to gate them, set allow_system_users = false in {CONFIG}, with a rule for each service that needs a GPU:\n{}",
-        access_rule("nvidia-persistenced", "", &BTreeSet::new())
+    let message = format!(
+        "uids below {limit} get every GPU, and people can log in as {}",
+        list(people)
+    );
+    Some(Error::failed(message).fix(format!(
+        "to gate them, set allow_system_users = false in {CONFIG}, with a rule for each service \
+         that needs a GPU:\n{}",
+        user_rule("nvidia-persistenced", &BTreeSet::new())
     )))
 }
 
-fn shared_subuids(world: &World) -> Vec<Error> {
-    const FIX: &str = "change the lines in /etc/subuid";
-    let lines = users::subuids();
-    let name_of = |owner: &str| {
-        owner
-            .parse()
-            .map_or_else(|_| owner.to_owned(), |uid| users::by_uid(uid).name)
-    };
-    let mut found = Vec::new();
-    for ([one, other], range) in subuids::overlaps(&lines, name_of) {
-        let overlap = format!(
-            "the subordinate uids of {one} and {other} overlap from {} to {}",
-            range.start(),
-            range.end()
-        );
-        found.push(
-            Error::failed(printable(&format!(
-                "{overlap}, so containers under those get no GPU"
-            )))
-            .fix(FIX),
-        );
-    }
-    let accounts: BTreeSet<Account> = users::local()
-        .into_iter()
-        .chain(world.resolved.among_subuids.iter().cloned())
-        .collect();
-    for account in accounts {
-        if let Some(line) = subuids::line_covering(&account, &lines) {
-            let (uid, owner) = (account.uid, printable(&line.owner));
-            let message = format!(
-                "the uid of {account}, {uid}, is among the subordinate uids of {owner}, who can so use {account}'s GPUs"
-            );
-            found.push(Error::failed(message).fix(FIX));
+/// A usable hash in `/etc/shadow` starts with `$`.
+fn names_with_a_password(shadow: &str) -> BTreeSet<&str> {
+    let mut names = BTreeSet::new();
+    for line in shadow.lines() {
+        if let Some((name, hash)) = line.split_once(':')
+            && hash.starts_with('$')
+        {
+            names.insert(name);
         }
     }
-    found.truncate(MAX_NAMED);
-    found
+    names
 }
 
-/// The services with a GPU open, each with its processes that have one.
-fn busy_services(world: &World) -> BTreeMap<String, Vec<GpuProcess>> {
-    let mut services: BTreeMap<String, Vec<GpuProcess>> = BTreeMap::new();
+fn shared_subuids(world: &World) -> Vec<Error> {
+    let mut accounts = users::local();
+    accounts.extend(world.resolved.among_subuids.iter().cloned());
+    let messages = subuid_faults(&users::subuids(), &accounts, |uid| users::by_uid(uid).name);
+    messages
+        .into_iter()
+        .map(|message| Error::failed(message).fix("change the lines in /etc/subuid"))
+        .collect()
+}
+
+/// `ask_nss` gives the name of a uid that is not among `accounts`.
+fn subuid_faults(
+    lines: &[Subuids],
+    accounts: &[Account],
+    ask_nss: impl Fn(u32) -> String,
+) -> Vec<String> {
+    let mut faults = Vec::new();
+    // Names matter only if some lines overlap, and NSS may read all of /etc/passwd for each one.
+    if !subuids::overlaps(lines, str::to_owned).is_empty() {
+        let names = owner_names(lines, accounts, ask_nss);
+        for ([one, other], range) in subuids::overlaps(lines, |owner| names[owner].clone()) {
+            faults.push(printable(&format!(
+                "the subordinate uids of {one} and {other} overlap from {} to {}, so containers \
+                 under those get no GPU",
+                range.start(),
+                range.end()
+            )));
+        }
+    }
+    for (account, line) in subuids::lines_covering(accounts, lines) {
+        faults.push(format!(
+            "the uid of {account}, {}, is among the subordinate uids of {}, who can so use \
+             {account}'s GPUs",
+            account.uid,
+            printable(&line.owner)
+        ));
+    }
+    faults.truncate(MAX_NAMED);
+    faults
+}
+
+/// The name of each line's owner, which the line may give as a uid.
+fn owner_names<'a>(
+    lines: &'a [Subuids],
+    accounts: &[Account],
+    ask_nss: impl Fn(u32) -> String,
+) -> BTreeMap<&'a str, String> {
+    let mut by_uid = BTreeMap::new();
+    for account in accounts {
+        by_uid
+            .entry(account.uid)
+            .or_insert_with(|| account.name.clone());
+    }
+    let mut names = BTreeMap::new();
+    for line in lines {
+        let name = match line.owner.parse() {
+            Ok(uid) => by_uid.entry(uid).or_insert_with(|| ask_nss(uid)).clone(),
+            Err(_) => line.owner.clone(),
+        };
+        names.insert(line.owner.as_str(), name);
+    }
+    names
+}
+
+/// The GPUs that the processes of one uid have open in one system service.
+#[derive(Default)]
+struct Usage {
+    open: BTreeSet<usize>,
+    /// Those of `open` that they could not open again.
+    refused: BTreeSet<usize>,
+}
+
+impl Usage {
+    fn add(&mut self, holder: &GpuProcess) {
+        self.open.extend(holder.units.iter().map(|unit| unit.gpu.0));
+        self.refused
+            .extend(holder.refused.iter().map(|unit| unit.gpu.0));
+    }
+}
+
+/// By the path of the service's unit, and the uid.
+type BusyServices = BTreeMap<(String, u32), Usage>;
+
+fn busy_services(world: &World) -> BusyServices {
+    let mut busy = BusyServices::new();
     for holder in holders::all(world)
         .into_iter()
         .filter(|holder| is_service(&holder.process.cgroup))
     {
-        services
-            .entry(unit_path(&holder.process.cgroup))
-            .or_default()
-            .push(holder);
+        let key = (unit_path(&holder.process.cgroup), holder.process.uid);
+        busy.entry(key).or_default().add(&holder);
     }
-    services
+    busy
+}
+
+fn ask_systemd(busy: &BusyServices) -> Services {
+    services::ask(busy.keys().map(|(path, _)| path.as_str()))
+}
+
+fn is_housekeeper(path: &str) -> bool {
+    HOUSEKEEPERS
+        .iter()
+        .any(|start| unit_of(path).starts_with(start))
 }
 
 /// Services that hold a GPU only because they run as root or a system user.
 fn exempt_services(world: &World) -> Option<Error> {
     let rules = Rules::of(world);
-    let mut services = busy_services(world);
-    services.retain(|path, holders| {
-        let is_housekeeper = HOUSEKEEPERS
-            .iter()
-            .any(|start| unit_of(path).starts_with(start));
-        let is_exempt = holders
-            .iter()
-            .any(|holder| holder.process.uid < world.first_regular_uid());
-        is_exempt && !is_housekeeper && rules.cgroup_rule(path).is_none()
+    let mut exempt = busy_services(world);
+    exempt.retain(|(path, uid), _| {
+        *uid < world.first_regular_uid()
+            && !is_housekeeper(path)
+            && rules.cgroup_rule(path).is_none()
     });
-    let (path, holders) = services.first_key_value()?;
-    let gpus = holders
-        .iter()
-        .flat_map(|holder| &holder.units)
-        .map(|unit| unit.gpu.0)
-        .collect();
-    let names = list(services.keys().map(|path| printable(unit_of(path))));
-    Some(
-        Error::failed(format!(
-            "these services have a GPU open, and may open every GPU since they run as root or a system user: {names}"
-        ))
-        .fix(format!("to keep one to some GPUs, add a rule like this to {CONFIG}:\n{}", access_rule("", path, &gpus))),
-    )
+    exempt_warning(&exempt, &ask_systemd(&exempt))
+}
+
+fn exempt_warning(exempt: &BusyServices, services: &Services) -> Option<Error> {
+    if exempt.is_empty() {
+        return None;
+    }
+    let units: BTreeSet<&str> = exempt.keys().map(|(path, _)| unit_of(path)).collect();
+    let warning = Error::failed(format!(
+        "these services have a GPU open, and may open every GPU since they run as root or a \
+         system user: {}",
+        printable(&list(units))
+    ));
+    for ((path, uid), usage) in exempt {
+        if let Some(cgroup) = services.cgroup_for_rule(*uid, path) {
+            return Some(warning.fix(format!(
+                "to keep one to some GPUs, add a rule like this to {CONFIG}:\n{}",
+                cgroup_rule(&cgroup, &usage.open)
+            )));
+        }
+    }
+    Some(warning.fix(format!(
+        "a rule for its cgroup in {CONFIG} keeps one to some GPUs, but gives those to every uid \
+         in it; add none for a service that people log in through"
+    )))
 }
 
 /// Services that hold a GPU which they could not open again. `setup` shows these in its own way.
 pub fn refused_services(world: &World) -> Vec<Gap> {
+    let mut refused = busy_services(world);
+    refused.retain(|_, usage| !usage.refused.is_empty());
+    refused_warnings(&refused, &ask_systemd(&refused))
+}
+
+fn refused_warnings(refused: &BusyServices, services: &Services) -> Vec<Gap> {
     let mut gaps = Vec::new();
-    for (path, holders) in busy_services(world) {
-        let refused: BTreeSet<usize> = holders
-            .iter()
-            .flat_map(|holder| &holder.refused)
-            .map(|unit| unit.gpu.0)
-            .collect();
-        if !refused.is_empty() {
-            let unit = printable(unit_of(&path));
-            let warning = Error::failed(format!(
-                "{unit} has {} open, and will be refused when it restarts",
-                text::gpus(&refused)
-            ))
-            .fix(format!(
-                "to let it in, add this to {CONFIG}:\n{}",
-                access_rule("", &path, &refused)
-            ));
-            gaps.push(("services", warning));
-        }
+    for ((path, uid), usage) in refused {
+        let Some(cgroup) = services.cgroup_for_rule(*uid, path) else {
+            continue;
+        };
+        let message = format!(
+            "{} has {} open, and will be refused when it restarts",
+            printable(unit_of(&cgroup)),
+            text::gpus(&usage.refused)
+        );
+        let rule = cgroup_rule(&cgroup, &usage.refused);
+        let fix = format!("to let it in, add this to {CONFIG}:\n{rule}");
+        gaps.push(("services", Error::failed(message).fix(fix)));
     }
     gaps
 }
@@ -202,10 +284,12 @@ fn docker_group(schedulers: &[Box<dyn Scheduler>]) -> Option<Error> {
         printable(&list(members))
     );
     if !schedulers.is_empty() {
-        message += ". A container that a job starts is outside the job: it has every GPU as root, and none of the job's with --user";
+        message += ". A container that a job starts is outside the job: it has every GPU as \
+                    root, and none of the job's with --user";
     }
     Some(Error::failed(message).fix(format!(
-        "give them rootless podman instead; an [[access]] rule for {DOCKERS_CGROUPS} stops only accidents"
+        "give them rootless podman instead; an [[access]] rule for {DOCKERS_CGROUPS} stops only \
+         accidents"
     )))
 }
 
@@ -214,20 +298,90 @@ fn docker_jobs(world: &World, schedulers: &[Box<dyn Scheduler>]) -> Option<Error
         .iter()
         .find(|scheduler| scheduler.runs_docker_jobs())?;
     let rules = Rules::of(world);
-    if rules
-        .cgroup_rule("system.slice/docker-0.scope")
-        .is_some_and(|rule| !rule.rights.is_empty())
-    {
+    let rule = rules.cgroup_rule("system.slice/docker-0.scope");
+    if rule.is_some_and(|rule| !rule.rights.is_empty()) {
         return None;
     }
     let title = scheduler.title();
-    Some(
-        Error::failed(format!(
-            "{title}'s Docker and container universes run outside their slots, so those jobs get no GPU"
-        ))
-        .fix(format!(
-            "add this to {CONFIG}; {title} still gives each container only its own GPUs:\n{}",
-            access_rule("", DOCKERS_CGROUPS, &BTreeSet::new())
-        )),
-    )
+    let message = format!(
+        "{title}'s Docker and container universes run outside their slots, so those jobs get no GPU"
+    );
+    Some(Error::failed(message).fix(format!(
+        "add this to {CONFIG}; {title} still gives each container only its own GPUs:\n{}",
+        cgroup_rule(DOCKERS_CGROUPS, &BTreeSet::new())
+    )))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn busy(users: &[(&str, u32)]) -> BusyServices {
+        let mut busy = BusyServices::new();
+        for (unit, uid) in users {
+            let usage = Usage {
+                open: [1].into(),
+                refused: [1].into(),
+            };
+            busy.insert((format!("system.slice/{unit}"), *uid), usage);
+        }
+        busy
+    }
+
+    #[test]
+    fn no_warning_suggests_a_rule_for_a_service_that_runs_other_peoples_sessions() {
+        let services = Services::one("ollama.service", 900);
+        let both = busy(&[("dropbear.service", 0), ("ollama.service", 900)]);
+        let warning = exempt_warning(&both, &services).unwrap();
+        assert!(
+            warning
+                .message
+                .ends_with("dropbear.service, ollama.service")
+        );
+        assert!(
+            warning
+                .fix
+                .unwrap()
+                .contains("[\"system.slice/ollama.service\"]")
+        );
+        let warning = exempt_warning(&busy(&[("dropbear.service", 0)]), &services).unwrap();
+        assert!(!warning.to_string().contains("cgroups = "));
+
+        let both = busy(&[("dropbear.service", 1000), ("ollama.service", 900)]);
+        let gaps = refused_warnings(&both, &services);
+        assert_eq!(gaps.len(), 1);
+        assert!(
+            gaps[0]
+                .1
+                .message
+                .starts_with("ollama.service has GPU 1 open")
+        );
+    }
+
+    #[test]
+    fn ten_thousand_local_users_cost_no_call_to_nss() {
+        let mut accounts = Vec::new();
+        let mut lines = Vec::new();
+        for uid in 1000..11_000 {
+            accounts.push(Account {
+                uid,
+                name: format!("user{uid}"),
+            });
+            lines.push(Subuids {
+                owner: uid.to_string(),
+                range: uid * 100..=uid * 100 + 99,
+            });
+        }
+        assert!(subuid_faults(&lines, &[], |_| unreachable!()).is_empty());
+        lines[1].range = 100_050..=100_199;
+        let faults = subuid_faults(&lines, &accounts, |_| unreachable!());
+        assert_eq!(faults.len(), 1);
+        assert!(faults[0].contains("of user1000 and user1001 overlap from 100050 to 100099"));
+    }
+
+    #[test]
+    fn a_locked_account_has_no_password() {
+        let shadow = "dave:$y$j9T$x:1::\nlocked:!$y$j9T$x:1::\ndaemon:*:1::\n";
+        assert_eq!(names_with_a_password(shadow), ["dave"].into());
+    }
 }

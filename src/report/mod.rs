@@ -8,6 +8,7 @@ pub mod advice;
 pub mod coverage;
 pub mod denials;
 pub mod metrics;
+pub mod services;
 pub mod status;
 pub mod why;
 

@@ -1,84 +1,137 @@
 //! Who uses a GPU now and would be refused their next one, and the rule that would spare them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::gate::holders;
 use crate::host::process::{self, Process};
 use crate::host::users;
-use crate::policy::cgroup::{is_service, unit_of, unit_path};
+use crate::policy::cgroup::{is_service, unit_of};
 use crate::policy::inventory::MODESET;
 use crate::policy::rules::Rules;
+use crate::policy::services::Services;
 use crate::policy::world::World;
-use crate::report::advice::access_rule;
-use crate::text::{list, printable};
+use crate::report::advice::{cgroup_rule, user_rule};
+use crate::report::services;
+use crate::text::{self, list, printable};
+
+/// The processes that one rule would spare: those of a service, or of a user's logins.
+#[derive(Default)]
+struct Group {
+    programs: Vec<String>,
+    gpus: BTreeSet<usize>,
+}
 
 /// One paragraph for each service and each user.
 pub fn describe(world: &World) -> Vec<String> {
-    let mut groups: BTreeMap<(u32, String), Vec<holders::GpuProcess>> = BTreeMap::new();
+    let mut busy = Vec::new();
     for holder in holders::reclaimable(world) {
-        let process = &holder.process;
-        let service = if is_service(&process.cgroup) {
-            unit_path(&process.cgroup)
-        } else {
-            String::new()
-        };
-        groups
-            .entry((process.uid, service))
-            .or_default()
-            .push(holder);
+        let gpus = holder.refused.iter().map(|unit| unit.gpu.0).collect();
+        busy.push((holder.process, gpus));
     }
+    let in_services = refused_in_services(world);
+    let all = busy.iter().map(|(process, _)| process).chain(&in_services);
+    let services = services::ask(all.map(|process| process.cgroup.as_str()));
+    paragraphs(&busy, &in_services, &services)
+}
+
+/// `busy` has each process with the GPUs that it holds and would be refused.
+fn paragraphs(
+    busy: &[(Process, BTreeSet<usize>)],
+    in_services: &[Process],
+    services: &Services,
+) -> Vec<String> {
+    let mut groups: BTreeMap<(u32, Option<String>), Group> = BTreeMap::new();
+    for (process, gpus) in busy {
+        let service = services.cgroup_for_rule(process.uid, &process.cgroup);
+        let group = groups.entry((process.uid, service)).or_default();
+        let program = printable(&process.name);
+        group
+            .programs
+            .push(format!("{program} (pid {})", process.id.pid));
+        group.gpus.extend(gpus);
+    }
+    // Many services open a GPU only when they have work, so those with none open are named too.
+    let mut idle: BTreeSet<String> = in_services
+        .iter()
+        .filter_map(|process| services.cgroup_for_rule(process.uid, &process.cgroup))
+        .collect();
     let mut paragraphs = Vec::new();
-    for ((uid, service), holders) in &groups {
-        let user = users::by_uid(*uid);
-        let gpus: std::collections::BTreeSet<_> = holders
-            .iter()
-            .flat_map(|holder| &holder.refused)
-            .map(|unit| unit.gpu.0)
-            .collect();
-        let programs = list(holders.iter().map(|holder| {
-            format!(
-                "{} (pid {})",
-                printable(&holder.process.name),
-                holder.process.id.pid
-            )
-        }));
-        let place = if service.is_empty() {
-            String::new()
-        } else {
-            format!(" in {}", printable(unit_of(service)))
-        };
-        paragraphs.push(format!(
-            "{programs} of {user}{place}, on {}. To keep access:\n{}",
-            crate::text::gpus(&gpus),
-            access_rule(&user.name, service, &gpus)
-        ));
+    for ((uid, service), group) in &groups {
+        paragraphs.push(describe_group(*uid, service.as_deref(), group));
+        if let Some(service) = service {
+            idle.remove(service);
+        }
     }
-    let idle = idle_services(world)
-        .into_iter()
-        .filter(|service| !groups.keys().any(|(_, busy)| busy == service));
-    let idle: Vec<String> = idle.map(|service| printable(&service)).collect();
-    if !idle.is_empty() {
-        let example = access_rule("", &idle[0], &Default::default());
+    if let Some(first) = idle.first() {
         paragraphs.push(format!(
-            "Services of regular or dynamic users, with no GPU open now: {}. If one needs any:\n{example}",
-            list(&idle)
+            "Services of regular or dynamic users, with no GPU open now: {}. If one needs any:\n{}",
+            printable(&list(&idle)),
+            cgroup_rule(first, &BTreeSet::new())
         ));
     }
     paragraphs
 }
 
-/// Many services open a GPU only when they have work, so these are named too.
-fn idle_services(world: &World) -> std::collections::BTreeSet<String> {
+fn describe_group(uid: u32, service: Option<&str>, group: &Group) -> String {
+    let user = users::by_uid(uid);
+    let mut who = format!("{} of {user}", list(&group.programs));
+    let rule = match service {
+        Some(cgroup) => {
+            who += &format!(" in {}", printable(unit_of(cgroup)));
+            cgroup_rule(cgroup, &group.gpus)
+        }
+        None => user_rule(&user.name, &group.gpus),
+    };
+    format!(
+        "{who}, on {}. To keep access:\n{rule}",
+        text::gpus(&group.gpus)
+    )
+}
+
+/// The processes in system services that could open no GPU, whether or not they have one open.
+fn refused_in_services(world: &World) -> Vec<Process> {
     let rules = Rules::of(world);
-    let processes = process::pids()
-        .into_iter()
-        .filter_map(|pid| Process::read(pid).ok())
-        .filter(|process| is_service(&process.cgroup));
-    let refused = processes.filter(|process| {
-        rules.cgroup_rule(&process.cgroup).is_none()
-            && !rules
-                .decide(&process.opener(), MODESET, world.now.since_boot)
-                .allowed
-    });
-    refused.map(|process| unit_path(&process.cgroup)).collect()
+    let mut refused = Vec::new();
+    for pid in process::pids() {
+        let Ok(process) = Process::read(pid) else {
+            continue;
+        };
+        if !is_service(&process.cgroup) || rules.cgroup_rule(&process.cgroup).is_some() {
+            continue;
+        }
+        let verdict = rules.decide(&process.opener(), MODESET, world.now.since_boot);
+        if !verdict.allowed {
+            refused.push(process);
+        }
+    }
+    refused
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::fixtures::ALICE;
+
+    fn process_in(unit: &str) -> Process {
+        Process {
+            uid: ALICE,
+            cgroup: format!("/system.slice/{unit}"),
+            ..Process::read(std::process::id()).unwrap()
+        }
+    }
+
+    #[test]
+    fn a_session_in_a_shared_service_is_offered_a_rule_for_its_user_alone() {
+        let busy = [(process_in("dropbear.service"), [1].into())];
+        let all = [
+            "dropbear.service",
+            "rstudio-server.service",
+            "ollama.service",
+        ]
+        .map(process_in);
+        let shown = paragraphs(&busy, &all, &Services::one("ollama.service", ALICE));
+        assert_eq!(shown.len(), 2);
+        assert!(shown[0].contains("users = [") && !shown[0].contains("cgroups"));
+        assert!(shown[1].contains("open now: system.slice/ollama.service. If"));
+    }
 }
