@@ -31,7 +31,8 @@ fn status_shows_a_refused_user_who_has_what_and_who_should_not() {
             .unwrap_or_default()
     };
     assert_has(row("0 "), &["Simulated GPU", "carol grant", "2h", "idle"]);
-    assert_has(row("1 "), &["free", "!alice:"]);
+    assert_has(row("1 "), &["in use", "!alice:"]);
+    assert_has(row("3 "), &["free"]);
     assert_has(row("2 "), &["bob job", "87%", "40.0/80G", "gpu-probe"]);
     assert!(
         status.lines().all(|line| line.chars().count() <= 80) && !status.contains('\x1b'),
@@ -111,6 +112,16 @@ fn why_names_the_rule_and_agrees_with_the_kernel() {
         &alice.run("gpu-gate why"),
         &["is suspended while Slurm job", "srun --gres=gpu:1"],
     );
+}
+
+#[test]
+fn why_says_when_proc_hides_a_process() {
+    let node = Node::shared();
+    let why = node.try_run(
+        "unshare --mount sh -ec 'mount -t proc -o hidepid=2 proc /proc
+         exec setpriv --reuid=alice --regid=65534 --clear-groups gpu-gate why 1'",
+    );
+    assert_has(&why.refusal(), &["/proc hides process 1", "sudo"]);
 }
 
 #[test]

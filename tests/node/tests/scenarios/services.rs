@@ -38,6 +38,30 @@ fn a_service_has_the_gpus_of_its_rule_also_after_a_restart() {
 mod long {
     use super::*;
 
+    #[test]
+    fn a_rule_is_suggested_for_a_services_own_account_and_not_for_its_guests() {
+        let node = Node::shared();
+        let as_guest = "setpriv --reuid=bob --regid=65534 --clear-groups";
+        let _services = node.change(
+            &format!(
+                "refused='gpu-probe; exec sleep infinity'
+                 systemd-run --unit=own -p User=bob sh -c \"$refused\"
+                 systemd-run --unit=dynamic -p DynamicUser=yes sh -c \"$refused\"
+                 systemd-run --unit=guests {as_guest} sh -c \"$refused\""
+            ),
+            "systemctl stop own dynamic guests",
+        );
+        for (name, gets_a_rule) in [("own", true), ("dynamic", true), ("guests", false)] {
+            node.wait_until(&format!("gpu-gate denials --json | grep {name}.service"));
+            let rule = format!("cgroups = [\"system.slice/{name}.service\"]");
+            let why = format!("gpu-gate why $(systemctl show --value -p MainPID {name})");
+            for command in [&why, "gpu-gate denials"] {
+                let shown = node.user("bob").run(command);
+                assert_eq!(shown.contains(&rule), gets_a_rule, "{name}: {shown}");
+            }
+        }
+    }
+
     const LISTED: &str = "a.b@example.org";
     /// In the group only through its primary gid, so that no listing of the group shows it.
     const UNLISTED: &str = "c.d@example.org";

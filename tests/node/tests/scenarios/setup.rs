@@ -114,7 +114,15 @@ mod long {
         node.run("rm -f /var/lib/gpu-gate/denials.json; gpu-gate setup --audit --yes");
         let mut alice = node.user("alice").shell();
         assert_eq!(alice.opens(), ALL);
-        node.run("systemd-run --wait --unit=inference -p User=bob gpu-probe /dev/nvidia3");
+        // A rule is suggested only for a unit that systemd can still describe.
+        let _reload = node.defer("systemctl daemon-reload");
+        let _unit = node.write(
+            "/run/systemd/system/inference.service",
+            "[Service]\nType=oneshot\nUser=bob\nEnvironmentFile=-/run/inference\n\
+             ExecStart=gpu-probe $NODES\nStandardOutput=truncate:/run/probed\n",
+        );
+        let _probed = node.defer("rm -f /run/probed /run/inference");
+        node.run("echo NODES=/dev/nvidia3 >/run/inference; systemctl start inference");
         assert_has(&alice.run("gpu-gate why"), &["audit mode", "refused"]);
         let down = stop_daemon(&node);
         assert_eq!(alice.run(WRAPPED), "ran");
@@ -154,8 +162,7 @@ mod long {
             !node.run("gpu-gate denials").contains("[[access]]"),
             "the rule is in force"
         );
-        let opened =
-            node.run("systemd-run -q --wait --pipe --unit=inference -p User=bob gpu-probe");
+        let opened = node.run("rm /run/inference; systemctl start inference; cat /run/probed");
         assert_eq!(gpu_gate_node::opened(&opened), [3]);
         assert_has(
             &node.run("gpu-gate denials"),
