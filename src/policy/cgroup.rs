@@ -7,12 +7,38 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::text::quoted;
 
-/// How much of a caller's path the filter reads. A rule beyond these could never match.
+/// How many levels and bytes of a process's path the filter reads. A longer rule could never match.
 pub const MAX_DEPTH: usize = 8;
 pub const KEY_BYTES: usize = 196;
 const MAX_NAME: usize = 126;
 
-/// A cgroup and everything below it, or with a trailing `*` all those whose name starts so.
+/// Services in which logins begin.
+const LOGIN_SERVICES: [&str; 7] = [
+    "ssh",
+    "sshd",
+    "getty",
+    "autovt",
+    "serial-getty",
+    "console-getty",
+    "container-getty",
+];
+
+/// Other services that are known to run any user's programs.
+const SHARED_SERVICES: [&str; 10] = [
+    "cron",
+    "crond",
+    "atd",
+    "jupyterhub",
+    "tailscaled",
+    "slurmd",
+    "slurmctld",
+    "slurmdbd",
+    "condor",
+    "pbs",
+];
+
+/// A cgroup and everything below it, or with a trailing `*` every cgroup whose name starts
+/// with what comes before the `*`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Pattern(String);
@@ -124,48 +150,30 @@ pub fn unit_of(path: &str) -> &str {
 
 /// Units in which logins begin, and stay unless something moves them.
 pub fn is_login_unit(unit: &str) -> bool {
-    let name = unit
-        .strip_suffix(".service")
-        .unwrap_or_default()
-        .split('@')
-        .next()
-        .unwrap_or_default();
-    [
-        "ssh",
-        "sshd",
-        "getty",
-        "autovt",
-        "serial-getty",
-        "console-getty",
-        "container-getty",
-    ]
-    .contains(&name)
+    let Some(name) = unit.strip_suffix(".service") else {
+        return false;
+    };
+    let template = name.split('@').next().unwrap_or(name);
+    LOGIN_SERVICES.contains(&template)
 }
 
 /// Whether a path in a v1 tree is like `/slurm/uid_1000/job_7/step_extern`, or `/slurm_gpu01/…`.
 pub fn is_slurm_v1_job(path: &str) -> bool {
-    matches!(names(path).collect::<Vec<_>>()[..], [top, _, job, ..] if top.starts_with("slurm") && job.starts_with("job_"))
+    let names: Vec<&str> = names(path).collect();
+    let [top, _user, job, ..] = names[..] else {
+        return false;
+    };
+    top.starts_with("slurm") && job.starts_with("job_")
 }
 
-/// Whether a cgroup belongs to one system service, rather than to a scheduler, or to whoever logs
-/// in or has a crontab.
+/// Whether a cgroup is in a system service that is not known to run logins, jobs or crontabs.
+/// The lists cannot be complete, so see `services` before suggesting a rule for one.
 pub fn is_service(cgroup: &str) -> bool {
     let unit = unit_of(cgroup);
-    let runs_for_anyone = [
-        "cron",
-        "crond",
-        "atd",
-        "jupyterhub",
-        "tailscaled",
-        "slurmd",
-        "slurmctld",
-        "slurmdbd",
-        "condor",
-        "pbs",
-    ];
-    let name = unit.strip_suffix(".service");
-    name.is_some_and(|name| !name.starts_with("user@") && !runs_for_anyone.contains(&name))
-        && !is_login_unit(unit)
+    let Some(name) = unit.strip_suffix(".service") else {
+        return false;
+    };
+    !name.starts_with("user@") && !SHARED_SERVICES.contains(&name) && !is_login_unit(unit)
 }
 
 impl Display for Pattern {

@@ -6,9 +6,12 @@ use super::inventory::{
     DRM_MAJOR, Device, GpuUnit, Inventory, LAST_GPU_MINOR, MODESET, NVIDIA_MAJOR,
 };
 
+// Where each kind of right starts. A right is that number plus the minor of a device.
 const WHOLE_NVIDIA_GPUS: u32 = 256;
 const WHOLE_DRM_GPUS: u32 = 512;
 const CAPS: u32 = 1024;
+
+/// The length of the bitmap that holds a set of rights in the filter, in 64-bit words.
 pub const RIGHT_WORDS: usize = 84;
 
 /// The capability minors that belong to MIG instances. The others configure the driver.
@@ -23,23 +26,20 @@ pub struct Right(pub u32);
 impl Right {
     /// Opens one NVIDIA or capability node and nothing else.
     pub fn node(device: Device) -> Self {
-        Self(if device.major == NVIDIA_MAJOR {
-            device.minor
+        if device.major == NVIDIA_MAJOR {
+            Self(device.minor)
         } else {
-            CAPS + device.minor
-        })
+            Self(CAPS + device.minor)
+        }
     }
 
     /// Opens every node of the GPU that `device` stands for.
     pub fn whole(device: Device) -> Self {
-        Self(
-            device.minor
-                + if device.major == DRM_MAJOR {
-                    WHOLE_DRM_GPUS
-                } else {
-                    WHOLE_NVIDIA_GPUS
-                },
-        )
+        if device.major == DRM_MAJOR {
+            Self(WHOLE_DRM_GPUS + device.minor)
+        } else {
+            Self(WHOLE_NVIDIA_GPUS + device.minor)
+        }
     }
 
     /// What the holder of `unit` gets.

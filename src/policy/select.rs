@@ -1,10 +1,13 @@
 //! GPU lists as people type them: `0,2`, `0-3`, `GPU-7c1e`, `/dev/nvidia3`, a PCI address, `all`.
 
+use std::collections::BTreeSet;
+
 use super::inventory::{GpuUnit, Inventory, PciAddress};
 use crate::error::{Error, Kind, Result};
-use crate::text::{list, quoted};
+use crate::text::{self, quoted};
 
-const FORMS: &str = "name GPUs by index (0, 0,2 or 0-3), UUID (GPU-7c1e or MIG-…), /dev/nvidia3 or PCI address, or say all";
+const FORMS: &str = "name GPUs by index (0, 0,2 or 0-3), UUID (GPU-7c1e or MIG-…), \
+                     /dev/nvidia3 or PCI address, or say all";
 const MAX_ITEMS: usize = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,10 +49,10 @@ impl GpuList {
                 format!("the GPU list has more than {MAX_ITEMS} items"),
             ));
         }
-        let items = words
-            .into_iter()
-            .map(|word| Ok((word.to_owned(), Item::parse(word)?)))
-            .collect::<Result<_>>()?;
+        let mut items = Vec::new();
+        for word in words {
+            items.push((word.to_owned(), Item::parse(word)?));
+        }
         Ok(Self { text, items })
     }
 
@@ -60,38 +63,55 @@ impl GpuList {
 
     /// The units named, in the order given. Every item must name something.
     pub fn resolve(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
-        let found: Result<Vec<_>> = self
-            .items
-            .iter()
-            .map(|(word, item)| item.resolve(word, inventory))
-            .collect();
-        Ok(distinct(found?.into_iter().flatten()))
+        let mut units = Vec::new();
+        for (word, item) in &self.items {
+            units.extend(item.resolve(word, inventory)?);
+        }
+        Ok(distinct(units))
     }
 
     /// The units of those items that name something now.
     pub fn resolve_present(&self, inventory: &Inventory) -> Vec<GpuUnit> {
-        distinct(
-            self.items
-                .iter()
-                .flat_map(|(word, item)| item.resolve(word, inventory).unwrap_or_default()),
-        )
+        let mut units = Vec::new();
+        for (word, item) in &self.items {
+            units.extend(item.resolve(word, inventory).unwrap_or_default());
+        }
+        distinct(units)
     }
 }
 
-fn distinct(units: impl Iterator<Item = GpuUnit>) -> Vec<GpuUnit> {
-    let mut seen = std::collections::BTreeSet::new();
-    units.filter(|unit| seen.insert(*unit)).collect()
+/// Keeps the first mention of each unit.
+fn distinct(mut units: Vec<GpuUnit>) -> Vec<GpuUnit> {
+    let mut seen = BTreeSet::new();
+    units.retain(|unit| seen.insert(*unit));
+    units
+}
+
+/// Takes digits only, where `str::parse` would also take a `+`.
+fn number(digits: &str) -> Option<usize> {
+    if !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    digits.parse().ok()
+}
+
+fn no_such_gpu(word: &str, inventory: &Inventory) -> Error {
+    const SEE: &str = "`gpu-gate status --wide` lists";
+    let fix = match inventory.gpus.len() {
+        0 => "no GPU was found at all; is the driver loaded?".to_owned(),
+        1 => format!("this host has only GPU 0; {SEE} its names"),
+        count => format!("this host has GPUs 0 to {}; {SEE} their names", count - 1),
+    };
+    Error::new(
+        Kind::UnknownGpu,
+        format!("there is no GPU {}", quoted(word)),
+    )
+    .fix(fix)
 }
 
 impl Item {
     fn parse(word: &str) -> Result<Self> {
         let lower = word.to_ascii_lowercase();
-        let number = |digits: &str| {
-            digits
-                .bytes()
-                .all(|b| b.is_ascii_digit())
-                .then(|| digits.parse().ok())?
-        };
         let (first, last) = word.split_once('-').unwrap_or((word, word));
         if let (Some(first), Some(last)) = (number(first), number(last)) {
             if first > last {
@@ -105,10 +125,10 @@ impl Item {
             Ok(Self::UuidPrefix(lower))
         } else if word.starts_with("/dev/") {
             Ok(Self::Node(word.to_owned()))
+        } else if let Some(pci) = PciAddress::parse(word) {
+            Ok(Self::Pci(pci))
         } else {
-            let unknown =
-                || Error::invalid(format!("{} is not a GPU's name", quoted(word))).fix(FORMS);
-            PciAddress::parse(word).map(Self::Pci).ok_or_else(unknown)
+            Err(Error::invalid(format!("{} is not a GPU's name", quoted(word))).fix(FORMS))
         }
     }
 
@@ -117,8 +137,9 @@ impl Item {
         let whole = inventory.whole_gpus();
         let found: Vec<GpuUnit> = match self {
             Self::All => whole.collect(),
+            Self::Indexes(_, last) if *last >= count => Vec::new(),
             Self::Indexes(first, last) => whole
-                .filter(|unit| *last < count && (*first..=*last).contains(&unit.gpu.0))
+                .filter(|unit| (*first..=*last).contains(&unit.gpu.0))
                 .collect(),
             Self::Node(node) => whole
                 .filter(|&unit| inventory.gpu(unit).node() == *node)
@@ -135,24 +156,13 @@ impl Item {
             }
         };
         if found.is_empty() {
-            let fix = match count {
-                0 => "no GPU was found at all; is the driver loaded?".to_owned(),
-                _ => format!(
-                    "this host has GPUs 0 to {}; `gpu-gate status --wide` lists their names",
-                    count - 1
-                ),
-            };
-            return Err(Error::new(
-                Kind::UnknownGpu,
-                format!("there is no GPU {}", quoted(word)),
-            )
-            .fix(fix));
+            return Err(no_such_gpu(word, inventory));
         }
         if matches!(self, Self::UuidPrefix(_)) && found.len() > 1 {
             let message = format!(
-                "{} is ambiguous: it starts the UUIDs of GPUs {}",
+                "{} is ambiguous: it starts the UUIDs of {}",
                 quoted(word),
-                list(&found)
+                text::gpus(&found)
             );
             return Err(Error::new(Kind::UnknownGpu, message).fix("give more of the UUID"));
         }
@@ -210,5 +220,13 @@ mod tests {
             let message = minors(text).unwrap_err().message;
             assert!(message.contains(cause), "{text}: {message}");
         }
+    }
+
+    #[test]
+    fn a_host_with_one_gpu_is_not_said_to_have_several() {
+        let mut inventory = inventory();
+        inventory.gpus.truncate(1);
+        let fix = no_such_gpu("1", &inventory).fix.unwrap();
+        assert!(fix.starts_with("this host has only GPU 0;"), "{fix}");
     }
 }

@@ -33,6 +33,53 @@ pub struct Verdict {
     pub reason: Reason,
 }
 
+impl Verdict {
+    fn allow(reason: Reason) -> Self {
+        Self {
+            allowed: true,
+            reason,
+        }
+    }
+
+    fn refuse(reason: Reason) -> Self {
+        Self {
+            allowed: false,
+            reason,
+        }
+    }
+}
+
+impl CgroupRule {
+    /// Whether the rule is for one cgroup, and the opener is in a later one with the same path.
+    fn is_replaced(&self, opener: &Opener) -> bool {
+        let Some(id) = self.bound_to else {
+            return false;
+        };
+        opener.cgroup_ids.get(self.pattern.depth() - 1) != Some(&id)
+    }
+
+    /// Where a cgroup has a rule, that rule decides alone.
+    fn decide(&self, opener: &Opener, needed: [Right; 2]) -> Verdict {
+        let is_replaced = self.is_replaced(opener);
+        if !is_replaced && needed.iter().any(|right| self.rights.contains(right)) {
+            return Verdict::allow(Reason::Rule(self.source.clone()));
+        }
+        // Inside the very cgroup that a rule is bound to, not even root is exempt.
+        let may_exempt = is_replaced || self.bound_to.is_none();
+        let is_exempt = self
+            .exempt_uid
+            .is_some_and(|uid| opener.uid == 0 || opener.uid == uid);
+        if may_exempt && is_exempt {
+            return Verdict::allow(Reason::SystemUser);
+        }
+        let source = match &self.source {
+            Source::Job(job) if is_replaced => Source::Tree(job.scheduler.clone()),
+            source => source.clone(),
+        };
+        Verdict::refuse(Reason::Rule(source))
+    }
+}
+
 impl Rules {
     /// The rights of which one is needed, or `None` for a device that is not gated.
     pub fn needed(&self, device: Device) -> Option<[Right; 2]> {
@@ -68,41 +115,25 @@ impl Rules {
     }
 
     pub fn decide(&self, opener: &Opener, device: Device, since_boot: Duration) -> Verdict {
-        let verdict = |allowed, reason| Verdict { allowed, reason };
         let Some(needed) = self.needed(device) else {
-            return verdict(true, Reason::NotGated);
+            return Verdict::allow(Reason::NotGated);
         };
         if let Some(rule) = self.cgroup_rule(&opener.cgroup) {
-            let replaced = rule
-                .bound_to
-                .is_some_and(|id| opener.cgroup_ids.get(rule.pattern.depth() - 1) != Some(&id));
-            if !replaced && needed.iter().any(|right| rule.rights.contains(right)) {
-                return verdict(true, Reason::Rule(rule.source.clone()));
-            }
-            let exempt = rule
-                .exempt_uid
-                .filter(|_| replaced || rule.bound_to.is_none());
-            if exempt.is_some_and(|uid| opener.uid == 0 || opener.uid == uid) {
-                return verdict(true, Reason::SystemUser);
-            }
-            return match &rule.source {
-                Source::Job(job) if replaced => {
-                    verdict(false, Reason::Rule(Source::Tree(job.scheduler.clone())))
-                }
-                source => verdict(false, Reason::Rule(source.clone())),
-            };
+            return rule.decide(opener, needed);
         }
         if opener.uid < self.first_regular_uid {
-            return verdict(true, Reason::SystemUser);
+            return Verdict::allow(Reason::SystemUser);
         }
-        let uids = std::iter::once(opener.uid).chain(self.owner_of_subuid(opener.uid));
-        let mut entries = uids
-            .flat_map(|uid| needed.map(|right| self.uids.get(&(uid, right))))
-            .flatten();
-        match entries.find(|entry| since_boot < entry.deadline) {
-            Some(entry) => verdict(true, Reason::Rule(entry.source.clone())),
-            None => verdict(false, Reason::NoRule),
+        for uid in std::iter::once(opener.uid).chain(self.owner_of_subuid(opener.uid)) {
+            for right in needed {
+                if let Some(entry) = self.uids.get(&(uid, right))
+                    && since_boot < entry.deadline
+                {
+                    return Verdict::allow(Reason::Rule(entry.source.clone()));
+                }
+            }
         }
+        Verdict::refuse(Reason::NoRule)
     }
 
     /// The verdict on the node that sets `unit` apart from the others.
@@ -113,9 +144,10 @@ impl Rules {
         inventory: &Inventory,
         since_boot: Duration,
     ) -> Verdict {
-        let device = inventory
-            .slice(unit)
-            .map_or(inventory.gpu(unit).device, |slice| slice.caps[1]);
+        let device = match inventory.slice(unit) {
+            Some(slice) => slice.caps[1],
+            None => inventory.gpu(unit).device,
+        };
         self.decide(opener, device, since_boot)
     }
 }

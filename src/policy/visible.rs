@@ -28,7 +28,8 @@ pub enum Numbering {
 }
 
 impl Numbering {
-    /// For a job that starts with these host-wide numbers. While the gate is lifted it keeps them.
+    /// The numbering of a job that is given the GPUs with these host-wide numbers. A job that
+    /// starts while every GPU is open has to use those numbers as they are.
     pub fn of(host_wide: &[usize], is_open_to_all: bool) -> Self {
         if is_open_to_all && !are_the_first(host_wide) {
             Self::HostWide
@@ -37,7 +38,7 @@ impl Numbering {
         }
     }
 
-    /// For a job whose variable we supply. `None` if it gets UUIDs, or has no GPU.
+    /// The numbering of a job whose variable the gate sets. `None` if it gets UUIDs, or has no GPU.
     pub fn supplied(units: &[GpuUnit], naming: Naming, is_open_to_all: bool) -> Option<Self> {
         if units.is_empty() || needs_uuids(units, naming) {
             return None;
@@ -55,7 +56,7 @@ fn indexes(units: &[GpuUnit]) -> Vec<usize> {
     units.iter().map(|unit| unit.gpu.0).collect()
 }
 
-/// CUDA has no number for a MIG slice.
+/// Whether to name these by UUID: the config may say so, and CUDA has no number for a MIG slice.
 pub fn needs_uuids(units: &[GpuUnit], naming: Naming) -> bool {
     naming == Naming::Uuids || units.iter().any(|unit| unit.slice.is_some())
 }
@@ -80,11 +81,10 @@ pub fn numbers(chosen: &[GpuUnit], open: &[GpuUnit], inventory: &Inventory) -> S
     let mut places = Vec::new();
     for &unit in chosen {
         let major = inventory.gpu(unit).device.major;
-        places.push(
-            open.iter()
-                .filter(|&&other| other < unit && inventory.gpu(other).device.major == major)
-                .count(),
-        );
+        let before = open
+            .iter()
+            .filter(|&&other| other < unit && inventory.gpu(other).device.major == major);
+        places.push(before.count());
     }
     places.sort_unstable();
     places

@@ -23,7 +23,9 @@ fn time_checks() {
         return;
     };
     let start = Instant::now();
-    (0..CHECKS).for_each(|_| access(&node, Access::READ_OK).unwrap());
+    for _ in 0..CHECKS {
+        access(&node, Access::READ_OK).unwrap();
+    }
     println!(
         "\nns={}",
         start.elapsed().as_secs_f64() * 1e9 / f64::from(CHECKS)
@@ -35,18 +37,14 @@ fn with_jobs(count: usize) -> Scratch {
     let scratch = Scratch::below("", &format!("bench{count:05}")).unwrap();
     let mut world = fixtures::world("");
     fixtures::start(&mut world, "0", ALICE, "0");
-    let job = |n| Job {
-        cgroups: vec![
-            Pattern::parse(&format!(
-                "{}/gpu01_slurmstepd.scope/job_{}",
-                scratch.cgroup,
-                100_000 + n
-            ))
-            .unwrap(),
-        ],
-        ..world.jobs[0].clone()
-    };
-    world.jobs = (0..count).map(job).collect();
+    let template = world.jobs.remove(0);
+    for id in 100_000..100_000 + count {
+        let cgroup = format!("{}/gpu01_slurmstepd.scope/job_{id}", scratch.cgroup);
+        world.jobs.push(Job {
+            cgroups: vec![Pattern::parse(&cgroup).unwrap()],
+            ..template.clone()
+        });
+    }
     scratch.write(&Rules::of(&world));
     if count > 0 {
         scratch.filter.attach().unwrap();
@@ -83,15 +81,18 @@ fn a_jobs_permission_check() {
         ("a job's GPU, seven deep / no filter", 1, 0),
         ("among 10,000 jobs / 1 job", 2, 1),
     ] {
-        let quartiles = |value: &dyn Fn(&[f64; 3]) -> f64| {
-            let mut values: Vec<f64> = rounds.iter().map(value).collect();
-            values.sort_by(f64::total_cmp);
-            [1, 2, 3].map(|quarter| values[ROUNDS * quarter / 4])
-        };
-        let [low, median, high] = quartiles(&|round| round[ours] / round[beside]);
-        let [ours, beside] = [ours, beside].map(|which| quartiles(&|round| round[which])[1]);
+        let [low, median, high] = quartiles(rounds.iter().map(|round| round[ours] / round[beside]));
+        let [_, ours, _] = quartiles(rounds.iter().map(|round| round[ours]));
+        let [_, beside, _] = quartiles(rounds.iter().map(|round| round[beside]));
         println!(
-            "bench: {what}: {median:.2}x (quartiles {low:.2} to {high:.2}; {ours:.0} ns / {beside:.0} ns)"
+            "bench: {what}: {median:.2}x (quartiles {low:.2} to {high:.2}; \
+             {ours:.0} ns / {beside:.0} ns)"
         );
     }
+}
+
+fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
+    let mut values: Vec<f64> = values.collect();
+    values.sort_by(f64::total_cmp);
+    [1, 2, 3].map(|quarter| values[values.len() * quarter / 4])
 }

@@ -7,12 +7,11 @@ use crate::policy::rules::Rules;
 
 /// Puts the rules in force, each for the GPU of that index.
 fn write(scratch: &Scratch, rules: &[(String, usize)]) {
-    let rule = |(cgroup, gpu): &(String, usize)| {
-        format!("[[access]]\ncgroups = '{cgroup}'\ngpus = '{gpu}'\n")
-    };
-    scratch.write(&Rules::of(&fixtures::world(
-        &rules.iter().map(rule).collect::<String>(),
-    )));
+    let mut config = String::new();
+    for (cgroup, gpu) in rules {
+        config += &format!("[[access]]\ncgroups = '{cgroup}'\ngpus = '{gpu}'\n");
+    }
+    scratch.write(&Rules::of(&fixtures::world(&config)));
 }
 
 fn opens(scratch: &Scratch, place: &str) -> Vec<usize> {

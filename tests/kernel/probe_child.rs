@@ -1,4 +1,5 @@
-//! What a new, unprivileged process finds. CUDA keeps its first answer, so each question gets its own.
+//! What a new, unprivileged process finds.
+//! CUDA keeps its first answer, so each question gets a process of its own.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::os::unix::process::CommandExt;
@@ -18,7 +19,7 @@ pub const UID: u32 = 1;
 const IS_CHILD: &str = "GPU_GATE_WITNESS";
 const CUDA_ERROR_NO_DEVICE: c_int = 100;
 
-/// The UUIDs that each witness finds. One that is not installed has `None`.
+/// The UUIDs that each way of looking for GPUs finds. `None` where that tool is not installed.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Seen {
     pub opened: Vec<String>,
@@ -68,7 +69,8 @@ impl Seen {
         }
     }
 
-    /// Names those that find `gpu`, and reports the others, whose silence will prove nothing.
+    /// Names the tools that find `gpu`. The others are reported as skipped: that they do not find
+    /// it under the filter will prove nothing.
     pub fn witnesses_of(&self, gpu: &String) -> String {
         let mut names = vec!["open(2)"];
         for (name, found) in [
@@ -120,16 +122,13 @@ fn child() {
         .filter(|gpu| std::fs::File::open(gpu.node()).is_ok())
         .map(|gpu| gpu.name())
         .collect();
-    println!(
-        "\n{}",
-        serde_json::to_string(&Seen {
-            opened,
-            nvml,
-            nvidia_smi,
-            cuda: list_by_cuda()
-        })
-        .unwrap()
-    );
+    let seen = Seen {
+        opened,
+        nvml,
+        nvidia_smi,
+        cuda: list_by_cuda(),
+    };
+    println!("\n{}", serde_json::to_string(&seen).unwrap());
 }
 
 /// The UUID and minor of each GPU that this process may use, in NVML's order.
@@ -148,8 +147,10 @@ fn list_by_cuda() -> Option<Vec<String>> {
     type GetUuid = extern "C" fn(&mut [u8; 16], c_int) -> c_int;
     // SAFETY: the library is never closed, the pointers are checked, and the types are cuda.h's.
     let (init, get, get_uuid) = unsafe {
-        let library = Some(libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW))
-            .filter(|found| !found.is_null())?;
+        let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_NOW);
+        if library.is_null() {
+            return None;
+        }
         let symbols = [c"cuInit", c"cuDeviceGet", c"cuDeviceGetUuid"]
             .map(|name| libc::dlsym(library, name.as_ptr()));
         assert!(
@@ -166,19 +167,26 @@ fn list_by_cuda() -> Option<Vec<String>> {
     if result != 0 && result != CUDA_ERROR_NO_DEVICE {
         eprintln!("cuInit returned {result}");
     }
-    let uuid_at = |ordinal| {
-        let (mut device, mut uuid) = (0, [0; 16]);
-        (get(&mut device, ordinal) == 0 && get_uuid(&mut uuid, device) == 0).then(|| {
-            let hex = format!("{:032x}", u128::from_be_bytes(uuid));
-            format!(
-                "GPU-{}-{}-{}-{}-{}",
-                &hex[..8],
-                &hex[8..12],
-                &hex[12..16],
-                &hex[16..20],
-                &hex[20..]
-            )
-        })
-    };
-    Some((0..).map_while(uuid_at).collect())
+    let mut uuids = Vec::new();
+    for ordinal in 0.. {
+        let mut device = 0;
+        let mut uuid = [0; 16];
+        if get(&mut device, ordinal) != 0 || get_uuid(&mut uuid, device) != 0 {
+            break;
+        }
+        uuids.push(show_uuid(uuid));
+    }
+    Some(uuids)
+}
+
+fn show_uuid(bytes: [u8; 16]) -> String {
+    let hex = format!("{:032x}", u128::from_be_bytes(bytes));
+    let groups = [
+        &hex[..8],
+        &hex[8..12],
+        &hex[12..16],
+        &hex[16..20],
+        &hex[20..],
+    ];
+    format!("GPU-{}", groups.join("-"))
 }

@@ -1,4 +1,5 @@
-//! A new cgroup with the filter loaded for it, and device nodes to try. All of it goes when dropped.
+//! A new cgroup with the filter loaded for it, and device nodes to try.
+//! All of it is removed when it is dropped.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -18,7 +19,8 @@ use crate::host::{self, cgroups};
 use crate::policy::inventory::Device;
 use crate::policy::rules::Rules;
 
-/// Places in the scratch directory, each with its file system. The host's may be missing, or forbid device nodes.
+/// Places in the scratch directory, each with its file system. They are mounted anew, since the
+/// host may have no BPF file system, and may forbid device nodes in its temporary directory.
 const MOUNTS: [(&str, &str); 2] = [("pins", "bpf"), ("nodes", "tmpfs")];
 
 pub struct Scratch {
@@ -53,10 +55,11 @@ impl Scratch {
         };
         mount_privately(scratch.directory.path()).cannot(|| "mount a BPF file system")?;
         fs::create_dir(cgroups::directory(&scratch.cgroup)).cannot(|| "make a cgroup")?;
-        scratch
-            .filter
-            .load()
-            .inspect_err(|error| assert!(error.message.contains("maps"), "{error}"))?;
+        if let Err(error) = scratch.filter.load() {
+            // Where BPF is forbidden, making the maps is what fails.
+            assert!(error.message.contains("maps"), "{error}");
+            return Err(error);
+        }
         Ok(scratch)
     }
 
@@ -100,11 +103,9 @@ impl Scratch {
             "65534",
             "--clear-groups",
         ]);
-        command.args(
-            ["unshare", "--user", "--map-root-user", "--cgroup"]
-                .iter()
-                .filter(|_| in_namespaces),
-        );
+        if in_namespaces {
+            command.args(["unshare", "--user", "--map-root-user", "--cgroup"]);
+        }
         command.args([
             "sh",
             "-c",
@@ -127,7 +128,8 @@ impl Scratch {
         .unwrap();
     }
 
-    /// A command that runs its arguments in a cgroup below the scratch one, which is made if need be.
+    /// A command that runs its arguments in a cgroup below the scratch one. That cgroup is made
+    /// if it does not exist.
     pub fn enter(&self, cgroup: &str) -> Command {
         // Step by step, since the whole path may be longer than a path can be.
         let mut directory = openat(

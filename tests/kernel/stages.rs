@@ -45,12 +45,9 @@ fn a_verdict_that_two_configs_share_holds_at_every_stage_between_them() {
                 )
             };
             let mut maps = scratch.filter.maps().unwrap();
-            maps.write_in_stages(
-                &maps.read().unwrap(),
-                &Rules::of(&fixtures::world(config)),
-                check,
-            )
-            .unwrap();
+            let present = maps.read().unwrap();
+            let wanted = Rules::of(&fixtures::world(config));
+            maps.write_in_stages(&present, &wanted, check).unwrap();
         }
     }
 }
