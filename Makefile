@@ -1,6 +1,7 @@
 # `make demo` shows it, `make test` tests it, `make deb` or `make install` delivers it.
 # `make`, `make install` and `make deb` install no tools: `make deps` does that for them, through
-# sudo and apt. The demo and the tests install their own. docs/testing.md describes the test targets.
+# sudo and apt. The demo and the tests install their own. docs/development/testing.md describes the
+# test targets.
 
 CARGO ?= cargo
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
@@ -41,8 +42,9 @@ endef
 define stage
 	$(TARGET)/release/gpu-gate install-files $(1)/
 	install -D -m 644 $(TARGET)/release/libpam_gpu_gate.so $(1)$(PAM_DIRECTORY)/pam_gpu_gate.so
-	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate README.md LICENSE-*
-	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs docs/*.md
+	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate README.md CONTRIBUTING.md SECURITY.md LICENSE-*
+	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs/guide docs/guide/*.md
+	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs/development docs/development/*.md
 endef
 
 all:

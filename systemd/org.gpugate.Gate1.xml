@@ -1,6 +1,6 @@
 <!DOCTYPE node PUBLIC "-//freedesktop//DTD D-BUS Object Introspection 1.0//EN"
   "http://www.freedesktop.org/standards/dbus/1.0/introspect.dtd">
-<!-- docs/dbus.md describes the options, the keys of the listings and the errors. -->
+<!-- docs/guide/dbus.md describes the options, the keys of the listings and the errors. -->
 <node name="/org/gpugate/Gate1">
   <interface name="org.gpugate.Gate1">
     <method name="Grant">

@@ -1,4 +1,4 @@
-//! What the filter adds to a permission check. `docs/performance.md` has the method.
+//! What the filter adds to a permission check. `docs/development/performance.md` has the method.
 
 use std::ffi::CString;
 use std::time::Instant;

@@ -1,4 +1,5 @@
-//! Builds and drives the QEMU node on which gpu-gate's scenarios run. See `docs/testing.md`.
+//! Builds and drives the QEMU node on which gpu-gate's scenarios run.
+//! See `docs/development/testing.md`.
 //!
 //! This is test code: whatever goes wrong panics, with the command and its output.
 

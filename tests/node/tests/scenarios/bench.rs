@@ -1,4 +1,5 @@
-//! `make bench`: what the gate costs and closes, beside its peers. `docs/performance.md` has the method.
+//! `make bench`: what the gate costs and closes, beside its peers.
+//! `docs/development/performance.md` has the method.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! gpu-gate's rules, each checked on the test node. See `docs/testing.md`.
+//! gpu-gate's rules, each checked on the test node. See `docs/development/testing.md`.
 //!
 //! GPUs are named by minor here, as in `/dev/nvidiaN`. In nvidia-smi's order the minors are
 //! 2, 3, 0, 1, 6, 7, 4, 5. Slow or wide tests are in modules named `long`.

@@ -131,11 +131,11 @@ pub fn stop_daemon(node: &Node) -> Guard<'_> {
     node.change("systemctl stop gpu-gate", "systemctl start gpu-gate")
 }
 
-/// The fenced block that follows `<!-- example: NAME -->` in a page of the docs.
+/// The fenced block that follows `<!-- example: NAME -->` in a page of `docs/guide/`.
 #[track_caller]
 pub fn example(page: &str, name: &str) -> String {
-    let text = std::fs::read_to_string(format!("{}/../../docs/{page}", env!("CARGO_MANIFEST_DIR")))
-        .unwrap();
+    let path = format!("{}/../../docs/guide/{page}", env!("CARGO_MANIFEST_DIR"));
+    let text = std::fs::read_to_string(path).unwrap();
     let (_, rest) = text
         .split_once(&format!("<!-- example: {name} -->"))
         .expect("the page has this example");

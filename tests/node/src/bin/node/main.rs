@@ -9,7 +9,8 @@ use std::process::ExitCode;
 use clap::Parser;
 use gpu_gate_node::{Machine, Node, Spec};
 
-/// Runs gpu-gate's test node. NODE_RELEASE and NODE_NAME choose which: see docs/testing.md.
+/// Runs gpu-gate's test node. NODE_RELEASE and NODE_NAME choose which: see
+/// docs/development/testing.md.
 #[derive(Parser)]
 #[command(name = "node")]
 enum Action {
