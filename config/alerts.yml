@@ -33,6 +33,14 @@ groups:
         annotations:
           summary: "A process holds GPU {{ $labels.gpu }} on {{ $labels.instance }} with no right"
           description: "`gpu-gate reclaim` lists it."
+      - alert: GpuUnreachable
+        expr: gpu_gate_gpu_unreachable == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The driver cannot reach GPU {{ $labels.gpu }} on {{ $labels.instance }}"
+          description: "It may have fallen off the bus. See `nvidia-smi` and the kernel's log."
       - alert: GpuHeldButIdle
         expr: gpu_gate_gpu_idle == 1
         for: 4h

@@ -22,6 +22,27 @@
       <arg name="options" type="a{sv}" direction="in"/>
       <arg name="signalled" type="t" direction="out"/>
     </method>
+    <method name="GrantJson">
+      <arg name="user" type="s" direction="in"/>
+      <arg name="gpus" type="as" direction="in"/>
+      <arg name="seconds" type="t" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="RevokeJson">
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="ExtendJson">
+      <arg name="id" type="t" direction="in"/>
+      <arg name="seconds" type="t" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="ReclaimJson">
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
     <method name="ListGrants">
       <arg name="grants" type="aa{sv}" direction="out"/>
     </method>

@@ -97,7 +97,8 @@ fn sources() -> Vec<(String, String)> {
 
 #[test]
 fn every_form_of_an_upward_import_is_found() {
-    let source = "use crate::{policy::{a, b}, gate,\n setup::c,\n}; crate::cli::d(); super::super::gpu::e();";
+    let source = "use crate::{policy::{a, b}, gate,\n setup::c,\n}; \
+        crate::cli::d(); super::super::gpu::e();";
     assert_eq!(
         upward_imports("filter/maps.rs", source),
         ["gate", "setup", "cli", "gpu"]

@@ -7,47 +7,45 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use zbus::{DynamicType, Type, Variant, fdo};
 
-use super::wire::kind_named;
+use super::wire::{Dictionary, error_from_bus};
 use super::{INTERNAL, NAME, OBJECT};
-use crate::error::{Cannot, Error, Result};
+use crate::error::{Cannot, Error, Kind, Result};
 use crate::host::systemd;
-use crate::report::denials::{STORED, Summary};
+use crate::policy::lending::Extension;
+use crate::policy::processes::not_set_up;
+use crate::report::denials::Summary;
+use crate::report::outcome::{CleanupOutcome, GrantOutcome};
 use crate::report::status::Status;
+use crate::store::Store;
 
 pub type Options = HashMap<&'static str, Variant<'static>>;
 
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Enough for a report with NVML hanging.
-const QUICK: Duration = Duration::from_secs(15);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(15);
 /// Enough for a slow controller or directory.
-const SLOW: Duration = Duration::from_secs(300);
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(300);
 
 fn call<R: DeserializeOwned + Type>(
     interface: &str,
     method: &str,
     body: &(impl Serialize + DynamicType),
-    limit: Duration,
+    timeout: Duration,
 ) -> Result<R> {
     let reply = zbus::block_on(async {
         let call = async {
-            systemd::bus()
-                .build()
-                .await?
-                .call_method(Some(NAME), OBJECT, Some(interface), method, body)
+            let bus = systemd::bus().build().await?;
+            bus.call_method(Some(NAME), OBJECT, Some(interface), method, body)
                 .await
         };
         let runtime = zruntime::SharedRuntime::current().cannot(|| "start the runtime")?;
-        let late = || {
-            Error::failed(format!(
-                "the daemon did not answer in {} s",
-                limit.as_secs()
-            ))
-            .fix("see `systemctl status gpu-gate`")
-        };
-        runtime
-            .timeout(limit, call)
-            .await
-            .map_err(|_| late())?
-            .map_err(explain)
+        match runtime.timeout(timeout, call).await {
+            Ok(reply) => reply.map_err(explain),
+            Err(_) => {
+                let message = format!("the daemon did not answer in {} s", timeout.as_secs());
+                Err(Error::failed(message).fix("see `systemctl status gpu-gate`"))
+            }
+        }
     })?;
     reply
         .body()
@@ -55,30 +53,34 @@ fn call<R: DeserializeOwned + Type>(
         .cannot(|| "read the daemon's answer")
 }
 
+fn call_for_json<T: DeserializeOwned>(
+    method: &str,
+    body: &(impl Serialize + DynamicType),
+    timeout: Duration,
+) -> Result<T> {
+    let json: String = call(NAME, method, body, timeout)?;
+    serde_json::from_str(&json).cannot(|| "read the daemon's answer")
+}
+
 fn explain(error: zbus::Error) -> Error {
     if let zbus::Error::MethodError(name, Some(text), _) = &error
-        && let Some(kind) = kind_named(name)
+        && let Some(ours) = error_from_bus(name, text)
     {
-        let (message, fix) = text
-            .split_once("\n  ")
-            .map_or((text.as_str(), None), |(message, fix)| (message, Some(fix)));
-        return Error {
-            kind,
-            message: message.to_owned(),
-            fix: fix.map(|fix| fix.replace("\n  ", "\n")),
-        };
+        return ours;
     }
     // zbus gives the bus's own errors a variant of their own.
     if let zbus::Error::FDO(standard) = &error {
         match **standard {
             fdo::Error::AccessDenied(_) => {
-                return Error::new(crate::error::Kind::NotAuthorized, "only root may do this")
+                return Error::new(Kind::NotAuthorized, "only root may do this")
                     .fix("run it again with sudo");
             }
             fdo::Error::ServiceUnknown(_) | fdo::Error::NameHasNoOwner(_) => {
-                let stopped = Error::failed("the daemon is not running")
+                if Store::of_host().and_then(|store| store.is_set_up()) == Ok(false) {
+                    return not_set_up();
+                }
+                return Error::failed("the daemon is not running")
                     .fix("start it with `sudo systemctl start gpu-gate`");
-                return crate::gate::require_enabled().err().unwrap_or(stopped);
             }
             _ => {}
         }
@@ -88,57 +90,72 @@ fn explain(error: zbus::Error) -> Error {
 }
 
 pub fn ping() -> Result<()> {
-    call("org.freedesktop.DBus.Peer", "Ping", &(), QUICK)
+    call("org.freedesktop.DBus.Peer", "Ping", &(), PING_TIMEOUT)
 }
 
-pub fn grant(user: &str, gpus: &[String], length: Duration, options: &Options) -> Result<u64> {
-    call(
-        NAME,
-        "Grant",
+pub fn grant(
+    user: &str,
+    gpus: &[String],
+    length: Duration,
+    options: &Options,
+) -> Result<GrantOutcome> {
+    call_for_json(
+        "GrantJson",
         &(user, gpus, length.as_secs(), options),
-        SLOW,
+        CHANGE_TIMEOUT,
     )
 }
 
-pub fn extend(id: u64, by: Duration) -> Result<()> {
-    call(NAME, "Extend", &(id, by.as_secs()), SLOW)
+pub fn extend(id: u64, extension: Extension) -> Result<GrantOutcome> {
+    let (length, from_now) = match extension {
+        Extension::By(length) => (length, false),
+        Extension::To(length) => (length, true),
+    };
+    let options = Options::from([("from_now", from_now.into())]);
+    call_for_json(
+        "ExtendJson",
+        &(id, length.as_secs(), options),
+        CHANGE_TIMEOUT,
+    )
 }
 
 /// `grace` is how long the daemon may wait for processes to end.
-pub fn revoke(id: u64, options: &Options, grace: Duration) -> Result<()> {
-    call(NAME, "Revoke", &(id, options), SLOW + grace)
+pub fn revoke(options: &Options, grace: Duration) -> Result<CleanupOutcome> {
+    call_for_json("RevokeJson", &(options,), CHANGE_TIMEOUT + grace)
 }
 
-pub fn reclaim(grace: Duration) -> Result<u64> {
-    call(NAME, "Reclaim", &(Options::new(),), SLOW + grace)
+pub fn reclaim(grace: Duration) -> Result<CleanupOutcome> {
+    call_for_json("ReclaimJson", &(Options::new(),), CHANGE_TIMEOUT + grace)
 }
 
-fn report<T: DeserializeOwned>(method: &str, body: &(impl Serialize + DynamicType)) -> Result<T> {
-    serde_json::from_str(&call::<String>(NAME, method, body, QUICK)?)
-        .cannot(|| "read the daemon's answer")
-}
-
-/// From the daemon, which may open every GPU and see every process; or else as much as we can see.
-pub fn status() -> Status {
-    report("StatusJson", &()).unwrap_or_else(|_| Status::gather(&crate::gate::look(), false))
+pub fn status() -> Result<Status> {
+    call_for_json("StatusJson", &(), REPORT_TIMEOUT)
 }
 
 /// Has the daemon record the jobs that no hook has reported, if it is there to ask.
 pub fn update_jobs() {
-    let _ = call::<Vec<super::wire::Dictionary>>(NAME, "ListJobs", &(), QUICK);
+    let _ = call::<Vec<Dictionary>>(NAME, "ListJobs", &(), REPORT_TIMEOUT);
 }
 
-/// From the daemon, or else as it last stored them.
 pub fn denials(period: Duration) -> Result<Vec<Summary>> {
-    report("DenialsJson", &period.as_secs())
-        .or_else(|_| Ok(STORED.load()?.summaries(period, &crate::gate::look())))
+    call_for_json("DenialsJson", &period.as_secs(), REPORT_TIMEOUT)
 }
 
 pub fn reload() -> Result<Vec<String>> {
-    call(INTERNAL, "Reload", &(), SLOW)
+    call(INTERNAL, "Reload", &(), CHANGE_TIMEOUT)
 }
 
-/// Gives the job that this process is in its rule, and returns its `CUDA_VISIBLE_DEVICES`.
-pub fn claim() -> Result<String> {
-    call(INTERNAL, "Claim", &(), SLOW)
+pub enum Claim {
+    /// The job has its rule, and this is its `CUDA_VISIBLE_DEVICES`.
+    Granted(String),
+    NotInASlot,
+}
+
+/// Gives the job that this process is in its rule.
+pub fn claim() -> Result<Claim> {
+    match call(INTERNAL, "Claim", &(), CHANGE_TIMEOUT) {
+        Ok(visible) => Ok(Claim::Granted(visible)),
+        Err(error) if error.kind == Kind::NotAuthorized => Ok(Claim::NotInASlot),
+        Err(error) => Err(error),
+    }
 }

@@ -29,7 +29,7 @@ macro_rules! named_errors {
         }
 
         /// The kind that an error's name stands for, if it is one of ours.
-        pub fn kind_named(name: &str) -> Option<Kind> {
+        fn kind_named(name: &str) -> Option<Kind> {
             match name.strip_prefix("org.gpugate.Gate1.Error.")? {
                 $(stringify!($kind) => Some(Kind::$kind),)*
                 _ => None,
@@ -48,6 +48,13 @@ named_errors!(
     LimitExceeded,
     Failed
 );
+
+/// One of our errors, as it arrives. Its text is the message, and then the fix on indented lines.
+pub fn error_from_bus(name: &str, text: &str) -> Option<Error> {
+    let mut lines = text.split("\n  ");
+    let error = Error::new(kind_named(name)?, lines.next()?);
+    Some(lines.fold(error, Error::add_hint))
+}
 
 /// An `a{sv}` of options. An unknown one is refused, since ignoring it could grant the wrong thing.
 pub struct Options(Dictionary);
@@ -107,36 +114,72 @@ impl Options {
 
 /// `aa{sv}` with the keys of the JSON form. A null is left out.
 pub fn dictionaries<T: Serialize>(items: &[T]) -> Result<Vec<Dictionary>> {
-    let own = |(key, value): (String, Variant)| {
-        Ok((key, value.try_into_owned().cannot(|| "encode a listing")?))
-    };
-    items
-        .iter()
-        .map(|item| {
-            dictionary(serde_json::to_value(item).cannot(|| "encode a listing")?)
-                .into_iter()
-                .map(own)
-                .collect()
-        })
-        .collect()
+    let mut dictionaries = Vec::new();
+    for item in items {
+        let mut owned = Dictionary::new();
+        for (key, value) in dictionary(serde_json::to_value(item).cannot(|| "encode a listing")?) {
+            owned.insert(key, value.try_into_owned().cannot(|| "encode a listing")?);
+        }
+        dictionaries.push(owned);
+    }
+    Ok(dictionaries)
 }
 
 fn dictionary(object: Value) -> HashMap<String, Variant<'static>> {
     let Value::Object(fields) = object else {
         return HashMap::new();
     };
-    let convert = |value| match value {
-        Value::Null => None,
-        Value::Bool(flag) => Some(Variant::from(flag)),
-        Value::Number(number) => number.as_u64().map(Variant::from),
-        Value::String(text) => Some(Variant::from(text)),
-        Value::Array(items) => Some(Variant::from(
-            items.into_iter().map(dictionary).collect::<Vec<_>>(),
-        )),
-        object => Some(Variant::from(dictionary(object))),
-    };
     fields
         .into_iter()
-        .filter_map(|(key, value)| Some((key, convert(value)?)))
+        .filter_map(|(key, value)| Some((key, variant(value)?)))
         .collect()
+}
+
+fn variant(value: Value) -> Option<Variant<'static>> {
+    Some(match value {
+        Value::Null => return None,
+        Value::Bool(flag) => flag.into(),
+        Value::Number(number) => match (number.as_u64(), number.as_i64()) {
+            (Some(unsigned), _) => unsigned.into(),
+            (None, Some(negative)) => negative.into(),
+            (None, None) => number.as_f64()?.into(),
+        },
+        Value::String(text) => text.into(),
+        // An empty list has no type in JSON. Every list that a listing has now is of objects.
+        Value::Array(items) if items.iter().all(Value::is_object) => {
+            items.into_iter().map(dictionary).collect::<Vec<_>>().into()
+        }
+        Value::Array(items) => items
+            .into_iter()
+            .filter_map(variant)
+            .collect::<Vec<_>>()
+            .into(),
+        object => dictionary(object).into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn no_value_is_lost_on_its_way_to_the_bus() {
+        let sent =
+            dictionary(json!({ "names": ["a"], "negative": -1, "fraction": 0.5, "count": 1 }));
+        assert_eq!(sent["names"], Variant::from(vec![Variant::from("a")]));
+        assert_eq!(sent["negative"], Variant::from(-1_i64));
+        assert_eq!(sent["fraction"], Variant::from(0.5));
+        assert_eq!(sent["count"], Variant::from(1_u64));
+    }
+
+    #[test]
+    fn an_error_arrives_as_it_was_sent() {
+        let sent = Error::new(Kind::GpuBusy, "busy")
+            .fix("wait")
+            .add_hint("    or paste this");
+        let arrived = error_from_bus("org.gpugate.Gate1.Error.GpuBusy", &sent.to_string());
+        assert_eq!(arrived, Some(sent));
+    }
 }

@@ -1,24 +1,27 @@
 //! `gpu-gate check`: everything that can be wrong with an installation, each with its fix.
 
+mod opens;
 pub mod probe;
+mod schedulers;
 
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Serialize;
 
-use self::probe::Probe;
-use crate::error::{Cannot, Error, Result};
-use crate::filter::support;
-use crate::gate::config_file::{self, CONFIG, Loaded};
-use crate::host::users::NOBODY;
-use crate::host::{command::Program, systemd};
-use crate::policy::world::World;
+use crate::bus;
+use crate::error::{Error, Result};
+use crate::filter::{Filter, support};
+use crate::gate::Gate;
+use crate::gate::config_file::ConfigFile;
+use crate::gpu::nvml;
+use crate::host::{disk, systemd};
+use crate::policy::world::{Switch, World};
 use crate::report::{coverage, status::State};
-use crate::scheduler::{self, Scheduler};
-use crate::setup::{UNITS, assets::BINARY, ledger::Ledger, pam};
-use crate::text::list;
-use crate::wiring::{Change, Undo};
-use crate::{bus, gate, store};
+use crate::scheduler;
+use crate::setup::{UNITS, pam};
+use crate::store::{CONFIG, STATE};
+use crate::text::{self, count, list};
 
 const SET_UP_AGAIN: &str = "run `gpu-gate setup`";
 
@@ -40,188 +43,147 @@ pub struct Finding {
 
 impl Finding {
     fn of(check: &str, found: Result<String>) -> Self {
-        let (outcome, message, fix) = match found {
-            Ok(message) => (Outcome::Ok, message, None),
-            Err(error) => (Outcome::Failed, error.message, error.fix),
-        };
+        match found {
+            Ok(message) => Self::ok(check, message),
+            Err(error) => Self::failed(check, error),
+        }
+    }
+
+    fn ok(check: &str, message: impl Into<String>) -> Self {
         Self {
             check: check.to_owned(),
-            outcome,
-            message,
-            fix,
+            outcome: Outcome::Ok,
+            message: message.into(),
+            fix: None,
+        }
+    }
+
+    fn failed(check: &str, error: Error) -> Self {
+        Self {
+            check: check.to_owned(),
+            outcome: Outcome::Failed,
+            message: error.message,
+            fix: error.fix,
         }
     }
 
     fn warning(check: &str, error: Error) -> Self {
         Self {
             outcome: Outcome::Warning,
-            ..Self::of(check, Err(error))
+            ..Self::failed(check, error)
         }
     }
 }
 
 /// A file alone, which needs no rights and says nothing about this host.
-pub fn config_file(path: &Path) -> Vec<Finding> {
-    let valid = Loaded::from_file(path).map(|loaded| {
+pub fn config_file(gate: &Gate, path: &Path) -> Vec<Finding> {
+    let valid = ConfigFile::read(path, &gate.store).map(|file| {
         format!(
-            "{} is valid, with {} [[access]] rules",
+            "{} is valid, with {}",
             path.display(),
-            loaded.config.access.len()
+            count(file.config.access.len(), "[[access]] rule")
         )
     });
     vec![Finding::of("config", valid)]
 }
 
-pub fn host(with_job: bool) -> Vec<Finding> {
-    let world = gate::look();
+pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
+    let kernel = support::check().map(|()| "has cgroup v2, BTF and the BPF file system".to_owned());
+    let mut findings = vec![Finding::of("kernel", kernel)];
+    let world = match gate.world() {
+        Ok(world) => world,
+        Err(error) => {
+            findings.push(Finding::failed("state", error));
+            gate.readable_part_of_world()?
+        }
+    };
     let state = State::of(&world);
-    let mut findings = vec![
-        Finding::of(
-            "kernel",
-            support::check().map(|()| "has cgroup v2, BTF and the BPF file system".to_owned()),
-        ),
-        Finding::of("config", config(&world)),
-        filter(state),
-    ];
+    findings.push(Finding::of("config", config(gate, &world)));
+    findings.push(filter(state));
     if state == State::NotSetUp {
-        return findings;
+        return Ok(findings);
     }
-    findings.extend([
-        refusal(state),
-        Finding::of("daemon", daemon_and_units()),
-        Finding::of("state", records()),
-        pam_line(),
-    ]);
+    findings.extend(opens::check(gate, &world, state));
+    findings.push(Finding::of("daemon", daemon_and_units()));
+    findings.push(Finding::of("state", records(gate)));
+    findings.extend(disk_room(gate).map(|warning| Finding::warning("disk", warning)));
+    findings.extend(lost_gpus(gate, &world).map(|warning| Finding::warning("gpus", warning)));
+    findings.push(pam_line());
+
     let schedulers = scheduler::in_use(&world.config);
     for scheduler in &schedulers {
-        let name = scheduler.name();
-        match wiring(scheduler.as_ref(), &world) {
-            Ok(warnings) => {
-                findings.push(Finding::of(name, Ok("runs our hooks".to_owned())));
-                findings.extend(
-                    warnings
-                        .into_iter()
-                        .map(|warning| Finding::warning(name, warning)),
-                );
-            }
-            Err(fault) => findings.push(Finding::of(name, Err(fault))),
-        }
+        findings.extend(schedulers::check_wiring(scheduler.as_ref(), gate, &world));
         if with_job {
+            let name = format!("{} job", scheduler.name());
             findings.push(Finding::of(
-                &format!("{name} job"),
-                test_job(scheduler.as_ref(), state),
+                &name,
+                schedulers::run_test_job(scheduler.as_ref(), state),
             ));
         }
     }
     if with_job && schedulers.is_empty() {
-        findings.push(Finding::of(
-            "job",
-            Err(Error::failed("no scheduler runs here").fix("start it, or leave out --job")),
-        ));
+        let none = Error::failed("no scheduler runs here").fix("start it, or leave out --job");
+        findings.push(Finding::failed("job", none));
     }
-    let gaps = coverage::gaps(&world, &schedulers)
+    let processes = gate.all_gpu_processes(&world)?;
+    let gaps = coverage::gaps(&world, &schedulers, &processes);
+    for (check, warning) in gaps
         .into_iter()
-        .chain(coverage::refused_services(&world));
-    findings.extend(gaps.map(|(check, warning)| Finding::warning(check, warning)));
-    findings
+        .chain(coverage::refused_services(&processes))
+    {
+        findings.push(Finding::warning(check, warning));
+    }
+    Ok(findings)
 }
 
-fn config(world: &World) -> Result<String> {
-    let loaded = Loaded::from_host()
+fn config(gate: &Gate, world: &World) -> Result<String> {
+    let file = ConfigFile::of_host(&gate.store)
         .map_err(|error| error.add_hint("then run `systemctl reload gpu-gate`"))?;
-    if let Some(unknown) = config_file::unknown_names(&loaded.preview()?)
-        .into_iter()
-        .next()
-    {
+    if let Some(unknown) = gate.unknown_names(&gate.preview(&file)?).into_iter().next() {
         return Err(unknown);
     }
-    if store::ENABLED.is_set() && !loaded.is_in_force(world) {
-        return Err(
-            Error::failed(format!("{CONFIG} has changes that are not in force"))
-                .fix("run `systemctl reload gpu-gate`"),
-        );
+    if world.switch != Switch::NotSetUp && !file.is_in_force(world) {
+        let message = format!("{CONFIG} has changes that are not in force");
+        return Err(Error::failed(message).fix("run `systemctl reload gpu-gate`"));
     }
-    Ok(if Path::new(CONFIG).exists() {
-        format!("{CONFIG} is valid")
+    if Path::new(CONFIG).exists() {
+        Ok(format!("{CONFIG} is valid"))
     } else {
-        "the defaults apply".to_owned()
-    })
+        Ok("the defaults apply".to_owned())
+    }
 }
 
 fn filter(state: State) -> Finding {
-    let fault = |message: &str, fix| Finding::of("filter", Err(Error::failed(message).fix(fix)));
-    match state {
-        State::Enforcing => Finding::of(
-            "filter",
-            Ok("its link is attached to the cgroup root".to_owned()),
+    const RESTART: &str = "run `systemctl restart gpu-gate`";
+    let has_second_filter = Filter::of_host()
+        .and_then(|filter| filter.unpinned_links())
+        .is_ok_and(|links| !links.is_empty());
+    let (message, fix) = match state {
+        _ if has_second_filter => (
+            "an earlier filter of ours is still attached, and refuses newer jobs and grants",
+            RESTART,
         ),
-        State::Audit => Finding::warning(
-            "filter",
-            Error::failed("in audit mode, so nothing is refused")
-                .fix("see `gpu-gate denials`, then run `gpu-gate setup` without --audit"),
-        ),
-        State::Paused => fault(
+        State::Enforcing => {
+            return Finding::ok("filter", "its link is attached to the cgroup root");
+        }
+        State::Audit => {
+            let fix = "see `gpu-gate denials`, then run `gpu-gate setup` without --audit";
+            return Finding::warning(
+                "filter",
+                Error::failed("in audit mode, so nothing is refused").fix(fix),
+            );
+        }
+        State::Paused => (
             "the gate is paused, so every GPU is open to everyone",
             "run `gpu-gate resume`",
         ),
-        State::Detached => fault(
+        State::Detached => (
             "its link is not attached, so every GPU is open to everyone",
-            "run `systemctl restart gpu-gate`",
+            RESTART,
         ),
-        State::NotSetUp => fault("the gate is not set up", SET_UP_AGAIN),
-    }
-}
-
-fn parse_probe(printed: &str) -> Result<Probe> {
-    // A site's own hooks may print too.
-    serde_json::from_str(
-        printed
-            .lines()
-            .rfind(|line| line.starts_with('{'))
-            .unwrap_or_default(),
-    )
-    .cannot(|| "read the probe's answer")
-}
-
-fn refusal(state: State) -> Finding {
-    let probe = Program::new(BINARY)
-        .args(["probe"])
-        .user(NOBODY, NOBODY)
-        .run()
-        .and_then(|printed| parse_probe(&printed));
-    let probe = match probe {
-        Ok(probe) => probe,
-        Err(error) => return Finding::of("open", Err(error.fix("install gpu-gate again"))),
+        State::NotSetUp => ("the gate is not set up", SET_UP_AGAIN),
     };
-    let wrongly: Vec<&String> = probe
-        .opened
-        .iter()
-        .filter(|gpu| !probe.allowed.contains(gpu))
-        .collect();
-    if !wrongly.is_empty() {
-        let fault = Error::failed(format!(
-            "an unprivileged user opened {} GPUs",
-            wrongly.len()
-        ))
-        .fix("see the filter's line above");
-        return if state == State::Audit {
-            Finding::warning("open", fault)
-        } else {
-            Finding::of("open", Err(fault))
-        };
-    }
-    if probe.refused.is_empty() {
-        let unproven = Error::failed("no GPU could be tried")
-            .fix("load the driver, and run `nvidia-smi` once so that its nodes exist");
-        return Finding::warning("open", unproven);
-    }
-    Finding::of(
-        "open",
-        Ok(format!(
-            "an unprivileged user was refused {} GPUs",
-            probe.refused.len()
-        )),
-    )
+    Finding::failed("filter", Error::failed(message).fix(fix))
 }
 
 fn daemon_and_units() -> Result<String> {
@@ -229,174 +191,81 @@ fn daemon_and_units() -> Result<String> {
         return Err(Error::failed(format!("{unit} will not start at boot"))
             .fix(format!("run `systemctl enable {unit}`")));
     }
-    bus::client::ping().map(|()| "answers, and starts at boot".to_owned())
+    bus::client::ping()?;
+    Ok("answers, and starts at boot".to_owned())
 }
 
-fn records() -> Result<String> {
-    store::GRANTS.load()?;
-    store::STANDING.load()?;
-    match store::damaged_files().first() {
-        Some(path) => Err(
-            Error::failed(format!("a damaged file was set aside as {path}"))
-                .fix("make its grants again, and delete it"),
-        ),
-        None => Ok(format!("{} is readable", store::STATE)),
+fn records(gate: &Gate) -> Result<String> {
+    gate.store.grants().load()?;
+    gate.store.resolved_config().load()?;
+    match gate.store.damaged_files()?.first() {
+        Some(path) => {
+            let message = format!("a damaged file was set aside as {}", path.display());
+            Err(Error::failed(message).fix("make its grants again, and delete it"))
+        }
+        None => Ok(format!("{STATE} is readable")),
     }
+}
+
+fn disk_room(gate: &Gate) -> Option<Error> {
+    let mut fault = disk::check_replaceable(&Path::new(STATE).join("*")).err()?;
+    fault.message += ", so no grant can be made and no event logged";
+    if gate.has_unsaved_records() == Ok(true) {
+        fault =
+            fault.add_hint("until then, a reboot would bring back grants that have been revoked");
+    }
+    Some(fault)
+}
+
+fn lost_gpus(gate: &Gate, world: &World) -> Option<Error> {
+    const FIX: &str = "see `nvidia-smi` and the kernel's log";
+    let mut inventory = world.inventory.clone();
+    if !inventory.unidentified.is_empty() {
+        let addresses = list(inventory.unidentified.iter().map(|(pci, _)| pci));
+        return Some(
+            Error::failed(format!(
+                "the driver does not say what it has at {addresses}"
+            ))
+            .fix(FIX),
+        );
+    }
+    let readings = gate
+        .ask_nvml(&mut inventory, &world.config, Duration::ZERO)
+        .ok()?;
+    let lost: Vec<_> = inventory
+        .whole_gpus()
+        .filter(|&gpu| nvml::is_unreachable(&readings, gpu, &inventory))
+        .collect();
+    if lost.is_empty() {
+        return None;
+    }
+    Some(Error::failed(format!("NVML cannot reach {}", text::gpus(lost))).fix(FIX))
 }
 
 fn pam_line() -> Finding {
+    let module = pam::MODULE;
     let stacks = pam::Stacks::of_host();
     let unwired = stacks.unwired_services();
-    if pam::module_is_installed() && stacks.services().is_empty() {
-        let unknown =
-            Error::failed("neither sshd nor login has a PAM stack here, so logins get no notice")
-                .fix(format!(
-                    "add `session optional {}` to the stack that people log in through",
-                    pam::MODULE
-                ));
-        return Finding::warning("pam", unknown);
-    }
-    match (pam::module_is_installed(), unwired.is_empty()) {
-        (true, true) => Finding::of("pam", Ok(format!("logins run {}", pam::MODULE))),
-        (true, false) => Finding::of(
-            "pam",
-            Err(Error::failed(format!(
-                "{} is not in the stack of {}",
-                pam::MODULE,
-                list(unwired)
-            ))
-            .fix(SET_UP_AGAIN)),
-        ),
-        (false, wired) => {
-            let missing = Error::failed(format!(
-                "{} is not installed, so logins get no notice",
-                pam::MODULE
-            ))
-            .fix("install the package, and run `gpu-gate setup`");
-            if wired {
-                Finding::of("pam", Err(missing))
-            } else {
-                Finding::warning("pam", missing)
-            }
-        }
-    }
-}
-
-/// Returns the warnings about a scheduler whose jobs get their GPUs.
-fn wiring(scheduler: &dyn Scheduler, world: &World) -> Result<Vec<Error>> {
-    if let Some(hook) = scheduler
-        .hooks()
-        .iter()
-        .find(|hook| !Path::new(&hook.path()).exists())
-    {
-        return Err(Error::failed(format!("{} is missing", hook.path())).fix(SET_UP_AGAIN));
-    }
-    let mut wiring = scheduler.wiring(&world.config, &world.inventory)?;
-    if let Some(fault) = wiring.fault {
-        return Err(fault);
-    }
-    match wiring.spare {
-        Some(spare) => wiring.warnings.push(spare),
-        None => check_made(scheduler, &wiring.changes)?,
-    }
-    if scheduler.tree()?.cgroup.is_none() {
-        return Err(Error::failed(format!(
-            "{} is wired, but is not running",
-            scheduler.title()
+    if !pam::module_is_installed() {
+        let missing = Error::failed(format!(
+            "{module} is not installed, so logins get no notice"
         ))
-        .fix("start it"));
+        .fix("install the package, and run `gpu-gate setup`");
+        return if unwired.is_empty() {
+            Finding::failed("pam", missing)
+        } else {
+            Finding::warning("pam", missing)
+        };
     }
-    Ok(wiring.warnings)
-}
-
-fn check_made(scheduler: &dyn Scheduler, wanted: &[Change]) -> Result<()> {
-    for change in wanted {
-        if let Some(shown) = change.pending()? {
-            let why = || format!(": {}", shown.lines().next().unwrap_or_default());
-            let place = change
-                .path()
-                .map_or_else(why, |path| format!(" in {}", path.display()));
-            return Err(Error::failed(format!(
-                "{} is not wired to the gate{place}",
-                scheduler.title()
-            ))
-            .fix(SET_UP_AGAIN));
-        }
+    if stacks.services().is_empty() {
+        let message = "neither sshd nor login has a PAM stack here, so logins get no notice";
+        let fix =
+            format!("add `session optional {module}` to the stack that people log in through");
+        return Finding::warning("pam", Error::failed(message).fix(fix));
     }
-    for entry in Ledger::load()?
-        .entries
-        .iter()
-        .filter(|entry| entry.is_obsolete(scheduler.name(), wanted))
-    {
-        if let Some(path) = entry.undo.iter().find_map(Undo::path) {
-            let stale = format!(
-                "{} is left from an earlier configuration of {}",
-                path.display(),
-                scheduler.title()
-            );
-            return Err(Error::failed(stale).fix(SET_UP_AGAIN));
-        }
+    if !unwired.is_empty() {
+        let message = format!("{module} is not in the stack of {}", list(unwired));
+        return Finding::failed("pam", Error::failed(message).fix(SET_UP_AGAIN));
     }
-    Ok(())
-}
-
-fn test_job(scheduler: &dyn Scheduler, state: State) -> Result<String> {
-    let printed = scheduler
-        .run_test_job(&[BINARY, "probe"])
-        .map_err(|error| {
-            if error.fix.is_some() {
-                error
-            } else {
-                error.fix("try again when a GPU is free")
-            }
-        })?;
-    let Probe {
-        opened,
-        allocated,
-        visible,
-        ..
-    } = parse_probe(&printed)?;
-    let allocated = allocated.ok_or_else(|| {
-        let fix = format!(
-            "{SET_UP_AGAIN}; if a script of yours is meant to call the hook, see why it does not"
-        );
-        Error::failed("the job had no record, so our hook did not run").fix(fix)
-    })?;
-    let is_enforcing = state == State::Enforcing;
-    let is_right = match is_enforcing {
-        true => {
-            opened == allocated
-                && visible
-                    .as_deref()
-                    .is_none_or(|visible| names_only(visible, &allocated))
-        }
-        false => allocated.iter().all(|gpu| opened.contains(gpu)),
-    };
-    // An exclusive partition gives a job more than the one GPU that it asked for.
-    if allocated.is_empty() || !is_right {
-        let visible = visible.unwrap_or_default();
-        let found = format!(
-            "a job was allocated {}, opened {}, and had CUDA_VISIBLE_DEVICES={visible}",
-            list(allocated),
-            list(opened)
-        );
-        return Err(Error::failed(found).fix(format!(
-            "restart {}, and see the other lines here",
-            scheduler.title()
-        )));
-    }
-    let what = if is_enforcing {
-        "was allocated, opened and saw only"
-    } else {
-        "was allocated, and opened,"
-    };
-    Ok(format!("{what} {}", list(allocated)))
-}
-
-/// Whether a confined job's `CUDA_VISIBLE_DEVICES` names some of its GPUs, and no others.
-fn names_only(visible: &str, allocated: &[String]) -> bool {
-    visible.split(',').all(|name| match name.parse::<usize>() {
-        Ok(number) => number < allocated.len(),
-        Err(_) => name.len() > 4 && allocated.iter().any(|uuid| uuid.starts_with(name)),
-    })
+    Finding::ok("pam", format!("logins run {module}"))
 }

@@ -4,9 +4,10 @@ use std::fs::OpenOptions;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
-use crate::gate;
+use crate::error::{Cannot, Result};
+use crate::gate::Gate;
 use crate::host::{cgroups, process::Process};
+use crate::policy::allocation::allocatable;
 use crate::policy::inventory::GpuUnit;
 use crate::policy::rules::Rules;
 
@@ -24,20 +25,23 @@ pub struct Probe {
 }
 
 impl Probe {
-    pub fn run() -> Result<Self> {
-        let world = gate::look();
-        let (inventory, rules) = (&world.inventory, Rules::of(&world));
+    /// Finds the probe's answer in what a job printed. A site's own hooks may print too.
+    pub fn parse(printed: &str) -> Result<Self> {
+        let answer = printed.lines().rfind(|line| line.starts_with('{'));
+        serde_json::from_str(answer.unwrap_or_default()).cannot(|| "read the probe's answer")
+    }
+
+    pub fn run(gate: &Gate) -> Result<Self> {
+        let world = gate.readable_part_of_world()?;
+        let inventory = &world.inventory;
+        let rules = Rules::of(&world);
         let opener = Process::read(std::process::id())?.opener();
         let name = |unit: GpuUnit| inventory.uuid(unit).unwrap_or_else(|| unit.to_string());
         let mut probe = Self {
             visible: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
             ..Self::default()
         };
-        // A partitioned GPU is used through its slices.
-        for unit in inventory
-            .units()
-            .filter(|&unit| unit.slice.is_some() || inventory.gpu(unit).slices.is_empty())
-        {
+        for unit in allocatable(&world) {
             match OpenOptions::new().read(true).open(inventory.own_node(unit)) {
                 Ok(_) => probe.opened.push(name(unit)),
                 Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
@@ -45,12 +49,12 @@ impl Probe {
                 }
                 Err(_) => {}
             }
-            probe.allowed.extend(
-                rules
-                    .decide_unit(&opener, unit, inventory, world.now.since_boot)
-                    .allowed
-                    .then(|| name(unit)),
-            );
+            if rules
+                .decide_unit(&opener, unit, inventory, world.now.since_boot)
+                .allowed
+            {
+                probe.allowed.push(name(unit));
+            }
         }
         let mut reported = world.jobs.iter().filter(|job| !job.from_queue);
         let job = if cgroups::is_hybrid() {

@@ -8,19 +8,19 @@ use super::table::{BAD, BOLD, DOUBTFUL, GOOD, PLAIN, paint, wrap};
 use super::{print_error, print_json, print_line};
 use crate::check::{self, Finding, Outcome};
 use crate::error::{Cannot, Error, Result};
+use crate::gate::Gate;
 use crate::host::{self, users};
 use crate::policy::config::Mode;
 use crate::report::advice;
 use crate::setup::{Plan, Removal};
-use crate::text::{self, printable};
-use crate::{gate, store};
+use crate::text;
 
-pub fn setup(args: &Setup) -> Result<()> {
+pub fn setup(gate: &Gate, args: &Setup) -> Result<()> {
     host::require_root()?;
     if args.undo {
-        return undo(args);
+        return undo(gate, args);
     }
-    let plan = Plan::make(args.audit)?;
+    let plan = Plan::make(gate, args.audit)?;
     if plan.is_empty() {
         print_line("The gate is set up already; there is nothing to change.");
     } else {
@@ -42,20 +42,20 @@ pub fn setup(args: &Setup) -> Result<()> {
         }
     });
     if plan.mode() == Mode::Enforce {
-        show_notes(advice::unconfined_jobs(&gate::look()));
+        show_notes(advice::unconfined_jobs(&gate.world()?));
     }
     Ok(())
 }
 
-fn undo(args: &Setup) -> Result<()> {
-    let Some(removal) = Removal::make()? else {
+fn undo(gate: &Gate, args: &Setup) -> Result<()> {
+    let Some(removal) = Removal::make(gate)? else {
         print_line("The gate is not set up; there is nothing to undo.");
         return Ok(());
     };
     show_steps(&removal.shown()?);
     show_notes(removal.notes());
     if confirmed(args)? {
-        for warning in removal.apply()? {
+        for warning in removal.apply(gate)? {
             print_error(warning);
         }
         print_line("\nThe setup is undone, and every GPU is open to everyone.");
@@ -126,41 +126,34 @@ fn confirmed(args: &Setup) -> Result<bool> {
     }
 }
 
-pub fn pause(reason: &str) -> Result<()> {
+pub fn pause(gate: &Gate, reason: String) -> Result<()> {
     host::require_root()?;
-    gate::pause()?;
-    let by = users::operator();
-    let reason = printable(reason);
-    tracing::warn!(event = "pause", by = %by, gpus = "all", reason, "the gate is paused by {by}");
+    gate.pause(users::operator(), reason)?;
     print_line(
         "The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\n\
          the next boot.",
     );
-    show_notes(advice::disturbed_jobs(&gate::look()));
+    show_notes(advice::disturbed_jobs(&gate.readable_part_of_world()?));
     Ok(())
 }
 
-pub fn resume() -> Result<()> {
+pub fn resume(gate: &Gate) -> Result<()> {
     host::require_root()?;
-    let was_paused = store::PAUSED.is_set();
-    gate::resume()?;
-    if !was_paused {
+    if !gate.resume(users::operator())? {
         print_line("The gate was not paused.");
         return Ok(());
     }
-    let by = users::operator();
-    tracing::info!(event = "resume", by = %by, gpus = "all", "the gate is resumed by {by}");
     print_line("The gate is back. `gpu-gate reclaim` lists who opened a GPU meanwhile.");
-    show_notes(advice::unconfined_jobs(&gate::look()));
+    show_notes(advice::unconfined_jobs(&gate.world()?));
     Ok(())
 }
 
-pub fn check(config: Option<&Path>, job: bool, format: Format) -> Result<()> {
+pub fn check(gate: &Gate, config: Option<&Path>, job: bool, format: Format) -> Result<()> {
     let findings = match config {
-        Some(path) => check::config_file(path),
+        Some(path) => check::config_file(gate, path),
         None => {
             host::require_root()?;
-            check::host(job)
+            check::host(gate, job)?
         }
     };
     if format.json {

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
-/// Keep the GPUs of a shared server for batch jobs and for those they were lent to
+/// Keep the GPUs of a shared server for batch jobs and for users with a grant
 ///
 /// A login gets no GPU, a Slurm, HTCondor or PBS job gets exactly the GPUs that it was allocated,
-/// and an admin can lend one for a while. The kernel does the refusing.
+/// and an admin can grant one for a while. The kernel does the refusing.
 #[derive(Parser)]
 #[command(
     name = "gpu-gate",
@@ -18,7 +18,7 @@ Examples:
   sudo gpu-gate setup                           show the plan, ask, and gate this host
   gpu-gate status                               see who has which GPU
   gpu-gate why                                  find out why this shell has none
-  sudo gpu-gate grant alice --gpus 0 --for 2h   lend one
+  sudo gpu-gate grant alice --gpus 0 --for 2h   let a user have one
 
 Exit status: 0 done, 1 refused or failed, 2 wrong usage."
 )]
@@ -45,7 +45,7 @@ Examples:
   gpu-gate setup --undo       take it all out again")]
     Setup(Setup),
 
-    /// Lift the filter until `resume` or the next boot; needs no daemon
+    /// Stop refusing until `resume` or the next boot; needs no daemon
     #[command(after_help = "Example:\n  gpu-gate pause --reason 'driver test'")]
     Pause {
         /// Why, for the journal
@@ -58,13 +58,14 @@ Examples:
         reason: String,
     },
 
-    /// Restore the filter after `pause`; needs no daemon
+    /// Refuse again after `pause`; needs no daemon
     Resume,
 
     /// Show each GPU: holder, time left, load, memory and processes
-    #[command(
-        after_help = "Examples:\n  gpu-gate status --watch\n  gpu-gate status --json | jq '.gpus[] | select(.idle)'"
-    )]
+    #[command(after_help = "\
+Examples:
+  gpu-gate status --watch
+  gpu-gate status --json | jq '.gpus[] | select(.idle)'")]
     Status(Status),
 
     /// Explain what a process may open, by which rule, and what to do
@@ -76,7 +77,7 @@ Examples:
         format: Format,
     },
 
-    /// Lend GPUs to a user for a while
+    /// Let a user have GPUs for a while
     #[command(after_help = "\
 Examples:
   gpu-gate grant alice --gpus 0,2 --for 2h --reason 'debugging a kernel'
@@ -116,9 +117,9 @@ Examples:
     },
 
     /// Print metrics for Prometheus
-    #[command(
-        after_help = "Example:\n  gpu-gate metrics --output /var/lib/prometheus/node-exporter/gpu-gate.prom"
-    )]
+    #[command(after_help = "\
+Example:
+  gpu-gate metrics --output /var/lib/prometheus/node-exporter/gpu-gate.prom")]
     Metrics {
         /// Replace this file in one step, as node_exporter's textfile collector needs
         #[arg(long, value_name = "FILE", conflicts_with = "json")]
@@ -137,7 +138,7 @@ Examples:
         format: Format,
     },
 
-    /// Test the installation, and say how to mend what is wrong
+    /// Test the installation, and say how to fix what is wrong
     #[command(
         after_help = "Examples:\n  sudo gpu-gate check --job\n  gpu-gate check --config new.toml"
     )]
@@ -218,15 +219,18 @@ pub struct Status {
 }
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("which").required(true)), group(ArgGroup::new("term").required(true)))]
+#[command(group(ArgGroup::new("which").required(true)))]
+#[command(group(ArgGroup::new("term").required(true)))]
 pub struct Grant {
     /// A name that `getent passwd` knows
     pub user: String,
-    /// nvidia-smi's indexes (0,2 or 0-3), GPU-<uuid>, MIG-<uuid>, /dev/nvidia3, a PCI address, or all
+    /// nvidia-smi's indexes (0,2 or 0-3), GPU-<uuid>, MIG-<uuid>, /dev/nvidia3, a PCI address,
+    /// or all
     #[arg(long, value_name = "LIST", group = "which", allow_hyphen_values = true)]
     pub gpus: Option<String>,
     /// Any this many free GPUs
-    #[arg(long, value_name = "N", group = "which", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", group = "which")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     pub count: Option<u32>,
     /// For this long: 45s, 90m, 1h30m, 2d or 2-00:00:00
     #[arg(

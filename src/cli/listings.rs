@@ -11,12 +11,13 @@ use super::table::{Table, width};
 use super::{print_json, print_line};
 use crate::bus::client;
 use crate::error::Result;
-use crate::gate::{self, config_file::CONFIG};
+use crate::gate::Gate;
 use crate::host::disk;
+use crate::policy::denials::Tally;
 use crate::policy::time::{parse_duration, show_duration};
 use crate::report::denials::Summary;
 use crate::report::{GpuView, GrantView, JobView, metrics};
-use crate::store;
+use crate::store::CONFIG;
 use crate::text;
 
 const DENIAL_HEADINGS: [&str; 7] = [
@@ -56,10 +57,10 @@ fn local(time: jiff::Timestamp) -> String {
         .to_string()
 }
 
-pub fn grants(format: Format) -> Result<()> {
-    store::GRANTS.load()?;
+pub fn grants(gate: &Gate, format: Format) -> Result<()> {
+    gate.store.grants().load()?;
     show(
-        &GrantView::all(&gate::look()),
+        &GrantView::all(&gate.world()?),
         format,
         "There are no grants.",
         ["ID", "USER", "GPUS", "UNTIL", "LEFT", "BY", "REASON"],
@@ -91,10 +92,10 @@ fn grant_row(grant: &GrantView) -> [String; 7] {
     ]
 }
 
-pub fn jobs(format: Format) -> Result<()> {
+pub fn jobs(gate: &Gate, format: Format) -> Result<()> {
     client::update_jobs();
     show(
-        &JobView::all(&gate::look()),
+        &JobView::all(&gate.world()?),
         format,
         "No job is running.",
         ["SCHEDULER", "ID", "USER", "GPUS", "RUNNING"],
@@ -116,9 +117,17 @@ fn job_row(job: &JobView) -> [String; 5] {
     ]
 }
 
-pub fn denials(since: &str, format: Format) -> Result<()> {
+pub fn denials(gate: &Gate, since: &str, format: Format) -> Result<()> {
     let period = parse_duration(since)?;
-    let denials = client::denials(period)?;
+    let denials = match client::denials(period) {
+        Ok(denials) => denials,
+        // These are as the daemon last stored them.
+        Err(_) => gate
+            .store
+            .denials::<Tally>()
+            .load()?
+            .summaries(period, &gate.world()?),
+    };
     let none = format!("No open was refused in the last {}.", show_duration(period));
     show(&denials, format, &none, DENIAL_HEADINGS, denial_row)?;
     let rules: BTreeSet<&String> = denials.iter().filter_map(|row| row.rule.as_ref()).collect();
@@ -166,8 +175,8 @@ fn denied_gpus(denial: &Summary) -> String {
     parts.join(",")
 }
 
-pub fn metrics(output: Option<&Path>, format: Format) -> Result<()> {
-    let families = metrics::families(&client::status());
+pub fn metrics(gate: &Gate, output: Option<&Path>, format: Format) -> Result<()> {
+    let families = metrics::families(&super::current_status(gate)?);
     if format.json {
         return print_json(&families);
     }

@@ -7,6 +7,7 @@ mod args;
 mod lending;
 mod listings;
 mod packaging;
+mod reclaim;
 mod status;
 mod table;
 
@@ -14,35 +15,28 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 
 use self::args::{Cli, Command, JobCommand};
 use crate::check::probe::Probe;
 use crate::error::{Cannot, Error, Result};
+use crate::gate::Gate;
 use crate::hooks::{self, generic};
 use crate::host::output::{print_error, print_line, try_print_line};
 use crate::host::{self, command::Program, journal};
-use crate::policy::rules::Rules;
+use crate::policy::decision::Command as Change;
+use crate::report::status::{Gathering, Status};
 use crate::setup::{assets::BINARY, placeholders};
-use crate::{bus, daemon, gate, gpu, scheduler, setup, store};
+use crate::{bus, daemon, filter, gpu, report, scheduler, setup};
 
 /// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
 pub fn main() -> ExitCode {
-    let mut arguments: Vec<OsString> = std::env::args_os().collect();
-    // Not the first argument: HTCondor gives a wrapper its job's name there.
-    let executed = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
-    let hook = scheduler::hook_at(Path::new(executed));
     if host::is_root() {
         journal::start_logging();
     }
-    let outcome = match hook {
-        // Schedulers drop a hook's output, so the journal is where its admin will look.
-        Some(hook) => hooks::run(hook, arguments.split_off(1))
-            .inspect_err(|error| tracing::error!("{}: {error}", hook.name)),
-        None => run(Cli::parse_from(arguments).command),
-    };
-    match outcome {
+    match run_hook_or_command() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             print_error(error);
@@ -51,70 +45,88 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn run(command: Command) -> Result<()> {
+fn run_hook_or_command() -> Result<()> {
+    let mut arguments: Vec<OsString> = std::env::args_os().collect();
+    // The daemon's threads share the gate for as long as the process lives.
+    let gate: &'static Gate = Box::leak(Box::new(Gate::of_host(Box::new(report::announce))?));
+    // Not the first argument: HTCondor gives a wrapper its job's name there.
+    let executed = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
+    let Some(hook) = scheduler::hook_at(Path::new(executed)) else {
+        return run(gate, Cli::parse_from(arguments).command);
+    };
+    // Schedulers drop a hook's output, so the journal is where its admin will look.
+    hooks::run(gate, hook, arguments.split_off(1))
+        .inspect_err(|error| tracing::error!("{}: {error}", hook.name))
+}
+
+fn run(gate: &'static Gate, command: Command) -> Result<()> {
     match command {
-        Command::Setup(args) => admin::setup(&args),
-        Command::Pause { reason } => admin::pause(&reason),
-        Command::Resume => admin::resume(),
+        Command::Setup(args) => admin::setup(gate, &args),
+        Command::Pause { reason } => admin::pause(gate, reason),
+        Command::Resume => admin::resume(gate),
         Command::Check {
             config,
             job,
             format,
-        } => admin::check(config.as_deref(), job, format),
-        Command::Status(args) => status::status(&args),
-        Command::Why { pid, format } => status::why(pid, format),
+        } => admin::check(gate, config.as_deref(), job, format),
+        Command::Status(args) => status::status(gate, &args),
+        Command::Why { pid, format } => status::why(gate, pid, format),
         Command::Grant(args) => lending::grant(&args),
         Command::Extend(args) => lending::extend(&args),
-        Command::Revoke(args) => lending::revoke(&args),
-        Command::Reclaim { yes, format } => lending::reclaim(yes, format),
-        Command::Grants(format) => listings::grants(format),
-        Command::Jobs(format) => listings::jobs(format),
-        Command::Denials { since, format } => listings::denials(&since, format),
-        Command::Metrics { output, format } => listings::metrics(output.as_deref(), format),
-        Command::Job(command) => job(command),
-        Command::Daemon => daemon::run(),
-        Command::Start => start(),
-        Command::Sync { here } => sync(here),
+        Command::Revoke(args) => lending::revoke(gate, &args),
+        Command::Reclaim { yes, format } => reclaim::reclaim(gate, yes, format),
+        Command::Grants(format) => listings::grants(gate, format),
+        Command::Jobs(format) => listings::jobs(gate, format),
+        Command::Denials { since, format } => listings::denials(gate, &since, format),
+        Command::Metrics { output, format } => listings::metrics(gate, output.as_deref(), format),
+        Command::Job(command) => job(gate, command),
+        Command::Daemon => daemon::run(gate),
+        Command::Start => start(gate),
+        Command::Sync { here } => sync(gate, here),
         Command::Reload => {
             bus::client::reload().map(|warnings| warnings.iter().for_each(print_error))
         }
         Command::Nvml => gpu::nvml::answer().map(print_line),
-        Command::Probe => crate::text::json(&Probe::run()?)
+        Command::Probe => crate::text::json(&Probe::run(gate)?)
             .cannot(|| "print the probe's answer")
             .map(print_line),
         Command::InstallFiles { root } => packaging::install_files(&root),
-        Command::CheckUnwired => setup::check_unwired(&gate::config_file::best_known()),
+        Command::CheckUnwired => setup::check_unwired(gate, &gate.config_for_undo()),
         Command::CancelPlaceholders => {
-            host::require_root().map(|()| placeholders::cancel_once_possible())
+            host::require_root()?;
+            placeholders::cancel_once_possible(gate)
         }
     }
 }
 
-fn start() -> Result<()> {
+fn start(gate: &Gate) -> Result<()> {
     host::require_root()?;
-    gate::require_enabled()?;
-    crate::filter::support::check()?;
-    if let Some(warning) = gate::standing::start()? {
+    gate.require_set_up()?;
+    filter::support::check()?;
+    if let Some(warning) = gate.start()? {
         print_error(warning);
     }
     Ok(())
 }
 
-fn sync(here: bool) -> Result<()> {
-    if !store::ENABLED.is_set() {
+fn sync(gate: &Gate, here: bool) -> Result<()> {
+    if !gate.store.is_set_up()? {
         return Ok(());
     }
-    if !here && crate::filter::support::is_forbidden_by_seccomp() {
+    if !here && filter::support::is_forbidden_by_seccomp() {
         return Program::new(BINARY)
             .args(["sync", "--here"])
             .through_systemd()
             .run()
             .map(drop);
     }
-    gate::reconcile().map(|world| Rules::of(&world).check_size().unwrap_or_else(print_error))
+    if let Err(warning) = gate.transact(Change::Sync)?.rules.check_size() {
+        print_error(warning);
+    }
+    Ok(())
 }
 
-fn job(command: JobCommand) -> Result<()> {
+fn job(gate: &Gate, command: JobCommand) -> Result<()> {
     host::require_root()?;
     match command {
         JobCommand::Start {
@@ -124,16 +136,13 @@ fn job(command: JobCommand) -> Result<()> {
             cgroup,
             gpus,
         } => {
-            gate::require_enabled()?;
-            let job = generic::start(generic::key(&scheduler, &id)?, &user, &cgroup, &gpus)?;
-            let world = gate::surroundings();
-            print_line(format!(
-                "CUDA_VISIBLE_DEVICES={}",
-                job.visible_devices(&world.inventory, gate::is_open_to_all(&world.config))
-            ));
+            gate.require_set_up()?;
+            let visible =
+                generic::start(gate, &generic::key(&scheduler, &id)?, &user, &cgroup, &gpus)?;
+            print_line(format!("CUDA_VISIBLE_DEVICES={visible}"));
         }
         JobCommand::End { scheduler, id } => {
-            if !gate::jobs::end(&generic::key(&scheduler, &id)?) {
+            if !gate.end_job(&generic::key(&scheduler, &id)?) {
                 print_error(format!(
                     "{scheduler} job {id} has no rule, so there is nothing to end"
                 ));
@@ -141,6 +150,20 @@ fn job(command: JobCommand) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// From the daemon, which may open every GPU and see every process; or else as much as we can see.
+fn current_status(gate: &Gate) -> Result<Status> {
+    if let Ok(status) = bus::client::status() {
+        return Ok(status);
+    }
+    // A daemon that is too busy for a report is not down.
+    let how = Gathering {
+        daemon_running: bus::client::ping().is_ok(),
+        max_age: Duration::ZERO,
+        is_thorough: false,
+    };
+    Ok(Status::gather(gate, &mut gate.world()?, &how))
 }
 
 fn print_json(value: &impl serde::Serialize) -> Result<()> {

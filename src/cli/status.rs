@@ -10,21 +10,22 @@ use rustix::process::{Pid, test_kill_process};
 use super::args::{self, Format};
 use super::table::{BAD, BOLD, Cell, DIM, DOUBTFUL, GOOD, PLAIN, Table, paint, width, wrap};
 use super::{print_json, print_line, try_print_line};
-use crate::bus::client;
 use crate::error::{Cannot, Error, Kind, Result};
-use crate::gate;
+use crate::gate::Gate;
 use crate::host::{process::Process, users};
 use crate::policy::time::show_duration;
 use crate::report::services;
-use crate::report::status::{GpuStatus, HolderView, State, Status};
+use crate::report::status::{GpuStatus, HolderView, RuleView, State, Status};
 use crate::report::why::{Answer, Why};
 use crate::text::{self, printable};
 
 const REDRAW_EVERY: Duration = Duration::from_secs(2);
+/// Without `--wide`, so that the GPUs stay on the screen.
+const MOST_RULES_SHOWN: usize = 10;
 
-pub fn status(args: &args::Status) -> Result<()> {
+pub fn status(gate: &Gate, args: &args::Status) -> Result<()> {
     loop {
-        let status = client::status();
+        let status = super::current_status(gate)?;
         if args.format.json && !args.watch {
             return print_json(&status);
         }
@@ -65,10 +66,13 @@ fn render(status: &Status, wide: bool) -> String {
         let names = name_table(&status.gpus, wide);
         parts.push(format!("\n{}", names.render(usize::MAX)));
     }
+    if !status.rules.is_empty() {
+        parts.push(format!("\n{}", rule_list(&status.rules, wide)));
+    }
     if wide && status.gpus.iter().any(has_processes) {
         parts.push(format!(
             "\n{}",
-            super::lending::process_table(status, |_| true).render(width())
+            super::reclaim::process_table(status, |_| true).render(width())
         ));
     }
     if status.gpus.iter().any(|gpu| gpu.used_without_right) {
@@ -80,6 +84,25 @@ fn render(status: &Status, wide: bool) -> String {
         parts.push(note(text));
     }
     parts.join("\n")
+}
+
+/// Who has which GPUs by a rule of the config.
+fn rule_list(rules: &[RuleView], wide: bool) -> String {
+    let most = if wide { rules.len() } else { MOST_RULES_SHOWN };
+    let mut table = Table::new(["RULE AT LINE", "GPUS", "FOR"]);
+    for rule in rules.iter().take(most) {
+        let gpus: Vec<String> = rule.gpus.iter().map(|gpu| gpu.label()).collect();
+        let mut subjects = rule.users.clone();
+        subjects.extend(rule.groups.iter().map(|group| format!("@{group}")));
+        subjects.extend(rule.cgroups.iter().cloned());
+        table.row([rule.line.to_string(), gpus.join(","), subjects.join(" ")]);
+    }
+    let mut list = table.render(width());
+    if rules.len() > most {
+        let more = rules.len() - most;
+        list.push_str(&format!("\nand {more} more: see `gpu-gate status --wide`"));
+    }
+    list
 }
 
 fn note(text: &str) -> String {
@@ -170,15 +193,24 @@ fn no_holder_cell(gpu: &GpuStatus, all: &[GpuStatus]) -> Cell {
             && is_slice(other) != is_slice(gpu)
             && !other.holders.is_empty()
     });
-    if overlaps_a_held_unit && is_slice(gpu) {
+    if gpu.unreachable {
+        cell(BAD, "unreachable")
+    } else if overlaps_a_held_unit && is_slice(gpu) {
         cell(DIM, "with its GPU")
     } else if overlaps_a_held_unit {
         cell(DIM, "see its slices")
-    } else if has_processes(gpu) || gpu.load_percent.is_some_and(|load| load > 0) {
+    } else if is_in_use(gpu) {
         cell(DOUBTFUL, "in use")
     } else {
         cell(GOOD, "free")
     }
+}
+
+fn is_in_use(gpu: &GpuStatus) -> bool {
+    // The kernel cuts the name of nvidia-persistenced, which holds every GPU open and uses none.
+    let mut processes = gpu.processes.iter().flatten();
+    processes.any(|process| !process.has_right || process.program != "nvidia-persiste")
+        || gpu.load_percent.is_some_and(|load| load > 0)
 }
 
 fn load_cell(gpu: &GpuStatus) -> Cell {
@@ -232,9 +264,9 @@ fn processes_cell(gpu: &GpuStatus) -> Cell {
     (style, words.join(" "))
 }
 
-pub fn why(pid: Option<u32>, format: Format) -> Result<()> {
+pub fn why(gate: &Gate, pid: Option<u32>, format: Format) -> Result<()> {
     let process = read_process(pid.unwrap_or_else(std::process::id))?;
-    let world = gate::look();
+    let world = gate.world()?;
     let why = Why::of(
         &process,
         &users::by_uid(process.uid),
@@ -354,6 +386,9 @@ mod tests {
     fn a_gpu_with_load_or_a_process_is_not_called_free() {
         let shown = |gpu: GpuStatus| gpu_table(&[gpu]).render(80);
         assert!(shown(gpu(0, &[], &[])).contains("free"));
+        let mut persistenced = python("root", true);
+        persistenced["program"] = json!("nvidia-persiste");
+        assert!(shown(gpu(0, &[], &[persistenced])).contains("free"));
         for busy in [gpu(97, &[], &[]), gpu(0, &[], &[python("root", true)])] {
             let table = shown(busy);
             assert!(
@@ -361,6 +396,29 @@ mod tests {
                 "{table}"
             );
         }
+    }
+
+    #[test]
+    fn a_gpu_that_does_not_answer_is_not_called_free() {
+        let mut lost = gpu(0, &[], &[]);
+        lost.unreachable = true;
+        assert_eq!(no_holder_cell(&lost, &[]).1, "unreachable");
+    }
+
+    #[test]
+    fn a_long_list_of_rules_is_cut_unless_it_is_asked_for() {
+        let rule = |line| RuleView {
+            line,
+            users: vec![format!("user{line}")],
+            groups: vec!["lab".to_owned()],
+            cgroups: Vec::new(),
+            gpus: vec![gpu(0, &[], &[]).gpu],
+        };
+        let rules: Vec<RuleView> = (1..=12).map(rule).collect();
+        let short = rule_list(&rules, false);
+        assert!(short.contains("user10 @lab") && !short.contains("user11"));
+        assert!(short.contains("and 2 more"), "{short}");
+        assert!(rule_list(&rules, true).contains("user12"));
     }
 
     #[test]

@@ -9,99 +9,63 @@ use zbus::{Connection, interface};
 use zruntime::unblock;
 
 use super::authorizer::Authorizer;
+use super::changes::{Admin, GRANT_OPTIONS};
 use super::denials::Log;
-use super::queue::{Asker, Reviewer};
+use super::queue::Reviewer;
+use super::reports::{Reports, Request};
 use crate::bus::wire::{BusError, Dictionary, Options, dictionaries};
-use crate::error::{Cannot, Error, Result};
-use crate::gate::{self, grants, holders};
-use crate::host::{self, journal::OrWarn, users};
-use crate::policy::lending::{Request, Wanted};
-use crate::policy::select::GpuList;
-use crate::policy::world::World;
-use crate::report::status::Status;
+use crate::error::{Cannot, Result};
+use crate::gate::Gate;
+use crate::host::users;
+use crate::policy::decision::WhichGrants;
+use crate::policy::lending::Extension;
+use crate::report::outcome::{CleanupOutcome, GrantOutcome};
 use crate::report::{GrantView, JobView};
 
 pub struct GateInterface {
+    pub gate: &'static Gate,
     pub authorizer: Arc<Authorizer>,
     pub denials: Arc<Log>,
     pub queue: Arc<Reviewer>,
+    pub reports: Arc<Reports>,
 }
 
 impl GateInterface {
-    /// Anyone may ask for these.
+    /// Anyone may ask for a report.
     async fn report<T: Send + 'static>(
         &self,
         bus: &Connection,
         header: &Header<'_>,
-        make: impl FnOnce() -> Result<T> + Send + 'static,
+        make: impl FnOnce(&Reports, Request) -> Result<T> + Send + 'static,
     ) -> Result<T, BusError> {
-        let _call = self.authorizer.anyone(bus, header).await?;
-        let _turn = self.authorizer.reporting.lock().await;
-        Ok(unblock(make).await?)
+        let call = self.authorizer.anyone(bus, header).await?;
+        Ok(self.reports.make(call.uid, make).await?)
     }
 
-    /// For a report that shows jobs. `make` gets a note if some may be missing.
-    async fn report_on_jobs<T: Send + 'static>(
+    /// Only an admin may ask for a change.
+    async fn change<T: Send + 'static>(
         &self,
         bus: &Connection,
         header: &Header<'_>,
-        make: impl FnOnce(Option<String>) -> Result<T> + Send + 'static,
+        change: impl FnOnce(Admin) -> Result<T> + Send + 'static,
     ) -> Result<T, BusError> {
-        let call = self.authorizer.anyone(bus, header).await?;
-        let (asker, asked) = (
-            if call.uid == 0 {
-                Asker::RootsReport
-            } else {
-                Asker::UsersReport
-            },
-            host::since_boot(),
-        );
+        let call = self.authorizer.admin(bus, header).await?;
+        let person = call.person();
+        let gate = self.gate;
         let queue = self.queue.clone();
-        let _turn = self.authorizer.reporting.lock().await;
-        Ok(unblock(move || make(queue.catch_up(asker, asked))).await?)
+        let changed = unblock(move || {
+            change(Admin {
+                gate,
+                queue: &queue,
+                account: users::by_uid(person),
+            })
+        });
+        Ok(changed.await?)
     }
 }
 
-/// The world, after any change of the driver or of MIG has reached the kernel.
-fn current() -> World {
-    let before = gate::look();
-    crate::gpu::nvml::learn_names(&before.inventory);
-    gate::reconcile_if_free()
-        .or_warn()
-        .flatten()
-        .unwrap_or(before)
-}
-
 fn json(value: &impl serde::Serialize) -> Result<String> {
-    serde_json::to_string(value).cannot(|| "encode the report")
-}
-
-fn grant(user: &str, gpus: &[String], seconds: u64, options: &Options, by: u32) -> Result<u64> {
-    let count = options.count("count")?;
-    let wanted = match count {
-        Some(_) if !gpus.is_empty() => {
-            return Err(Error::invalid("give either a list of GPUs or a count"));
-        }
-        Some(count) => Wanted::AnyFree(count),
-        None => Wanted::These(GpuList::parse(&gpus.join(","))?),
-    };
-    let request = Request {
-        user: users::require(user)?,
-        wanted,
-        length: Duration::from_secs(seconds),
-        by: users::by_uid(by),
-        reason: options.text("reason")?,
-        force: options.flag("force")?,
-    };
-    let made = match (options.flag("reserve")?, count) {
-        (false, _) => grants::make(&request),
-        (true, Some(count)) => grants::reserve(request, count),
-        (true, None) => Err(
-            Error::invalid("the scheduler picks the GPUs that it reserves")
-                .fix("give a count instead of a list"),
-        ),
-    };
-    made.map(|grant| grant.id)
+    serde_json::to_string(value).cannot(|| "encode the answer")
 }
 
 #[interface(name = "org.gpugate.Gate1")]
@@ -116,22 +80,11 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<u64, BusError> {
-        let call = self.authorizer.admin(bus, &header).await?;
-        let (options, by) = (
-            Options::new(options, &["reason", "force", "count", "reserve"])?,
-            call.person(),
-        );
-        let queue = self.queue.clone();
-        let grant = move || {
-            // If the queue does not answer, the grant goes ahead: a job wins over it anyway.
-            queue.catch_up(Asker::Grant, host::since_boot());
-            let made = grant(&user, &gpus, seconds, &options, by);
-            if made.is_err() && options.flag("reserve") == Ok(true) {
-                queue.request();
-            }
-            made
-        };
-        Ok(unblock(grant).await?)
+        self.change(bus, &header, move |admin| {
+            let options = Options::new(options, &GRANT_OPTIONS)?;
+            Ok(admin.grant(&user, &gpus, seconds, &options)?.grant.id)
+        })
+        .await
     }
 
     async fn revoke(
@@ -141,17 +94,14 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        let call = self.authorizer.admin(bus, &header).await?;
-        let (options, by) = (
-            Options::new(options, &["reason", "reclaim"])?,
-            call.person(),
-        );
-        let (reason, reclaim) = (options.text("reason")?, options.flag("reclaim")?);
-        let revoked =
-            unblock(move || grants::revoke(id, &users::by_uid(by), &reason, reclaim)).await;
-        // Its placeholder is cancelled by now, unless the queue did not answer.
-        self.queue.request();
-        Ok(revoked?)
+        self.change(bus, &header, move |admin| {
+            let options = Options::new(options, &["reason", "reclaim"])?;
+            admin
+                .revoke(WhichGrants::Id(id), &options)?
+                .failure
+                .map_or(Ok(()), Err)
+        })
+        .await
     }
 
     async fn extend(
@@ -161,12 +111,11 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        let call = self.authorizer.admin(bus, &header).await?;
-        let by = call.person();
-        Ok(unblock(move || {
-            grants::extend(id, Duration::from_secs(seconds), &users::by_uid(by)).map(drop)
+        self.change(bus, &header, move |admin| {
+            let extension = Extension::By(Duration::from_secs(seconds));
+            admin.gate.extend(id, extension, admin.account).map(drop)
         })
-        .await?)
+        .await
     }
 
     #[zbus(out_args("signalled"))]
@@ -176,10 +125,92 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<u64, BusError> {
-        let call = self.authorizer.admin(bus, &header).await?;
-        Options::new(options, &[])?;
-        let by = call.person();
-        Ok(unblock(move || holders::reclaim_all(&users::by_uid(by))).await? as u64)
+        self.change(bus, &header, move |admin| {
+            Options::new(options, &[])?;
+            let report = admin.gate.reclaim(admin.account)?;
+            report
+                .failure
+                .map_or(Ok(report.signalled.len() as u64), Err)
+        })
+        .await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn grant_json(
+        &self,
+        user: String,
+        gpus: Vec<String>,
+        seconds: u64,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        self.change(bus, &header, move |admin| {
+            let options = Options::new(options, &GRANT_OPTIONS)?;
+            let granted = admin.grant(&user, &gpus, seconds, &options)?;
+            json(&GrantOutcome::of_grant(&granted, admin.gate))
+        })
+        .await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn revoke_json(
+        &self,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        self.change(bus, &header, move |admin| {
+            let options = Options::new(options, &["id", "user", "reason", "reclaim"])?;
+            json(&CleanupOutcome::of(
+                &admin.revoke_as_told(&options)?,
+                admin.gate,
+            ))
+        })
+        .await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn extend_json(
+        &self,
+        id: u64,
+        seconds: u64,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        self.change(bus, &header, move |admin| {
+            let length = Duration::from_secs(seconds);
+            let from_now = Options::new(options, &["from_now"])?.flag("from_now")?;
+            let extension = if from_now {
+                Extension::To(length)
+            } else {
+                Extension::By(length)
+            };
+            json(&GrantOutcome::of_extension(&admin.gate.extend(
+                id,
+                extension,
+                admin.account,
+            )?))
+        })
+        .await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn reclaim_json(
+        &self,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        self.change(bus, &header, move |admin| {
+            Options::new(options, &[])?;
+            json(&CleanupOutcome::of(
+                &admin.gate.reclaim(admin.account)?,
+                admin.gate,
+            ))
+        })
+        .await
     }
 
     #[zbus(out_args("grants"))]
@@ -188,8 +219,9 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<Dictionary>, BusError> {
-        self.report(bus, &header, || {
-            dictionaries(&GrantView::all(&gate::look()))
+        let gate = self.gate;
+        self.report(bus, &header, |_, _| {
+            dictionaries(&GrantView::all(&gate.world()?))
         })
         .await
     }
@@ -200,8 +232,11 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<Dictionary>, BusError> {
-        self.report_on_jobs(bus, &header, |_| dictionaries(&JobView::all(&gate::look())))
-            .await
+        self.report(bus, &header, |reports, request| {
+            let (world, _) = reports.world_with_jobs(request)?;
+            dictionaries(&JobView::all(&world))
+        })
+        .await
     }
 
     #[zbus(out_args("gpus"))]
@@ -210,8 +245,8 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<Dictionary>, BusError> {
-        self.report_on_jobs(bus, &header, |_| {
-            dictionaries(&Status::gather(&current(), true).gpus)
+        self.report(bus, &header, |reports, request| {
+            dictionaries(&reports.status(request)?.gpus)
         })
         .await
     }
@@ -222,12 +257,10 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
-        let status = |doubt| {
-            let mut status = Status::gather(&current(), true);
-            status.notes.extend(doubt);
-            json(&status)
-        };
-        self.report_on_jobs(bus, &header, status).await
+        self.report(bus, &header, |reports, request| {
+            json(&*reports.status(request)?)
+        })
+        .await
     }
 
     #[zbus(out_args("json"))]
@@ -237,12 +270,13 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
+        let gate = self.gate;
         let denials = self.denials.clone();
-        self.report(bus, &header, move || {
+        self.report(bus, &header, move |_, _| {
             json(
                 &denials
                     .current()
-                    .summaries(Duration::from_secs(seconds), &gate::look()),
+                    .summaries(Duration::from_secs(seconds), &gate.world()?),
             )
         })
         .await

@@ -1,7 +1,7 @@
 //! Who is calling, whether they may, and keeping any one user from taking up the daemon.
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use zbus::Connection;
 use zbus::fdo::ConnectionCredentials;
@@ -9,6 +9,7 @@ use zbus::message::{Flags, Header};
 use zbus_polkit::policykit1::{AuthorityProxy, CheckAuthorizationFlags, Subject};
 
 use crate::error::{Cannot, Error, Kind, Result};
+use crate::host::lock;
 
 const ACTION: &str = "org.gpugate.Gate1.manage";
 /// Calls in progress. root has no limit.
@@ -27,8 +28,6 @@ pub struct Authorizer {
     /// The bus never reuses a name, so this cannot go stale. It makes a flood cheap to refuse.
     known: Mutex<VecDeque<(String, Peer)>>,
     in_progress: Mutex<HashMap<u32, usize>>,
-    /// Reports are made one at a time, so that they take one thread however many are asked for.
-    pub reporting: zruntime::lock::Mutex<()>,
 }
 
 /// A call in progress.
@@ -36,10 +35,6 @@ pub struct Call<'a> {
     pub uid: u32,
     pub pid: u32,
     authorizer: &'a Authorizer,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Authorizer {
@@ -101,9 +96,10 @@ impl Authorizer {
 
     pub async fn root(&self, bus: &Connection, header: &Header<'_>) -> Result<Call<'_>> {
         let call = self.anyone(bus, header).await?;
-        (call.uid == 0)
-            .then_some(call)
-            .ok_or_else(|| Error::new(Kind::NotAuthorized, "only root may call this"))
+        if call.uid != 0 {
+            return Err(Error::new(Kind::NotAuthorized, "only root may call this"));
+        }
+        Ok(call)
     }
 
     /// root is decided here, since a server may have no polkit.
@@ -135,7 +131,7 @@ impl Authorizer {
         match ask.await {
             Ok(answer) if answer.is_authorized => Ok(call),
             Ok(_) => Err(refuse(
-                "not authorized: only root and members of gpu-admins may lend or reclaim GPUs"
+                "not authorized: only root and members of gpu-admins may grant or reclaim GPUs"
                     .to_owned(),
             )),
             Err(error) => Err(refuse(format!(

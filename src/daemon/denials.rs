@@ -8,12 +8,14 @@ use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::error::{Cannot, Result};
 use crate::filter::{Denial, Denials, Filter};
+use crate::gate::Gate;
 use crate::host::journal::OrWarn;
 use crate::host::users::NOBODY;
 use crate::policy::cgroup::unit_of;
 use crate::policy::denials::RefusedOpen;
 use crate::policy::inventory::Inventory;
-use crate::report::denials::{STORED, Tally};
+use crate::report::denials::Tally;
+
 use crate::text::printable;
 
 /// Under a flood, how often the thread works and the tally is written.
@@ -25,6 +27,7 @@ const BATCH: usize = 4096;
 pub struct Log(Mutex<Inner>);
 
 struct Inner {
+    gate: &'static Gate,
     ring: Denials,
     tally: Tally,
     budget: JournalBudget,
@@ -39,18 +42,21 @@ struct JournalBudget {
 }
 
 impl Log {
-    pub fn start() -> Result<Arc<Self>> {
+    pub fn start(gate: &'static Gate) -> Result<Arc<Self>> {
         let ring = Filter::of_host()?.denials()?;
         let waiting = ring
             .as_fd()
             .try_clone_to_owned()
             .cannot(|| "watch for denials")?;
-        let tally = STORED
-            .load_or_set_aside()
+        let tally = gate
+            .store
+            .denials()
+            .load_if_valid()
             .or_warn()
             .flatten()
             .unwrap_or_default();
         let log = Arc::new(Self(Mutex::new(Inner {
+            gate,
             ring,
             tally,
             budget: JournalBudget::default(),
@@ -82,7 +88,9 @@ impl Log {
             .filter(|denial| !is_our_check(denial))
             .collect();
         if !denials.is_empty() {
-            let world = crate::gate::surroundings();
+            let Some(world) = inner.gate.world_for_hooks().or_warn() else {
+                return inner;
+            };
             for denial in &denials {
                 let open = refused_open(denial);
                 let is_worth_a_line = inner.tally.add(open, &world.inventory, world.now.utc);
@@ -90,7 +98,7 @@ impl Log {
                     log(denial, &world.inventory);
                 }
             }
-            STORED.save(&inner.tally).or_warn();
+            inner.gate.store.denials().save(&inner.tally).or_warn();
         }
         inner
     }

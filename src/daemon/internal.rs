@@ -11,13 +11,16 @@ use super::queue::Reviewer;
 use super::unplaced_logins::{self, Sweeper};
 use crate::bus::wire::BusError;
 use crate::error::{Error, Kind, Result};
-use crate::gate::{self, config_file, standing};
+use crate::gate::Gate;
 use crate::host::process::Process;
 use crate::host::{journal::OrWarn, users};
+use crate::policy::verdict::Opener;
+use crate::policy::world::Switch;
 use crate::report::advice::login_notice;
-use crate::{scheduler, store};
+use crate::scheduler;
 
 pub struct Internal {
+    pub gate: &'static Gate,
     pub authorizer: Arc<Authorizer>,
     pub sweeper: Sweeper,
     pub queue: Arc<Reviewer>,
@@ -48,7 +51,8 @@ impl Internal {
             self.sweeper.request(bus);
             process = Process::read(process.id.pid)?;
         }
-        Ok(unblock(move || greet(&user, terminal, &process)).await?)
+        let gate = self.gate;
+        Ok(unblock(move || greet(gate, &user, terminal, &process)).await?)
     }
 
     /// Gives the calling job its rule, and returns its `CUDA_VISIBLE_DEVICES`. The call carries
@@ -60,7 +64,8 @@ impl Internal {
     ) -> Result<String, BusError> {
         let call = self.authorizer.anyone(bus, &header).await?;
         let process = Process::read(call.pid)?;
-        Ok(unblock(move || claim(&process)).await?)
+        let gate = self.gate;
+        Ok(unblock(move || claim(gate, &process)).await?)
     }
 
     /// Puts the config file in force, and returns warnings about it.
@@ -70,46 +75,64 @@ impl Internal {
         #[zbus(header)] header: Header<'_>,
     ) -> Result<Vec<String>, BusError> {
         let _call = self.authorizer.root(bus, &header).await?;
-        let queue = self.queue.clone();
-        let reload = move || {
-            let world =
-                standing::reload().map_err(|error| error.context("the running rules stay"))?;
-            tracing::info!(event = "reload", "the config is reloaded");
-            super::upkeep::drop_finished_jobs();
-            queue.request();
-            Ok::<_, Error>(
-                config_file::unknown_names(&world)
-                    .iter()
-                    .map(Error::to_string)
-                    .collect(),
-            )
-        };
-        Ok(unblock(reload).await?)
+        let gate = self.gate;
+        let warnings = unblock(move || reload(gate)).await?;
+        self.queue.request();
+        Ok(warnings)
     }
 }
 
-fn greet(user: &str, terminal: bool, process: &Process) -> Result<String> {
-    standing::refresh_user(user).or_warn();
-    if !terminal || store::PAUSED.is_set() {
+fn reload(gate: &Gate) -> Result<Vec<String>> {
+    let world = gate
+        .reload()
+        .map_err(|error| error.context("the running rules stay"))?;
+    gate.drop_finished_jobs().or_warn();
+    Ok(gate
+        .unknown_names(&world)
+        .iter()
+        .map(Error::to_string)
+        .collect())
+}
+
+fn greet(gate: &Gate, name: &str, terminal: bool, process: &Process) -> Result<String> {
+    let known = gate.note_login(name).or_warn().flatten();
+    if !terminal {
         return Ok(String::new());
     }
-    let caller = crate::policy::verdict::Opener {
-        uid: users::require(user)?.uid,
-        ..process.opener()
+    let user = match known {
+        Some(user) => user,
+        None => users::require(name)?,
     };
-    Ok(login_notice(&caller, &gate::look()))
+    let world = gate.world_of_login(&user, &process.cgroup)?;
+    if world.switch != Switch::On {
+        return Ok(String::new());
+    }
+    Ok(login_notice(
+        &Opener {
+            uid: user.uid,
+            ..process.opener()
+        },
+        &world,
+    ))
 }
 
-fn claim(caller: &Process) -> Result<String> {
-    let world = gate::surroundings();
+fn claim(gate: &Gate, caller: &Process) -> Result<String> {
+    let world = gate.world_for_hooks()?;
     for scheduler in scheduler::all(&world.config) {
-        if let Some(job) = scheduler.job_of(caller, &world)? {
-            // A job that repeats the call must not keep others from the lock.
-            if store::jobs::load(&job.key).as_ref() != Some(&job) {
-                gate::jobs::start(&job)?;
+        let Some(job) = scheduler.job_of(caller, &world)? else {
+            continue;
+        };
+        // A job that repeats the call must not keep others from the lock.
+        if gate.store.job(&job.key)?.as_ref() != Some(&job) {
+            let started = gate.start_job(&|_| Ok(job.clone()));
+            // A job with no GPU loses nothing by having no rule.
+            if job.gpus.is_empty() {
+                started.or_warn();
+            } else {
+                started?;
             }
-            return Ok(job.visible_devices(&world.inventory, gate::is_open_to_all(&world.config)));
         }
+        return Ok(job.visible_devices(&world.inventory, world.is_open_to_all()));
     }
     Err(Error::new(
         Kind::NotAuthorized,

@@ -6,60 +6,84 @@
 
 mod api;
 mod authorizer;
+mod changes;
 mod denials;
 mod internal;
+mod pins;
 mod queue;
+mod reports;
 mod unplaced_logins;
-mod upkeep;
+mod watcher;
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use sd_notify::NotifyState;
 
+use self::api::GateInterface;
+use self::authorizer::Authorizer;
+use self::internal::Internal;
+use self::watcher::Watcher;
 use crate::bus::{NAME, OBJECT};
 use crate::error::{Cannot, Error, Result};
-use crate::host::{self, systemd};
+use crate::gate::Gate;
+use crate::host::{self, journal::OrWarn, systemd};
+
+/// How often names are resolved again, and the kernel is compared with the records.
+const UPKEEP_EVERY: Duration = Duration::from_secs(60);
+
+const SHORTEST_REST: Duration = Duration::from_secs(1);
 
 /// Returns only on failure. When the bus goes away, systemd starts the daemon again.
-pub fn run() -> Result<()> {
+pub fn run(gate: &'static Gate) -> Result<()> {
     host::require_root()?;
-    crate::gate::require_enabled()?;
-    let (authorizer, denials) = (
-        Arc::new(authorizer::Authorizer::default()),
-        denials::Log::start()?,
-    );
-    let queue = queue::Reviewer::start();
+    gate.require_set_up()?;
+    let authorizer = Arc::new(Authorizer::default());
+    let queue = queue::Reviewer::start(gate);
+    let (refresh, refresh_requests) = mpsc::sync_channel(1);
+    let public = GateInterface {
+        gate,
+        authorizer: authorizer.clone(),
+        denials: denials::Log::start(gate)?,
+        queue: queue.clone(),
+        reports: Arc::new(reports::Reports::new(gate, queue.clone(), refresh)),
+    };
+    let internal = Internal {
+        gate,
+        authorizer,
+        sweeper: unplaced_logins::Sweeper::start(),
+        queue: queue.clone(),
+    };
+    // Made before any call is served, so that it misses no event.
+    let watcher = Watcher::new(gate, queue)?;
     zbus::block_on(async {
         let bus = systemd::bus()
-            .serve_at(
-                OBJECT,
-                api::GateInterface {
-                    authorizer: authorizer.clone(),
-                    denials,
-                    queue: queue.clone(),
-                },
-            )
-            .serve_at(
-                OBJECT,
-                internal::Internal {
-                    authorizer,
-                    sweeper: unplaced_logins::Sweeper::start(),
-                    queue: queue.clone(),
-                },
-            )
+            .serve_at(OBJECT, public)
+            .serve_at(OBJECT, internal)
             .name(NAME)
             .build()
             .await
             .cannot(|| format!("take the name {NAME} on the system bus"))?;
-        let watcher = upkeep::Watcher::new(bus.clone(), queue)?;
-        spawn("watcher", move || watcher.run());
-        spawn("refresh", upkeep::refresh_forever);
+        let signals = bus.clone();
+        spawn("watcher", move || watcher.run(&signals));
+        spawn("refresh", move || refresh_forever(gate, &refresh_requests));
         sd_notify::notify(&[NotifyState::Ready])
             .cannot(|| "tell systemd that the daemon is ready")?;
         bus.closed().await;
         Err(Error::failed("the system bus has gone away"))
     })
+}
+
+/// This has a thread of its own, since NSS and the schedulers can hang.
+fn refresh_forever(gate: &Gate, requests: &mpsc::Receiver<()>) {
+    loop {
+        gate.refresh().or_warn();
+        gate.drop_finished_jobs().or_warn();
+        // However often it is asked for, it rests in between.
+        thread::sleep(SHORTEST_REST);
+        let _ = requests.recv_timeout(UPKEEP_EVERY - SHORTEST_REST);
+    }
 }
 
 /// Starts a thread that never ends. If it does, so does the daemon, rather than run on without it.

@@ -4,7 +4,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use crate::error::Error;
-use crate::{gate, host};
+use crate::gate::Gate;
+use crate::host;
 
 /// Where there is no queue, how often to see whether one has come.
 const IDLE: Duration = Duration::from_secs(60);
@@ -12,7 +13,7 @@ const IDLE: Duration = Duration::from_secs(60);
 const HURRY: u32 = 12;
 /// A queue whose pause is longer than this is too busy to be asked for each report.
 const SMALL_CLUSTER: Duration = Duration::from_secs(100);
-const PATIENCE: Duration = Duration::from_secs(8);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(8);
 /// No user can have the queue asked more often than this.
 const USERS_PAUSE: Duration = Duration::from_secs(2);
 
@@ -32,15 +33,19 @@ struct State {
     failure: Option<Error>,
 }
 
-#[derive(Default)]
 pub struct Reviewer {
+    gate: &'static Gate,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 impl Reviewer {
-    pub fn start() -> Arc<Self> {
-        let reviewer = Arc::new(Self::default());
+    pub fn start(gate: &'static Gate) -> Arc<Self> {
+        let reviewer = Arc::new(Self {
+            gate,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+        });
         let shared = reviewer.clone();
         super::spawn("queue", move || {
             loop {
@@ -56,16 +61,18 @@ impl Reviewer {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        host::lock(&self.state)
     }
 
-    /// Returns the time to the next.
+    /// Returns the time to the next review.
     fn review(&self) -> Duration {
         self.state().is_requested = false;
         let began = host::since_boot();
-        let outcome = gate::queue::review();
-        let config = gate::config_in_force();
-        let pace = gate::queue::pace(&config);
+        let outcome = self.gate.review_queue();
+        let config = self.gate.settings().ok();
+        let pace = config
+            .as_ref()
+            .and_then(|config| self.gate.queue_pace(config));
 
         let mut state = self.state();
         if let Err(error) = &outcome
@@ -76,7 +83,9 @@ impl Reviewer {
         state.failure = outcome.clone().err();
         state.reviewed_at = began;
         self.changed.notify_all();
-        let Some(pace) = pace else { return IDLE };
+        let (Some(pace), Some(config)) = (pace, config) else {
+            return IDLE;
+        };
         let is_awaited =
             outcome != Ok(true) || (config.share_job_gpus && pace.hooks_miss_allocations);
         if is_awaited {
@@ -92,8 +101,8 @@ impl Reviewer {
         self.changed.notify_all();
     }
 
-    /// Returns once the records show every allocation from before `asked`, a time since boot. Or else
-    /// it returns a note that says why they may not.
+    /// Returns once the records show every allocation from before `asked`, a time since boot. Or
+    /// else it returns a note that says why they may not.
     pub fn catch_up(&self, asker: Asker, asked: Duration) -> Option<String> {
         let allowed_age = if asker == Asker::UsersReport {
             USERS_PAUSE
@@ -101,7 +110,7 @@ impl Reviewer {
             Duration::ZERO
         };
         let needed = asked.saturating_sub(allowed_age);
-        let pace = gate::queue::pace(&gate::config_in_force())?;
+        let pace = self.gate.queue_pace(&self.gate.settings().ok()?)?;
         if !pace.hooks_miss_allocations || (asker != Asker::Grant && pace.pause > SMALL_CLUSTER) {
             return None;
         }
@@ -112,13 +121,16 @@ impl Reviewer {
         }
         // A queue that did not answer last time is not waited for again.
         let is_awaited = |state: &mut State| state.reviewed_at < needed && state.failure.is_none();
-        let patience = (asked + PATIENCE).saturating_sub(host::since_boot());
+        let timeout = (asked + CATCH_UP_TIMEOUT).saturating_sub(host::since_boot());
         let (state, waited) = self
             .changed
-            .wait_timeout_while(state, patience, is_awaited)
+            .wait_timeout_while(state, timeout, is_awaited)
             .unwrap_or_else(PoisonError::into_inner);
-        (waited.timed_out() || state.failure.is_some()).then(|| {
-            "Slurm does not answer, so a job that has not started a step may hold a GPU that is shown free".to_owned()
-        })
+        if !waited.timed_out() && state.failure.is_none() {
+            return None;
+        }
+        let note = "Slurm does not answer, so a job that has not started a step may hold a GPU \
+                    that is shown free";
+        Some(note.to_owned())
     }
 }

@@ -20,7 +20,8 @@ const SWEEPS: usize = 5;
 
 /// Going by the unit spares a hub that opens sessions for many users from one process.
 pub fn is_unplaced(process: &Process) -> bool {
-    // On a hybrid host pam_slurm_adopt moves a login only in the v1 trees, and a scope would undo that.
+    // On a hybrid host pam_slurm_adopt moves a login only in the v1 trees, and a scope would undo
+    // that.
     is_login_unit(unit_of(&process.cgroup))
         && !process
             .v1_cgroups()

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use aya::maps::{Array, MapData, RingBuf};
 
 use super::Filter;
+use super::layout::DenialRecord;
 use super::maps::open;
 use crate::error::Result;
 use crate::policy::inventory::Device;
@@ -22,23 +23,20 @@ pub struct Denial {
 }
 
 impl Denial {
-    /// Reads a `struct denial`.
-    fn parse(record: &[u8]) -> Option<Self> {
-        let word =
-            |index: usize| Some(u32::from_ne_bytes(*record.get(index * 4..)?.first_chunk()?));
-        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
-        let program = record.get(20..36)?.split(|&byte| byte == 0).next()?;
-        let path = record.get(40..)?.get(..word(9)? as usize)?;
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let record = DenialRecord::from_bytes(bytes)?;
+        let program = record.program.split(|&byte| byte == 0).next()?;
+        let path = String::from_utf8_lossy(record.cgroup.get(..record.cgroup_bytes as usize)?);
         Some(Self {
-            uid: word(0)?,
-            pid: word(1)?,
+            uid: record.uid,
+            pid: record.pid,
             device: Device {
-                major: word(2)?,
-                minor: word(3)?,
+                major: record.major,
+                minor: record.minor,
             },
-            audit: word(4)? != 0,
-            program: text(program),
-            cgroup: text(path)
+            audit: record.audit != 0,
+            program: String::from_utf8_lossy(program).into_owned(),
+            cgroup: path
                 .split_terminator('\0')
                 .map(|name| format!("/{name}"))
                 .collect(),
@@ -87,9 +85,17 @@ mod tests {
         #![proptest_config(crate::policy::fixtures::seeded())]
 
         #[test]
-        fn no_record_makes_the_parser_panic(mut record in proptest::collection::vec(0..=255u8, 0..260), length in 0..250u32) {
-            record.iter_mut().skip(36).zip(length.to_ne_bytes()).for_each(|(byte, own)| *byte = own);
-            assert_eq!(Denial::parse(&record).is_some(), record.len() >= 40 + length as usize);
+        fn no_record_makes_the_parser_panic(
+            mut record in proptest::collection::vec(0..=255u8, 0..260),
+            length in 0..250u32,
+        ) {
+            let offset = std::mem::offset_of!(DenialRecord, cgroup_bytes);
+            for (byte, own) in record.iter_mut().skip(offset).zip(length.to_ne_bytes()) {
+                *byte = own;
+            }
+            let is_whole = record.len() >= size_of::<DenialRecord>();
+            let fits = length as usize <= crate::policy::cgroup::KEY_BYTES;
+            assert_eq!(Denial::parse(&record).is_some(), is_whole && fits);
         }
     }
 }

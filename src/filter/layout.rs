@@ -34,6 +34,30 @@ unsafe impl Pod for Settings {}
 // SAFETY: likewise, as its padding is a field.
 unsafe impl Pod for Rule {}
 
+/// `struct denial`
+#[repr(C)]
+pub struct DenialRecord {
+    pub uid: u32,
+    pub pid: u32,
+    pub major: u32,
+    pub minor: u32,
+    pub audit: u32,
+    pub program: [u8; 16],
+    pub cgroup_bytes: u32,
+    pub cgroup: [u8; KEY_BYTES],
+}
+
+impl DenialRecord {
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        if bytes.len() < size_of::<Self>() {
+            return None;
+        }
+        // SAFETY: there are enough bytes, and it holds only integers, for which any bytes are
+        // valid.
+        Some(unsafe { bytes.as_ptr().cast::<Self>().read_unaligned() })
+    }
+}
+
 impl From<&CgroupRule> for Rule {
     fn from(rule: &CgroupRule) -> Self {
         let mut rights = [0; RIGHT_WORDS];

@@ -1,6 +1,7 @@
 //! The reconciler: writes the difference between the wanted rules and the kernel's maps.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use aya::Pod;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError};
@@ -9,6 +10,7 @@ use super::Filter;
 use super::layout::{PATH_KEY_BYTES, Prefix, Rule, Settings, path_prefix, trie_key, uid_key};
 use crate::error::{Cannot, Result};
 use crate::policy::cgroup::Pattern;
+use crate::policy::rights::Right;
 use crate::policy::rules::{CgroupRule, MAX_CGROUP_RULES, MAX_UID_ENTRIES, Rules};
 
 pub struct Maps {
@@ -20,18 +22,31 @@ pub struct Maps {
 }
 
 /// What the maps hold, or should.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Contents {
+    /// It is never 0 once the maps have been written.
+    first_regular_uid: u32,
     cgroups: BTreeMap<Prefix<PATH_KEY_BYTES>, Rule>,
     devices: BTreeMap<[u32; 2], u32>,
     uids: BTreeMap<Prefix<8>, u64>,
     subuids: BTreeMap<Prefix<4>, u32>,
 }
 
+impl Contents {
+    /// Whether the maps are as they were loaded, with nothing written yet.
+    pub fn is_blank(&self) -> bool {
+        self.first_regular_uid == 0
+    }
+}
+
+fn nanoseconds(deadline: Duration) -> u64 {
+    deadline.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
 impl From<&Rules> for Contents {
     fn from(rules: &Rules) -> Self {
-        let nanoseconds =
-            |deadline: std::time::Duration| deadline.as_nanos().try_into().unwrap_or(u64::MAX);
         Self {
+            first_regular_uid: rules.first_regular_uid,
             cgroups: rules
                 .cgroups
                 .iter()
@@ -56,6 +71,42 @@ impl From<&Rules> for Contents {
     }
 }
 
+/// One step of a write. The kernel reads the maps all the while.
+#[derive(Clone, Copy)]
+enum Stage {
+    BeginAudit,
+    RemoveDevices,
+    AddCgroups,
+    RemoveSubuids,
+    AddSubuids,
+    AddUids,
+    SetDefaults,
+    RemoveUids,
+    RemoveCgroups,
+    AddDevices,
+    EndAudit,
+}
+
+/// In this order, each open gets its old verdict or its new one after every stage.
+const STAGES: [Stage; 11] = [
+    // Whatever is being opened to everyone is opened before any rule that it replaces goes.
+    Stage::BeginAudit,
+    Stage::RemoveDevices,
+    // New cgroup rules cover their processes before the user entries beneath them change.
+    Stage::AddCgroups,
+    Stage::RemoveSubuids,
+    Stage::AddSubuids,
+    // A system user who is to keep a GPU has an entry before system users lose their exemption.
+    Stage::AddUids,
+    Stage::SetDefaults,
+    Stage::RemoveUids,
+    // Old cgroup rules cover their processes until the user entries are right.
+    Stage::RemoveCgroups,
+    // Whatever is being gated is gated only once the rules for it are in place.
+    Stage::AddDevices,
+    Stage::EndAudit,
+];
+
 type Outcome<T = ()> = std::result::Result<T, MapError>;
 
 /// What hashes and tries have in common.
@@ -77,8 +128,8 @@ trait BpfMap<K: Ord, V: PartialEq> {
             .collect()
     }
 
-    /// Longer prefixes go in first and come out last, so that no shorter one decides in their place.
-    /// Stale entries stay, unless there is no `room` for them beside the new ones.
+    /// Longer prefixes go in first and come out last, so that no shorter one decides in their
+    /// place. Stale entries stay, unless there is no `room` for them beside the new ones.
     fn put_changed(
         &mut self,
         present: &BTreeMap<K, V>,
@@ -156,16 +207,17 @@ impl Maps {
     }
 
     pub fn read(&self) -> Result<Contents> {
-        let read = || {
-            let (cgroups, devices) = (self.cgroups.read()?, self.devices.read()?);
-            Outcome::Ok(Contents {
-                cgroups,
-                devices,
-                uids: self.uids.read()?,
-                subuids: self.subuids.read()?,
-            })
-        };
-        read().cannot(|| "read the filter's maps")
+        self.read_all().cannot(|| "read the filter's maps")
+    }
+
+    fn read_all(&self) -> Outcome<Contents> {
+        Ok(Contents {
+            first_regular_uid: self.settings.get(&0, 0)?.first_regular_uid,
+            cgroups: self.cgroups.read()?,
+            devices: self.devices.read()?,
+            uids: self.uids.read()?,
+            subuids: self.subuids.read()?,
+        })
     }
 
     /// Leaves alone what is right already, so that it never flickers.
@@ -173,8 +225,7 @@ impl Maps {
         self.write_in_stages(present, rules, || ())
     }
 
-    /// In this order each caller has its old verdict or its new one after every stage. New cgroup
-    /// rules cover their callers before the entries beneath them change, and old ones until after.
+    /// As [`Maps::write`], and calls `between` after each stage.
     pub fn write_in_stages(
         &mut self,
         present: &Contents,
@@ -183,71 +234,75 @@ impl Maps {
     ) -> Result<()> {
         rules.check_cgroup_count()?;
         let wanted = Contents::from(rules);
-        let (audit, caps_major) = (u32::from(rules.audit), rules.caps_major.unwrap_or(0));
-        let settings = |maps: &mut Self, change: &dyn Fn(Settings) -> Settings| {
-            maps.change_settings(rules.cgroups.values(), change)
-        };
-        let stages: [&dyn Fn(&mut Self) -> Outcome; 11] = [
-            &|maps| {
-                settings(maps, &|old| Settings {
-                    audit: old.audit | audit,
-                    ..old
-                })
-            },
-            &|maps| maps.devices.remove_stale(&present.devices, &wanted.devices),
-            &|maps| {
-                maps.cgroups
-                    .put_changed(&present.cgroups, &wanted.cgroups, MAX_CGROUP_RULES)
-            },
-            &|maps| maps.subuids.remove_stale(&present.subuids, &wanted.subuids),
-            &|maps| {
-                maps.subuids
-                    .put_changed(&present.subuids, &wanted.subuids, usize::MAX)
-            },
-            &|maps| {
-                maps.uids
-                    .put_changed(&present.uids, &wanted.uids, MAX_UID_ENTRIES)
-            },
-            &|maps| {
-                settings(maps, &|old| Settings {
-                    first_regular_uid: rules.first_regular_uid,
-                    caps_major,
-                    ..old
-                })
-            },
-            &|maps| maps.uids.remove_stale(&present.uids, &wanted.uids),
-            &|maps| maps.cgroups.remove_stale(&present.cgroups, &wanted.cgroups),
-            &|maps| {
-                maps.devices
-                    .put_changed(&present.devices, &wanted.devices, usize::MAX)
-            },
-            &|maps| settings(maps, &|old| Settings { audit, ..old }),
-        ];
-        for stage in stages {
-            stage(self).cannot(|| "write the filter's maps")?;
+        for stage in STAGES {
+            self.write_stage(stage, present, &wanted, rules)
+                .cannot(|| "write the filter's maps")?;
             between();
         }
         Ok(())
     }
 
-    /// Writes only what decides where no rule applies: the mode, who is a system user, and what is gated.
-    pub fn write_defaults(&mut self, present: &Contents, rules: &Rules) -> Result<()> {
-        let (audit, caps_major) = (u32::from(rules.audit), rules.caps_major.unwrap_or(0));
-        let settings = |old| Settings {
-            audit,
-            caps_major,
+    fn write_stage(
+        &mut self,
+        stage: Stage,
+        present: &Contents,
+        wanted: &Contents,
+        rules: &Rules,
+    ) -> Outcome {
+        let audit = u32::from(rules.audit);
+        match stage {
+            Stage::BeginAudit => self.change_settings(rules.cgroups.values(), |old| Settings {
+                audit: old.audit | audit,
+                ..old
+            }),
+            Stage::RemoveDevices => self.devices.remove_stale(&present.devices, &wanted.devices),
+            Stage::AddCgroups => {
+                self.cgroups
+                    .put_changed(&present.cgroups, &wanted.cgroups, MAX_CGROUP_RULES)
+            }
+            Stage::RemoveSubuids => self.subuids.remove_stale(&present.subuids, &wanted.subuids),
+            Stage::AddSubuids => {
+                self.subuids
+                    .put_changed(&present.subuids, &wanted.subuids, usize::MAX)
+            }
+            Stage::AddUids => self
+                .uids
+                .put_changed(&present.uids, &wanted.uids, MAX_UID_ENTRIES),
+            Stage::SetDefaults => self.set_defaults(rules),
+            Stage::RemoveUids => self.uids.remove_stale(&present.uids, &wanted.uids),
+            Stage::RemoveCgroups => self.cgroups.remove_stale(&present.cgroups, &wanted.cgroups),
+            Stage::AddDevices => {
+                self.devices
+                    .put_changed(&present.devices, &wanted.devices, usize::MAX)
+            }
+            Stage::EndAudit => self.change_settings([].iter(), |old| Settings { audit, ..old }),
+        }
+    }
+
+    fn set_defaults(&mut self, rules: &Rules) -> Outcome {
+        self.change_settings([].iter(), |old| Settings {
             first_regular_uid: rules.first_regular_uid,
+            caps_major: rules.caps_major.unwrap_or(0),
             ..old
-        };
-        self.change_settings([].iter(), settings)
-            .and_then(|()| {
-                self.devices.put_changed(
-                    &present.devices,
-                    &Contents::from(rules).devices,
-                    usize::MAX,
-                )
-            })
-            .cannot(|| "write the filter's settings")
+        })
+    }
+
+    /// Writes only what decides where no rule applies: the mode, who is a system user, and what is
+    /// gated.
+    pub fn write_defaults(&mut self, present: &Contents, rules: &Rules) -> Result<()> {
+        let wanted = Contents::from(rules);
+        for stage in [Stage::SetDefaults, Stage::EndAudit, Stage::AddDevices] {
+            self.write_stage(stage, present, &wanted, rules)
+                .cannot(|| "write the filter's settings")?;
+        }
+        Ok(())
+    }
+
+    /// Gives one uid one right until `deadline`, outside the records. The next write takes it away.
+    pub fn allow_until(&mut self, uid: u32, right: Right, deadline: Duration) -> Result<()> {
+        self.uids
+            .put(&uid_key(uid, right), &nanoseconds(deadline))
+            .cannot(|| "write the filter's maps")
     }
 
     /// Also makes the filter read deep enough for `rules`. The depth never shrinks, because a hook
@@ -274,23 +329,24 @@ impl Maps {
 
     /// Writes these rules and touches no other.
     pub fn insert_job_rules(&mut self, rules: &[CgroupRule]) -> Result<()> {
-        let mut put = || {
-            self.change_settings(rules.iter(), |settings| settings)?;
-            rules.iter().try_for_each(|rule| {
-                self.cgroups
-                    .put(&path_prefix(&rule.pattern.key()), &rule.into())
-            })
-        };
-        put().cannot(|| "write the job's rule")
+        let describe = || "write the job's rule";
+        self.change_settings(rules.iter(), |settings| settings)
+            .cannot(describe)?;
+        for rule in rules {
+            self.cgroups
+                .put(&path_prefix(&rule.pattern.key()), &rule.into())
+                .cannot(describe)?;
+        }
+        Ok(())
     }
 
     pub fn remove_job_rules(&mut self, patterns: &[Pattern]) -> Result<()> {
-        let deleted = patterns
-            .iter()
-            .map(|pattern| self.cgroups.delete(&path_prefix(&pattern.key())));
-        deleted
-            .filter(|deleted| !is_gone(deleted))
-            .collect::<Outcome>()
-            .cannot(|| "remove the job's rule")
+        for pattern in patterns {
+            let deleted = self.cgroups.delete(&path_prefix(&pattern.key()));
+            if !is_gone(&deleted) {
+                deleted.cannot(|| "remove the job's rule")?;
+            }
+        }
+        Ok(())
     }
 }

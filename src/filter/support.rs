@@ -20,8 +20,12 @@ pub fn check() -> Result<()> {
         );
     }
     if !Path::new("/sys/kernel/btf/vmlinux").exists() {
-        return Err(Error::failed("this kernel has no BTF: /sys/kernel/btf/vmlinux is missing")
-            .fix("boot Linux 5.10 or later, built with CONFIG_DEBUG_INFO_BTF=y, as distributions' kernels are"));
+        return Err(
+            Error::failed("this kernel has no BTF: /sys/kernel/btf/vmlinux is missing").fix(
+                "boot Linux 5.10 or later, built with CONFIG_DEBUG_INFO_BTF=y, \
+                 as distributions' kernels are",
+            ),
+        );
     }
     if fs::read_to_string("/sys/kernel/security/lockdown")
         .is_ok_and(|modes| modes.contains("[confidentiality]"))
@@ -74,7 +78,10 @@ pub fn check_room_at_root() -> Result<()> {
             "another device filter is attached to {}, and allows none beside it",
             root.display()
         ))
-        .fix("find it with `bpftool cgroup tree`, and have it attached with BPF_F_ALLOW_MULTI or further down")),
+        .fix(
+            "find it with `bpftool cgroup tree`, and have it attached with \
+             BPF_F_ALLOW_MULTI or further down",
+        )),
     }
 }
 

@@ -4,11 +4,11 @@
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use aya_obj::generated::{BPF_F_ALLOW_MULTI, bpf_attach_type, bpf_cmd};
+use aya_obj::generated::{BPF_F_ALLOW_MULTI, bpf_attach_type, bpf_cmd, bpf_link_type};
 
 /// Runs a command on the leading fields of `union bpf_attr`. The kernel takes the rest as zero.
 ///
@@ -135,4 +135,50 @@ pub fn program_id(program: BorrowedFd) -> io::Result<u32> {
 pub fn linked_program(link: BorrowedFd) -> io::Result<Option<u32>> {
     let [_type, _id, program, _padding, cgroup @ ..] = info::<6>(link)?;
     Ok((cgroup != [0, 0]).then_some(program))
+}
+
+/// `None` if the link or program has gone meanwhile.
+fn open_by_id(command: bpf_cmd, id: u32) -> io::Result<Option<OwnedFd>> {
+    // SAFETY: both commands that are passed here take this one number, and return a new descriptor.
+    match unsafe { bpf(command, &mut [id]) } {
+        // SAFETY: nothing else owns the new descriptor.
+        Ok(fd) => Ok(Some(unsafe { OwnedFd::from_raw_fd(fd) })),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::EAGAIN)) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Every link to the cgroup with this id, each with the id of its program.
+pub fn links_to(cgroup_id: u64) -> io::Result<Vec<(OwnedFd, u32)>> {
+    let mut links = Vec::new();
+    let mut id = 0;
+    loop {
+        let mut attr = [id, 0];
+        // SAFETY: the command reads the first number, and writes the next id to the second.
+        match unsafe { bpf(bpf_cmd::BPF_LINK_GET_NEXT_ID, &mut attr) } {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(links),
+            other => other?,
+        };
+        id = attr[1];
+        let Some(link) = open_by_id(bpf_cmd::BPF_LINK_GET_FD_BY_ID, id)? else {
+            continue;
+        };
+        let [kind, _id, program, _padding, cgroup @ ..] = info::<6>(link.as_fd())?;
+        let is_there = cgroup.map(u32::to_ne_bytes).as_flattened() == cgroup_id.to_ne_bytes();
+        if kind == bpf_link_type::BPF_LINK_TYPE_CGROUP as u32 && is_there {
+            links.push((link, program));
+        }
+    }
+}
+
+/// Empty if the program has gone.
+pub fn program_name(id: u32) -> io::Result<String> {
+    let Some(program) = open_by_id(bpf_cmd::BPF_PROG_GET_FD_BY_ID, id)? else {
+        return Ok(String::new());
+    };
+    // The name is the last four of these words.
+    let words = info::<20>(program.as_fd())?.map(u32::to_ne_bytes);
+    Ok(String::from_utf8_lossy(words[16..].as_flattened())
+        .trim_end_matches('\0')
+        .to_owned())
 }

@@ -1,143 +1,191 @@
-//! Keeping the records in step with a scheduler's queue, and cancelling placeholders.
+//! Keeping the records in step with a scheduler's queue, and cancelling placeholder jobs.
 //!
-//! No list of owed cancellations is kept, since the queue itself is that list: every placeholder of
-//! ours in it that no grant names is cancelled. That holds after a crash, a reboot or an outage alike.
+//! Every placeholder of ours in the queue that no grant or unfinished clean-up needs is cancelled.
+//! That also covers one whose grant was never stored, as after a crash.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::MutexGuard;
 
-use super::Turn;
+use super::Gate;
 use crate::error::Result;
+use crate::host::journal::OrWarn;
+use crate::policy::cleanup::Step;
 use crate::policy::config::Config;
-use crate::policy::records::JobKey;
+use crate::policy::decision::{Command, JobReview};
+use crate::policy::records::{Job, JobKey};
 use crate::policy::world::World;
-use crate::scheduler::{self, Controller, Pace, Review};
-use crate::store;
+use crate::scheduler::{Controller, Pace, Scheduler};
 
-/// Held from before a placeholder is asked for until its grant is stored, and while any is cancelled.
-static RESERVING: Mutex<()> = Mutex::new(());
-/// The placeholders of grants that have ended, but whose processes are still being dealt with.
-static WINDING_UP: Mutex<BTreeSet<JobKey>> = Mutex::new(BTreeSet::new());
+/// A scheduler that is in use here and has a controller.
+pub(super) struct Queue(Box<dyn Scheduler>);
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub(super) fn reserving() -> MutexGuard<'static, ()> {
-    lock(&RESERVING)
-}
-
-/// Keeps a placeholder in the queue after its grant has gone, until this is dropped.
-pub(super) struct Kept(JobKey);
-
-impl Kept {
-    pub(super) fn new(job: &JobKey) -> Self {
-        lock(&WINDING_UP).insert(job.clone());
-        Self(job.clone())
+impl Queue {
+    pub fn controller(&self) -> &dyn Controller {
+        self.0
+            .controller()
+            .expect("only a scheduler with a controller is made a Queue")
     }
 }
 
-impl Drop for Kept {
-    fn drop(&mut self) {
-        lock(&WINDING_UP).remove(&self.0);
+/// Proof that no placeholder is being made.
+type Reserving<'a> = MutexGuard<'a, ()>;
+
+impl Gate {
+    pub(super) fn queue(&self, config: &Config) -> Option<Queue> {
+        let mut schedulers = self.machine.schedulers(config).into_iter();
+        schedulers
+            .find(|scheduler| scheduler.controller().is_some() && scheduler.is_in_use())
+            .map(Queue)
     }
-}
 
-/// Runs `work` on the controller of the scheduler here that has one, with that scheduler's name.
-pub(super) fn with_controller<T>(
-    config: &Config,
-    work: impl FnOnce(&str, &dyn Controller) -> T,
-) -> Option<T> {
-    let schedulers = scheduler::all(config);
-    let scheduler = schedulers
-        .iter()
-        .find(|scheduler| scheduler.controller().is_some() && scheduler.is_in_use())?;
-    Some(work(scheduler.name(), scheduler.controller()?))
-}
+    /// `None` if there is no queue to ask.
+    pub fn queue_pace(&self, config: &Config) -> Option<Pace> {
+        Some(self.queue(config)?.controller().pace())
+    }
 
-/// `None` if there is no queue to ask.
-pub fn pace(config: &Config) -> Option<Pace> {
-    with_controller(config, |_, controller| controller.pace())
-}
-
-/// Returns whether all is settled. It is not while a placeholder has yet to be judged, or if a job was
-/// found that no hook had reported: it may have ended before its record was written.
-pub fn review() -> Result<bool> {
-    let world = super::look_closely(crate::gpu::discover)?;
-    let reviewed = with_controller(&world.config, |name, controller| {
-        // A placeholder that is being made has no grant yet.
-        let reserving = RESERVING.try_lock().ok();
-        let review = controller.review(&world)?;
-        let has_unjudged = reserving.is_none() && !review.placeholders.is_empty();
-        let is_settled = !has_unjudged && review.unrecorded.is_empty();
-        let cancelled = if reserving.is_some() {
-            cancel_unwanted(name, controller, &review)
-        } else {
-            Ok(())
+    /// Returns whether all is settled. It is not while a placeholder has yet to be judged, or if a
+    /// job was found that no hook had reported: it may have ended before its record was written.
+    pub fn review_queue(&self) -> Result<bool> {
+        let Some(queue) = self.queue(&self.settings()?) else {
+            self.forget_placeholders_of_removed_scheduler()?;
+            return Ok(true);
         };
-        drop(reserving);
-        apply(review)?;
+        let world = self.world()?;
+        // A placeholder that is being made has no grant yet.
+        let reserving = self.reserving.try_lock().ok();
+        let review = queue.controller().review(&world)?;
+        let is_settled =
+            review.unrecorded.is_empty() && (reserving.is_some() || review.placeholders.is_empty());
+        let cancelled = match reserving {
+            Some(reserving) => self.cancel_among(&review.placeholders, &queue, &reserving),
+            None => Ok(()),
+        };
+        self.apply_review(JobReview {
+            finished: review.finished,
+            unrecorded: review.unrecorded,
+            completed: review.completed,
+        })?;
         cancelled.map(|()| is_settled)
-    });
-    reviewed.unwrap_or(Ok(true))
-}
+    }
 
-fn apply(review: Review) -> Result<()> {
-    for job in super::jobs::end_unchanged(review.finished)?
-        .iter()
-        .filter(|job| !job.from_queue)
-    {
-        tracing::warn!("{job} ended without its end hook; its rule is removed");
-    }
-    if !review.unrecorded.is_empty() {
-        let turn = Turn::take()?;
-        review
-            .unrecorded
-            .iter()
-            .try_for_each(store::jobs::save_if_absent)?;
-        turn.reconcile()?;
-    }
-    super::jobs::replace_unchanged(&review.completed)
-}
-
-fn cancel_unwanted(scheduler: &str, controller: &dyn Controller, review: &Review) -> Result<()> {
-    if review.placeholders.is_empty() {
-        return Ok(());
-    }
-    // In this order, since a placeholder is kept before its grant is removed.
-    let mut wanted: BTreeSet<JobKey> = store::GRANTS
-        .load()?
-        .grants
-        .into_iter()
-        .filter_map(|grant| grant.placeholder)
-        .collect();
-    wanted.extend(lock(&WINDING_UP).iter().cloned());
-    for (id, name) in &review.placeholders {
-        let key = JobKey::new(scheduler, id);
-        if !wanted.contains(&key) {
-            controller.cancel_placeholder(id, name)?;
-            tracing::info!("the placeholder job {id} has no grant, and is cancelled");
-            super::jobs::end(&key);
+    /// Drops the records of jobs whose end hook never ran, for the schedulers that have no queue to
+    /// review.
+    pub fn drop_finished_jobs(&self) -> Result<()> {
+        let jobs = self.store.jobs()?;
+        let mut review = JobReview::default();
+        for scheduler in self.machine.schedulers(&self.settings()?) {
+            let own: Vec<Job> = jobs
+                .iter()
+                .filter(|job| job.key.scheduler == scheduler.name())
+                .cloned()
+                .collect();
+            if !own.is_empty() {
+                review
+                    .finished
+                    .extend(scheduler.finished(own).or_warn().unwrap_or_default());
+            }
         }
+        self.apply_review(review)
     }
-    Ok(())
-}
 
-/// Cancels the placeholders that no grant names, now. The caller must hold [`reserving`].
-pub(super) fn release_unwanted(world: &World) -> Result<()> {
-    let released = with_controller(&world.config, |name, controller| {
-        cancel_unwanted(name, controller, &controller.review(world)?)
-    });
-    released.unwrap_or(Ok(()))
-}
+    /// Records jobs that began before the hooks were in place.
+    pub fn adopt_jobs(&self, unrecorded: Vec<Job>) -> Result<()> {
+        self.apply_review(JobReview {
+            unrecorded,
+            ..JobReview::default()
+        })
+    }
 
-/// Cancels every placeholder, which ends their grants.
-pub fn release_all(world: &World) -> Result<()> {
-    let released = with_controller(&world.config, |_, controller| {
-        let placeholders = controller.review(world)?.placeholders;
-        placeholders
+    fn apply_review(&self, mut review: JobReview) -> Result<()> {
+        review.finished.retain(|job| !job.is_manual);
+        if review.finished.is_empty() && review.unrecorded.is_empty() && review.completed.is_empty()
+        {
+            return Ok(());
+        }
+        self.transact(Command::ReviewJobs(review)).map(drop)
+    }
+
+    pub(super) fn cancel_unwanted_placeholders(
+        &self,
+        world: &World,
+        reserving: &Reserving,
+    ) -> Result<()> {
+        let Some(queue) = self.queue(&world.config) else {
+            return Ok(());
+        };
+        self.cancel_among(
+            &queue.controller().review(world)?.placeholders,
+            &queue,
+            reserving,
+        )
+    }
+
+    /// `placeholders` has the id and the name of each that is queued.
+    fn cancel_among(
+        &self,
+        placeholders: &[(String, String)],
+        queue: &Queue,
+        _: &Reserving,
+    ) -> Result<()> {
+        // A damaged file is an error here, since it cannot show that a placeholder is unwanted.
+        let stored = match placeholders {
+            [] => self.store.grants().load_if_valid()?.unwrap_or_default(),
+            _ => self.store.grants().load()?,
+        };
+        let (owed, unfinished): (Vec<_>, Vec<_>) = stored
+            .cleanups
             .iter()
-            .try_for_each(|(id, name)| controller.cancel_placeholder(id, name))
-    });
-    released.unwrap_or(Ok(()))
+            .partition(|cleanup| cleanup.step == Step::CancelPlaceholder);
+        let mut wanted: BTreeSet<&JobKey> = stored
+            .grants
+            .iter()
+            .filter_map(|grant| grant.placeholder.as_ref())
+            .collect();
+        wanted.extend(
+            unfinished
+                .iter()
+                .filter_map(|cleanup| cleanup.placeholder()),
+        );
+        for (id, name) in placeholders {
+            let key = JobKey::new(queue.0.name(), id);
+            if !wanted.contains(&key) {
+                queue.controller().cancel_placeholder(id, name)?;
+                tracing::info!("the placeholder job {id} has no grant, and is cancelled");
+                self.end_job(&key);
+            }
+        }
+        if !owed.is_empty() {
+            self.transact(Command::PlaceholdersGone(
+                owed.iter().map(|cleanup| cleanup.id).collect(),
+            ))?;
+        }
+        Ok(())
+    }
+
+    fn forget_placeholders_of_removed_scheduler(&self) -> Result<()> {
+        let mut owed = self
+            .store
+            .grants()
+            .load_if_valid()?
+            .unwrap_or_default()
+            .cleanups;
+        owed.retain(|cleanup| cleanup.step == Step::CancelPlaceholder);
+        if !owed.is_empty() {
+            self.transact(Command::PlaceholdersGone(
+                owed.iter().map(|cleanup| cleanup.id).collect(),
+            ))?;
+        }
+        Ok(())
+    }
+
+    /// Cancels every placeholder, which ends their grants.
+    pub fn cancel_all_placeholders(&self, world: &World) -> Result<()> {
+        let Some(queue) = self.queue(&world.config) else {
+            return Ok(());
+        };
+        for (id, name) in queue.controller().review(world)?.placeholders {
+            queue.controller().cancel_placeholder(&id, &name)?;
+        }
+        Ok(())
+    }
 }

@@ -4,26 +4,77 @@ mod amd;
 mod nvidia;
 pub mod nvml;
 
-use std::fs;
+use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc;
+use std::time::Duration;
+use std::{fs, io, thread};
 
-use crate::policy::config::Config;
+use crate::error::{Cannot, Error, Result};
 use crate::policy::inventory::{Device, Inventory, PciAddress};
 
-pub fn discover(config: &Config) -> Inventory {
-    let mut inventory = discover_under(Path::new("/"), config);
-    nvml::name_slices(&mut inventory);
-    inventory
+/// NVIDIA's files in procfs call into the driver, which may hang.
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug)]
+pub struct Discovery {
+    /// `/`, or a directory that stands in for it.
+    pub root: PathBuf,
+    pub with_amd: bool,
+    /// What was found last time. A GPU whose files cannot be read now stays as it was.
+    pub last: Option<Inventory>,
 }
 
-fn discover_under(root: &Path, config: &Config) -> Inventory {
-    let caps_major = nvidia::caps_major(root);
-    let mut gpus = nvidia::gpus(root, caps_major);
-    if config.gate_amd_gpus {
-        gpus.extend(amd::gpus(root));
+impl Discovery {
+    pub fn of_host(with_amd: bool, last: Option<Inventory>) -> Self {
+        Self {
+            root: "/".into(),
+            with_amd,
+            last,
+        }
     }
-    Inventory { gpus, caps_major }
+
+    /// Only a file that is not there means that something is absent. MIG slices have no UUID yet.
+    pub fn run(self) -> Result<Inventory> {
+        static STUCK_THREADS: AtomicUsize = AtomicUsize::new(0);
+        self.run_within(TIMEOUT, &STUCK_THREADS)
+    }
+
+    fn run_within(
+        self,
+        timeout: Duration,
+        stuck_threads: &'static AtomicUsize,
+    ) -> Result<Inventory> {
+        let hung = || Error::failed("the GPU driver does not answer").fix("see the kernel's log");
+        if stuck_threads.load(Ordering::SeqCst) > 0 {
+            return Err(hung());
+        }
+        let (sender, receiver) = mpsc::channel();
+        let reader = thread::Builder::new()
+            .spawn(move || sender.send(self.read()))
+            .cannot(|| "start a thread")?;
+        if let Ok(found) = receiver.recv_timeout(timeout) {
+            return found;
+        }
+        stuck_threads.fetch_add(1, Ordering::SeqCst);
+        thread::spawn(move || {
+            let _ = reader.join();
+            stuck_threads.fetch_sub(1, Ordering::SeqCst);
+        });
+        Err(hung())
+    }
+
+    fn read(&self) -> Result<Inventory> {
+        let mut inventory = nvidia::inventory(&self.root, self.last.as_ref())?;
+        if self.with_amd {
+            inventory
+                .gpus
+                .extend(amd::gpus(&self.root, self.last.as_ref())?);
+        }
+        Ok(inventory)
+    }
 }
 
 /// The character device that a path leads to, through any links.
@@ -38,15 +89,37 @@ pub fn device_at(path: impl AsRef<Path>) -> Option<Device> {
     })
 }
 
-/// The names and paths of a directory's entries, in no order.
-fn entries(directory: PathBuf) -> impl Iterator<Item = (String, PathBuf)> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    entries.map(|entry| {
-        (
+fn unless_absent<T>(path: &Path, read: io::Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(None)
+        }
+        other => other
+            .map(Some)
+            .cannot(|| format!("read {}", path.display())),
+    }
+}
+
+fn read_text(path: &Path) -> Result<Option<String>> {
+    unless_absent(path, crate::host::read_lossy(path))
+}
+
+fn malformed(path: &Path) -> Error {
+    Error::failed(format!("{} is empty or cut short", path.display()))
+}
+
+/// The names and paths of a directory's entries, by name.
+fn entries(directory: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let listed = fs::read_dir(directory).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let mut entries = Vec::new();
+    for entry in unless_absent(directory, listed)?.unwrap_or_default() {
+        entries.push((
             entry.file_name().to_string_lossy().into_owned(),
             entry.path(),
-        )
-    })
+        ));
+    }
+    entries.sort();
+    Ok(entries)
 }
 
 fn pci_directory(root: &Path, pci: PciAddress) -> PathBuf {
@@ -54,122 +127,24 @@ fn pci_directory(root: &Path, pci: PciAddress) -> PathBuf {
 }
 
 /// A card's own DRM nodes, each with its name.
-fn drm_nodes(root: &Path, pci: PciAddress) -> Vec<(String, Device)> {
-    let node = |(name, path): (String, PathBuf)| {
-        let number = fs::read_to_string(path.join("dev")).ok()?;
-        let (major, minor) = number.trim().split_once(':')?;
-        Some((
-            name,
-            Device {
-                major: major.parse().ok()?,
-                minor: minor.parse().ok()?,
-            },
-        ))
-    };
-    let mut nodes: Vec<_> = entries(pci_directory(root, pci).join("drm"))
-        .filter_map(node)
-        .collect();
-    nodes.sort();
-    nodes
+fn drm_nodes(root: &Path, pci: PciAddress) -> Result<Vec<(String, Device)>> {
+    let mut nodes = Vec::new();
+    for (name, directory) in entries(&pci_directory(root, pci).join("drm"))? {
+        let path = directory.join("dev");
+        if let Some(number) = read_text(&path)? {
+            nodes.push((name, parse_device(&number).ok_or_else(|| malformed(&path))?));
+        }
+    }
+    Ok(nodes)
+}
+
+fn parse_device(text: &str) -> Option<Device> {
+    let (major, minor) = text.trim().split_once(':')?;
+    Some(Device {
+        major: major.parse().ok()?,
+        minor: minor.parse().ok()?,
+    })
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::policy::inventory::Instance;
-
-    fn host(files: &[(&str, &str)]) -> tempfile::TempDir {
-        let root = tempfile::tempdir().unwrap();
-        for (path, content) in files {
-            let path = root.path().join(path);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, content).unwrap();
-        }
-        root
-    }
-
-    #[test]
-    fn nvidia_gpus_come_in_pci_order_with_their_nodes_and_slices() {
-        let root = host(&[
-            (
-                "proc/devices",
-                "Character devices:\n195 nvidia\n195 nvidiactl\n239 nvidia-caps-imex-channels\n240 nvidia-caps\n",
-            ),
-            (
-                "proc/driver/nvidia/gpus/0000:af:00.0/information",
-                "Model: \t\t L40\nGPU UUID: \t GPU-????????-????\nDevice Minor: \t 0\n",
-            ),
-            (
-                "proc/driver/nvidia/gpus/0000:3b:00.0/information",
-                "Model: \t\t A100\nGPU UUID: \t GPU-7c1e\nDevice Minor: \t 2\n",
-            ),
-            (
-                "proc/driver/nvidia/gpus/0000:01:00.0/information",
-                "Model: \t\t T4\nDevice Minor: \t 1\nGPU Excluded:\t Yes\n",
-            ),
-            (
-                "proc/driver/nvidia/capabilities/gpu2/mig/gi1/access",
-                "DeviceFileMinor: 282\nDeviceFileMode: 292\n",
-            ),
-            (
-                "proc/driver/nvidia/capabilities/gpu2/mig/gi1/ci0/access",
-                "DeviceFileMinor: 283\n",
-            ),
-            (
-                "sys/bus/pci/devices/0000:3b:00.0/drm/renderD129/dev",
-                "226:129\n",
-            ),
-        ]);
-        let Inventory { gpus, caps_major } = discover_under(root.path(), &Config::default());
-        let found: Vec<_> = gpus
-            .iter()
-            .map(|gpu| (gpu.model.as_str(), gpu.name(), gpu.device.minor))
-            .collect();
-        assert_eq!(
-            found,
-            [
-                ("A100", "GPU-7c1e".into(), 2),
-                ("L40", "0000:af:00.0".into(), 0)
-            ]
-        );
-        assert_eq!((caps_major, gpus[0].drm[0].minor), (Some(240), 129));
-        let slice = &gpus[0].slices[0];
-        assert_eq!(
-            (slice.instance, slice.caps.map(|cap| cap.minor)),
-            (Instance { gi: 1, ci: 0 }, [282, 283])
-        );
-    }
-
-    #[test]
-    fn amd_gpus_count_only_if_the_config_says_so() {
-        let root = host(&[
-            ("sys/bus/pci/drivers/amdgpu/0000:c1:00.0/x", ""),
-            (
-                "sys/bus/pci/devices/0000:c1:00.0/unique_id",
-                "a1b2c3d4e5f60718\n",
-            ),
-            ("sys/bus/pci/devices/0000:c1:00.0/drm/card1/dev", "226:1\n"),
-            (
-                "sys/bus/pci/devices/0000:c1:00.0/drm/renderD128/dev",
-                "226:128\n",
-            ),
-        ]);
-        assert_eq!(discover_under(root.path(), &Config::default()).gpus, []);
-        let gpus = discover_under(
-            root.path(),
-            &Config {
-                gate_amd_gpus: true,
-                ..Config::default()
-            },
-        )
-        .gpus;
-        assert_eq!(
-            (gpus[0].node(), gpus[0].name(), gpus[0].drm.len()),
-            (
-                "/dev/dri/renderD128".into(),
-                "GPU-a1b2c3d4e5f60718".into(),
-                2
-            )
-        );
-    }
-}
+mod tests;

@@ -3,6 +3,7 @@
 //! It is asked in a child process that lives for a moment. Holding it open would block MIG changes
 //! and driver unloads, and when it hangs or crashes it takes only that child along.
 
+use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -10,39 +11,65 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Cannot, Result};
+use crate::error::{Cannot, Error, Result};
 use crate::host::{self, command::Program};
-use crate::policy::inventory::{GpuUnit, Instance, Inventory};
+use crate::policy::inventory::{Device, GpuUnit, Instance, Inventory};
 use crate::policy::rights::is_nvidia_gpu;
-use crate::store::Stored;
 
-const LIMIT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a timeout is remembered, so that a hung driver collects few children.
 const BACK_OFF: Duration = Duration::from_secs(30);
 
-/// The last answer, for hooks, which must not wait for NVML.
-const SLICES: Stored<Slices> = Stored::at("/run/gpu-gate/slices.json");
-
+/// The UUIDs of the MIG slices. They are stored for the hooks, which must not wait for NVML.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Slices {
+pub struct SliceNames {
+    /// The parent's UUID, the slice's place, and its own UUID.
     slices: Vec<(String, Instance, String)>,
 }
 
-impl Slices {
+impl SliceNames {
     /// A GPU that did not answer, or that the caller's cgroup hides, keeps the names that it had.
-    fn with(mut self, readings: &[Reading]) -> Self {
+    pub fn update(&mut self, readings: &[Reading]) {
         self.slices
             .retain(|(gpu, ..)| readings.iter().all(|reading| reading.gpu != *gpu));
-        let named = |reading: &Reading| {
-            reading
-                .slice
-                .clone()
-                .map(|(instance, uuid)| (reading.gpu.clone(), instance, uuid))
-        };
-        self.slices.extend(readings.iter().filter_map(named));
+        for reading in readings {
+            if let Some((instance, uuid)) = &reading.slice {
+                self.slices
+                    .push((reading.gpu.clone(), *instance, uuid.clone()));
+            }
+        }
         self.slices.sort();
-        self
     }
+
+    pub fn apply_to(&self, inventory: &mut Inventory) {
+        for gpu in &mut inventory.gpus {
+            for slice in &mut gpu.slices {
+                let mut names = self.slices.iter();
+                let found = names.find(|(parent, place, _)| {
+                    gpu.uuid.as_ref() == Some(parent) && *place == slice.instance
+                });
+                slice.uuid = found.map(|(_, _, uuid)| uuid.clone());
+            }
+        }
+    }
+}
+
+/// Whether there are UUIDs that only NVML can give.
+///
+/// The driver may show a GPU's own UUID only once something has opened it. Its holder cannot be the
+/// first, since their grant is for that UUID, so NVML is.
+pub fn is_needed_for_names(inventory: &Inventory) -> bool {
+    let mut gpus = inventory.gpus.iter();
+    gpus.any(|gpu| !gpu.slices.is_empty() || (gpu.uuid.is_none() && is_nvidia_gpu(gpu.device)))
+}
+
+/// The driver goes on listing a GPU that has fallen off the bus, so only NVML shows the loss.
+pub fn is_unreachable(readings: &[Reading], unit: GpuUnit, inventory: &Inventory) -> bool {
+    let gpu = inventory.gpu(unit);
+    let whole = GpuUnit::whole(unit.gpu);
+    is_nvidia_gpu(gpu.device)
+        && gpu.uuid.is_some()
+        && reading_of(readings, whole, inventory).is_none()
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +80,15 @@ pub struct Reading {
     pub load_percent: Option<u32>,
     pub memory_used: Option<u64>,
     pub memory_total: Option<u64>,
+}
+
+impl Reading {
+    /// The driver keeps a little memory for itself even on an empty GPU.
+    pub fn shows_work(&self) -> bool {
+        let memory = self.memory_used.zip(self.memory_total);
+        self.load_percent.is_some_and(|load| load > 0)
+            || memory.is_some_and(|(used, total)| used > total / 10)
+    }
 }
 
 pub fn reading_of<'a>(
@@ -66,87 +102,53 @@ pub fn reading_of<'a>(
     })
 }
 
-struct Asked {
-    at: Duration,
-    hung: bool,
-    answer: Result<Vec<Reading>>,
+struct Answer {
+    /// The GPUs that the driver showed when it was asked.
+    nodes: BTreeSet<Device>,
+    /// Since boot.
+    started: Duration,
+    finished: Duration,
+    readings: Result<Vec<Reading>>,
 }
 
-/// Asks the child, unless it was asked within `fresh`, and keeps the slices' UUIDs.
-pub fn ask(fresh: Duration) -> Result<Vec<Reading>> {
-    static LAST: Mutex<Option<Asked>> = Mutex::new(None);
+/// Asks the child, unless it has answered for these GPUs within `max_age` or has just hung.
+pub fn ask(inventory: &Inventory, max_age: Duration) -> Result<Vec<Reading>> {
+    static LAST: Mutex<Option<Answer>> = Mutex::new(None);
     let called = host::since_boot();
-    let mut last = LAST.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-    if let Some(Asked { at, hung, answer }) = &*last
-        && called < *at + if *hung { BACK_OFF } else { fresh }
-    {
-        return answer.clone();
+    let nodes = inventory.all_nodes();
+    let mut last = host::lock(&LAST);
+    if let Some(answer) = &*last {
+        let has_hung =
+            answer.finished - answer.started >= TIMEOUT && called < answer.finished + BACK_OFF;
+        let is_fresh = called < answer.started + max_age && answer.nodes == nodes;
+        if has_hung || is_fresh {
+            return answer.readings.clone();
+        }
     }
     let started = host::since_boot();
-    let printed = Program::new("/proc/self/exe")
+    let readings =
+        run_child().map_err(|cause| Error::failed(format!("NVML is not available: {cause}")));
+    *last = Some(Answer {
+        nodes,
+        started,
+        finished: host::since_boot(),
+        readings: readings.clone(),
+    });
+    readings
+}
+
+fn run_child() -> Result<Vec<Reading>, String> {
+    let started = host::since_boot();
+    match Program::new("/proc/self/exe")
         .args(["nvml"])
-        .timeout(LIMIT)
-        .finish();
-    let answer = match printed {
-        Ok(child) => {
-            serde_json::from_str::<std::result::Result<Vec<Reading>, String>>(&child.stdout)
-                .unwrap_or(Err("it crashed".into()))
-        }
-        Err(_) if host::since_boot() - started >= LIMIT => {
-            Err(format!("no answer in {} s", LIMIT.as_secs()))
+        .timeout(TIMEOUT)
+        .finish()
+    {
+        Ok(child) => serde_json::from_str(&child.stdout).unwrap_or(Err("it crashed".into())),
+        Err(_) if host::since_boot() - started >= TIMEOUT => {
+            Err(format!("no answer in {} s", TIMEOUT.as_secs()))
         }
         Err(error) => Err(error.message),
-    };
-    let answer = answer
-        .map_err(|cause| crate::error::Error::failed(format!("NVML is not available: {cause}")));
-    if let Ok(readings) = &answer
-        && host::is_root()
-    {
-        let known = SLICES.load().ok();
-        let slices = known.clone().unwrap_or_default().with(readings);
-        if known.as_ref() != Some(&slices) {
-            SLICES.save(&slices)?;
-        }
-    }
-    let finished = host::since_boot();
-    *last = Some(Asked {
-        at: finished,
-        hung: finished - started >= LIMIT,
-        answer: answer.clone(),
-    });
-    answer
-}
-
-/// Learns the UUIDs that procfs does not show. If NVML fails, what was known stands.
-///
-/// The driver may show a GPU's own UUID only once something has opened it. Its holder cannot be the
-/// first, since their grant is for that UUID, so NVML is.
-pub fn learn_names(inventory: &Inventory) {
-    if inventory
-        .gpus
-        .iter()
-        .any(|gpu| !gpu.slices.is_empty() || (gpu.uuid.is_none() && is_nvidia_gpu(gpu.device)))
-    {
-        let _ = ask(Duration::ZERO);
-    }
-}
-
-pub(super) fn name_slices(inventory: &mut Inventory) {
-    if inventory.gpus.iter().all(|gpu| gpu.slices.is_empty()) {
-        return;
-    }
-    for (parent, instance, uuid) in SLICES.load().unwrap_or_default().slices {
-        let gpu = inventory
-            .gpus
-            .iter_mut()
-            .find(|gpu| gpu.uuid.as_ref() == Some(&parent));
-        if let Some(slice) = gpu.and_then(|gpu| {
-            gpu.slices
-                .iter_mut()
-                .find(|slice| slice.instance == instance)
-        }) {
-            slice.uuid = Some(uuid);
-        }
     }
 }
 

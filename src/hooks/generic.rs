@@ -3,13 +3,14 @@
 use std::os::unix::fs::MetadataExt;
 
 use crate::error::{Error, Result};
-use crate::gate;
-use crate::host::{self, cgroups, users};
+use crate::gate::Gate;
+use crate::host::{cgroups, users};
 use crate::policy::cgroup::{Pattern, is_service};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::tree_around;
 use crate::policy::select::GpuList;
 use crate::policy::visible::{Naming, Numbering};
+use crate::policy::world::World;
 use crate::text::quoted;
 
 pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {
@@ -29,45 +30,54 @@ pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {
     Ok(JobKey::new(&scheduler.to_ascii_lowercase(), id))
 }
 
-pub fn start(key: JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<Job> {
-    let (user, cgroup, gpus) = (
-        users::require(user)?,
-        job_cgroup(cgroup)?,
-        GpuList::parse(gpus)?,
-    );
-    crate::gpu::nvml::learn_names(&gate::surroundings().inventory);
-    gate::jobs::start_with(|world| {
-        let refuse = |why: String| {
-            Error::invalid(format!("the cgroup {cgroup} {why}"))
-                .fix("give each job a cgroup of its own")
-        };
-        let overlaps = |other: &Pattern| other.contains(&cgroup) || cgroup.contains(other);
-        if let Some(other) = world
-            .jobs
-            .iter()
-            .find(|job| job.key != key && job.cgroups.iter().any(overlaps))
-        {
-            return Err(refuse(format!("overlaps that of {other}")));
-        }
-        let holds_tree = world
-            .resolved
-            .trees
-            .values()
-            .any(|tree| tree.cgroup.as_ref().is_some_and(|top| cgroup.contains(top)));
-        if holds_tree || tree_around(world, &cgroup).is_some_and(|name| name != key.scheduler) {
-            return Err(refuse("belongs to another scheduler".to_owned()));
-        }
-        let title = crate::scheduler::named(&key.scheduler, &world.config)
-            .map_or(key.scheduler.as_str(), |known| known.title());
+/// Returns the job's `CUDA_VISIBLE_DEVICES`.
+pub fn start(gate: &Gate, key: &JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<String> {
+    let user = users::require(user)?;
+    let cgroup = job_cgroup(cgroup)?;
+    let gpus = GpuList::parse(gpus)?;
+    let inventory = gate.learn_gpu_names(&gate.settings()?)?;
+    let job = gate.choose_job(&|world| {
+        check_no_overlap(key, &cgroup, world)?;
+        let known = crate::scheduler::named(&key.scheduler, &world.config);
+        let title = known.map_or(key.scheduler.as_str(), |known| known.title());
         let units = gpus.resolve(&world.inventory)?;
         let naming = world.config.visible_devices.unwrap_or(Naming::Uuids);
         Ok(Job {
             cgroups: vec![cgroup.clone()],
             gpus: units.iter().map(|&unit| world.inventory.id(unit)).collect(),
-            numbering: Numbering::supplied(&units, naming, gate::is_open_to_all(&world.config)),
-            ..Job::new(key.clone(), title, user, host::since_boot())
+            numbering: Numbering::supplied(&units, naming, world.is_open_to_all()),
+            is_manual: true,
+            ..Job::new(key.clone(), title, user.clone(), world.now.since_boot)
         })
-    })
+    })?;
+    Ok(job.visible_devices(&inventory, gate.is_open_to_all()))
+}
+
+fn check_no_overlap(key: &JobKey, cgroup: &Pattern, world: &World) -> Result<()> {
+    let refuse = |why: String| {
+        Error::invalid(format!("the cgroup {cgroup} {why}"))
+            .fix("give each job a cgroup of its own")
+    };
+    for other in world.jobs.iter().filter(|job| job.key != *key) {
+        if other
+            .cgroups
+            .iter()
+            .any(|path| path.contains(cgroup) || cgroup.contains(path))
+        {
+            return Err(refuse(format!("overlaps that of {other}")));
+        }
+    }
+    let mut tops = world
+        .resolved
+        .trees
+        .values()
+        .filter_map(|tree| tree.cgroup.as_ref());
+    if tops.any(|top| cgroup.contains(top))
+        || tree_around(world, cgroup).is_some_and(|name| name != key.scheduler)
+    {
+        return Err(refuse("belongs to another scheduler".to_owned()));
+    }
+    Ok(())
 }
 
 /// Refuses a path whose rule would reach processes that are not the job's.

@@ -6,16 +6,17 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
-use crate::error::{Cannot, Error, Kind, Result};
+use crate::bus::client::{self, Claim};
+use crate::error::{Cannot, Error, Result};
+use crate::gate::Gate;
 use crate::host::output::print_error;
 use crate::policy::visible::{is_uuid_list, parse_numbers};
 use crate::scheduler::htcondor::SITE_WRAPPER;
-use crate::{bus, gate, store};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
-pub fn run(job: Vec<OsString>) -> Result<()> {
+pub fn run(gate: &Gate, job: Vec<OsString>) -> Result<()> {
     let mut words = fs::read_link(SITE_WRAPPER)
         .map(OsString::from)
         .into_iter()
@@ -25,7 +26,9 @@ pub fn run(job: Vec<OsString>) -> Result<()> {
         .ok_or_else(|| Error::invalid("no job was given").fix("only HTCondor runs this hook"))?;
     let mut command = Command::new(&program);
     command.args(words);
-    if let Some(visible) = claim().filter(|_| !is_open_to_all()) {
+    if let Some(visible) = claim(gate)
+        && !gate.is_open_to_all()
+    {
         command.envs(corrections(&visible, &|name| env::var(name).ok()));
     }
     Err(command.exec())
@@ -36,10 +39,6 @@ pub fn run(job: Vec<OsString>) -> Result<()> {
                 let _ = fs::write(file, format!("{error}\n"));
             }
         })
-}
-
-fn is_open_to_all() -> bool {
-    gate::is_open_to_all(&gate::config_in_force())
 }
 
 /// The variables to set in a job whose GPUs are `visible`. What HTCondor got right is left alone.
@@ -77,17 +76,19 @@ fn corrections(
 
 /// Returns the job's `CUDA_VISIBLE_DEVICES`, or `None` if the gate has no say in it. A wrapper that
 /// exits loses its job, so every failure is waited out.
-fn claim() -> Option<String> {
-    let (mut said, mut pause) = (None, Duration::from_millis(250));
-    while store::hooks_are_active() {
-        match bus::client::claim() {
-            Ok(visible) => return Some(visible),
-            Err(error) if error.kind == Kind::NotAuthorized || is_open_to_all() => return None,
-            Err(error) if said.as_ref() == Some(&error) => {}
-            Err(error) => print_error(format!(
-                "this job is waiting for its GPUs: {}",
-                said.insert(error)
-            )),
+fn claim(gate: &Gate) -> Option<String> {
+    let mut last_error = None;
+    let mut pause = Duration::from_millis(250);
+    while gate.store.hooks_are_active() != Ok(false) {
+        match client::claim() {
+            Ok(Claim::Granted(visible)) => return Some(visible),
+            Ok(Claim::NotInASlot) => return None,
+            Err(_) if gate.is_open_to_all() => return None,
+            Err(error) if last_error.as_ref() == Some(&error) => {}
+            Err(error) => {
+                print_error(format!("this job is waiting for its GPUs: {error}"));
+                last_error = Some(error);
+            }
         }
         thread::sleep(pause);
         pause = LONGEST_PAUSE.min(pause * 2);

@@ -4,12 +4,13 @@ use std::ffi::OsString;
 
 use clap::Parser;
 
+use super::fail_only_if_gpus_are_lost;
 use crate::error::{Error, Kind, Result};
-use crate::host::{self, journal::OrWarn, output::print_line, process::Process, users};
+use crate::gate::Gate;
+use crate::host::{self, output::print_line, process::Process, users};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::{Rules, Source};
 use crate::scheduler::pbs::{NAME, jobs};
-use crate::{gate, store};
 
 /// Tells the Python hook to leave the job, and its `CUDA_VISIBLE_DEVICES`, as they are.
 const UNGATED: &str = "ungated";
@@ -47,45 +48,35 @@ struct Task {
     pid: u32,
 }
 
-pub fn run(arguments: Vec<OsString>) -> Result<()> {
+pub fn run(gate: &Gate, arguments: Vec<OsString>) -> Result<()> {
     let event = Event::parse_from(arguments);
     host::require_root()?;
-    let is_gated = store::hooks_are_active();
+    let is_gated = gate.store.hooks_are_active() != Ok(false);
     match event {
-        Event::Begin { id, user, count } if is_gated => begin(&id, &user, count)?,
-        Event::Launch(task) if is_gated => print_line(launch(&task)?),
-        Event::Attach(task) if is_gated => attach(&task)?,
-        Event::Uncounted { .. } if is_gated && !gate::is_open_to_all(&gate::config_in_force()) => {}
+        Event::Begin { id, user, count } if is_gated => begin(gate, &id, &user, count)?,
+        Event::Launch(task) if is_gated => print_line(launch(gate, &task)?),
+        Event::Attach(task) if is_gated => attach(gate, &task)?,
+        Event::Uncounted { .. } if is_gated && !gate.is_open_to_all() => {}
         Event::Begin { .. } | Event::Attach(_) => {}
         Event::Launch(_) | Event::Uncounted { .. } => print_line(UNGATED),
-        Event::End { id } => drop(gate::jobs::end(&JobKey::new(NAME, &id))),
+        Event::End { id } => drop(gate.end_job(&JobKey::new(NAME, &id))),
     }
     Ok(())
 }
 
-fn begin(id: &str, user: &str, count: usize) -> Result<()> {
+fn begin(gate: &Gate, id: &str, user: &str, count: usize) -> Result<()> {
     let started = users::require(user)
-        .and_then(|user| gate::jobs::start_with(|world| jobs::allocate(id, user, count, world)))
-        .map(drop);
+        .and_then(|user| gate.choose_job(&|world| jobs::allocate(id, user.clone(), count, world)));
     if started.is_err() {
         // An earlier run under this id may have left a rule.
-        gate::jobs::end(&JobKey::new(NAME, id));
+        gate.end_job(&JobKey::new(NAME, id));
     }
-    refuse_only_if(count > 0, started)
-}
-
-/// A refusal is worth it only if the job would lack its GPUs.
-fn refuse_only_if(has_gpus: bool, outcome: Result<()>) -> Result<()> {
-    if has_gpus && outcome.is_err() && !gate::is_open_to_all(&gate::config_in_force()) {
-        return outcome;
-    }
-    outcome.or_warn();
-    Ok(())
+    fail_only_if_gpus_are_lost(gate, count > 0, started.map(drop))
 }
 
 /// Returns the task's `CUDA_VISIBLE_DEVICES`.
-fn launch(task: &Task) -> Result<String> {
-    let Some(job) = store::jobs::load(&JobKey::new(NAME, &task.id)) else {
+fn launch(gate: &Gate, task: &Task) -> Result<String> {
+    let Some(job) = gate.store.job(&JobKey::new(NAME, &task.id))? else {
         // A refusal would delete the job. It stays in MoM's unit, where `setup` can still adopt it.
         tracing::warn!(
             "PBS job {} began unseen, so it has no GPU; `gpu-gate check` says whether PBS is wired",
@@ -93,9 +84,9 @@ fn launch(task: &Task) -> Result<String> {
         );
         return Ok(UNGATED.to_owned());
     };
-    refuse_only_if(!job.gpus.is_empty(), jobs::join(&job, task.pid))?;
-    let world = gate::surroundings();
-    let is_open_to_all = gate::is_open_to_all(&world.config);
+    fail_only_if_gpus_are_lost(gate, !job.gpus.is_empty(), jobs::join(&job, task.pid))?;
+    let world = gate.world_for_hooks()?;
+    let is_open_to_all = world.is_open_to_all();
     // An empty list would hide the GPUs that a job can use without asking while nothing is refused.
     if is_open_to_all && job.gpus.is_empty() {
         return Ok(UNGATED.to_owned());
@@ -104,15 +95,15 @@ fn launch(task: &Task) -> Result<String> {
 }
 
 /// Whoever asks picks the pid, and MoM checks its owner only after this has run.
-fn attach(task: &Task) -> Result<()> {
-    let Some(job) = store::jobs::load(&JobKey::new(NAME, &task.id)) else {
+fn attach(gate: &Gate, task: &Task) -> Result<()> {
+    let Some(job) = gate.store.job(&JobKey::new(NAME, &task.id))? else {
         return Ok(());
     };
-    check_may_join(&Process::read(task.pid)?, &job)?;
-    refuse_only_if(!job.gpus.is_empty(), jobs::join(&job, task.pid))
+    check_may_join(gate, &Process::read(task.pid)?, &job)?;
+    fail_only_if_gpus_are_lost(gate, !job.gpus.is_empty(), jobs::join(&job, task.pid))
 }
 
-fn check_may_join(process: &Process, job: &Job) -> Result<()> {
+fn check_may_join(gate: &Gate, process: &Process, job: &Job) -> Result<()> {
     let refuse = |why: &str| {
         let message = format!("cannot attach process {} to {job}: {why}", process.id.pid);
         Err(Error::new(Kind::NotAuthorized, message)
@@ -122,7 +113,7 @@ fn check_may_join(process: &Process, job: &Job) -> Result<()> {
         return refuse("it is someone else's");
     }
     // Moving it would take it from under that job's limits.
-    match Rules::of(&gate::look())
+    match Rules::of(&gate.world()?)
         .cgroup_rule(&process.cgroup)
         .map(|rule| &rule.source)
     {

@@ -3,7 +3,9 @@
 use std::env;
 use std::path::PathBuf;
 
+use super::fail_only_if_gpus_are_lost;
 use crate::error::{Error, Result};
+use crate::gate::Gate;
 use crate::host::{self, journal::OrWarn};
 use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Account, Job, JobKey};
@@ -13,7 +15,6 @@ use crate::scheduler::slurm::node::{Allocation, Node};
 use crate::scheduler::slurm::queue::Queue;
 use crate::scheduler::slurm::site::Site;
 use crate::scheduler::slurm::{NAME, allocation};
-use crate::{gate, store};
 
 pub fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
@@ -26,37 +27,30 @@ fn required(name: &str) -> Result<String> {
 }
 
 /// Runs as root, in an environment that slurmd builds from nothing.
-pub fn prolog() -> Result<()> {
-    if !store::hooks_are_active() {
+pub fn prolog(gate: &Gate) -> Result<()> {
+    if gate.store.hooks_are_active() == Ok(false) {
         return Ok(());
     }
     host::require_root()?;
     let key = JobKey::new(NAME, &required("SLURM_JOB_ID")?);
-    // A step that root starts in a placeholder must not make it another job, which would end its grant.
-    if variable("SLURM_JOB_UID").as_deref() == Some("0") && gate::jobs::is_placeholder(&key) {
+    // A step that root starts in a placeholder must not make it another job, which would end its
+    // grant.
+    if variable("SLURM_JOB_UID").as_deref() == Some("0") && gate.is_placeholder(&key) == Ok(true) {
         return Ok(());
     }
-    let started = start(&key.id);
+    let started = start(gate, &key.id);
     if started.is_err() {
         // An earlier run under this id may have left a rule.
-        gate::jobs::end(&key);
+        gate.end_job(&key);
     }
-    // Failing drains the node, which is worth it only if the job would lack its GPUs.
-    if started.is_err()
-        && variable("SLURM_JOB_GPUS").is_some()
-        && !gate::is_open_to_all(&gate::config_in_force())
-    {
-        return started;
-    }
-    started.or_warn();
-    Ok(())
+    fail_only_if_gpus_are_lost(gate, variable("SLURM_JOB_GPUS").is_some(), started)
 }
 
-fn start(id: &str) -> Result<()> {
+fn start(gate: &Gate, id: &str) -> Result<()> {
     let conf_path = variable("SLURM_CONF").map(PathBuf::from);
     let node = Node::current(conf_path.as_deref())?;
     if !node.constrains_devices {
-        gate::standing::gate_tree(NAME).or_warn();
+        gate.take_over_enforcement(NAME).or_warn();
     }
     let uid = required("SLURM_JOB_UID")?;
     let user = Account {
@@ -82,12 +76,14 @@ fn start(id: &str) -> Result<()> {
         .details(id)
         .or_warn();
         is_partial = details.is_none();
-        // A job's owner can make the text unreadable. That costs them GPUs, and must not drain it either.
+        // A job's owner can make the text unreadable. That costs them GPUs, and must not drain it
+        // either.
         if let Some(details) = details
             && let Some((all, _)) = allocation::parse(&details, id, &node.facts.name).or_warn()
             && all != positions
         {
-            (positions, names) = (all, None);
+            positions = all;
+            names = None;
         }
     }
     let allocation = Allocation {
@@ -98,26 +94,26 @@ fn start(id: &str) -> Result<()> {
     };
     let until = variable("SLURM_JOB_END_TIME")
         .and_then(|time| jiff::Timestamp::from_second(time.parse().ok()?).ok());
-    gate::jobs::start_described(|world| {
-        let units = match names.and_then(|names| by_uuid(&names, &world.inventory)) {
+    gate.start_job(&|world| {
+        let units = match names
+            .as_ref()
+            .and_then(|names| by_uuid(names, &world.inventory))
+        {
             Some(units) => units,
             None => node.units(&allocation.positions, &world.inventory)?,
         };
         Ok(Job {
             until,
             is_partial,
-            ..node.job(
-                &allocation,
-                &units,
-                world,
-                gate::is_open_to_all(&world.config),
-            )?
+            ..node.job(&allocation, &units, world, world.is_open_to_all())?
         })
-    })
+    })?;
+    Ok(())
 }
 
 /// Whether the Prolog's variables may name only a part of the job's GPUs. Slurm overwrites them for
-/// each kind of GPU. And under `RunInJob`, some versions leave them out on all but a job's first node.
+/// each kind of GPU. And under `RunInJob`, some versions leave them out on all but a job's first
+/// node.
 fn may_have_more(node: &Node, positions: &[usize]) -> bool {
     let spans_nodes = variable("SLURM_JOB_NUM_NODES").is_some_and(|count| count != "1");
     (node.facts.has_several_kinds && !positions.is_empty())
@@ -131,9 +127,11 @@ fn by_uuid(names: &str, inventory: &Inventory) -> Option<Vec<GpuUnit>> {
     GpuList::parse(names).ok()?.resolve(inventory).ok()
 }
 
-pub fn epilog() -> Result<()> {
-    if let Some(id) = variable("SLURM_JOB_ID").filter(|_| host::is_root()) {
-        gate::jobs::end(&JobKey::new(NAME, &id));
+pub fn epilog(gate: &Gate) -> Result<()> {
+    if host::is_root()
+        && let Some(id) = variable("SLURM_JOB_ID")
+    {
+        gate.end_job(&JobKey::new(NAME, &id));
     }
     Ok(())
 }

@@ -1,40 +1,53 @@
-//! The TaskProlog. It runs as the user, in the task's cgroup. It decides nothing, and so may believe
-//! what it is told.
+//! The TaskProlog. It runs as the user, in the task's cgroup. It decides nothing, and so may
+//! believe what it is told.
 //!
-//! Libraries number only the GPUs that they can open. Without `ConstrainDevices` Slurm's numbers are
-//! node-wide, and point at nothing once the other GPUs are hidden.
+//! Libraries number only the GPUs that they can open. Without `ConstrainDevices` Slurm's numbers
+//! are node-wide, and point at nothing once the other GPUs are hidden.
 
 use rustix::fs::{Access, access};
 
 use super::slurm::variable;
 use crate::error::Result;
-use crate::host::output::print_line;
+use crate::gate::Gate;
+use crate::host::output::{print_error, print_line};
+use crate::policy::config::Mode;
 use crate::policy::inventory::{GpuId, GpuUnit, Inventory};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::select::GpuList;
 use crate::policy::visible::{self, Naming, Numbering};
+use crate::policy::world::Switch;
 use crate::scheduler::slurm::{NAME, node::Node};
-use crate::{gate, gpu, store};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 /// These take no UUIDs.
 const BY_NUMBER: [&str; 2] = ["ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
 
-pub fn run() -> Result<()> {
+/// Slurm fails a task whose TaskProlog does, which is worse than leaving its variables alone.
+pub fn run(gate: &Gate) -> Result<()> {
+    if let Err(error) = print_corrections(gate) {
+        print_error(error.context("cannot correct CUDA_VISIBLE_DEVICES"));
+    }
+    Ok(())
+}
+
+fn print_corrections(gate: &Gate) -> Result<()> {
     if [CUDA]
         .into_iter()
         .chain(BY_NUMBER)
         .all(|name| variable(name).is_none())
-        || !store::ENABLED.is_set()
+        || gate.store.switch()? != Switch::On
     {
         return Ok(());
     }
-    let config = gate::config_in_force();
-    if gate::is_open_to_all(&config) {
+    let config = gate.settings()?;
+    if config.mode == Mode::Audit {
         return Ok(());
     }
     let naming = config.naming();
-    let job = variable("SLURM_JOB_ID").and_then(|id| store::jobs::load(&JobKey::new(NAME, &id)));
+    let job = match variable("SLURM_JOB_ID") {
+        Some(id) => gate.store.job(&JobKey::new(NAME, &id))?,
+        None => None,
+    };
     if naming == Naming::Numbers
         && let Some(corrections) = job
             .as_ref()
@@ -51,7 +64,7 @@ pub fn run() -> Result<()> {
     if node.constrains_devices && naming == Naming::Numbers {
         return Ok(());
     }
-    let inventory = &gpu::discover(&config);
+    let inventory = &gate.inventory(&config)?;
     let listed: Vec<Option<GpuUnit>> = node
         .positions
         .iter()
@@ -139,7 +152,8 @@ impl Task<'_> {
                 true => visible::uuids(&chosen, &self.open, self.inventory),
                 false => visible::numbers(&chosen, &self.open, self.inventory),
             };
-            // By default CUDA counts the fastest GPU first, which matters once numbers pick among them.
+            // By default CUDA counts the fastest GPU first, which matters once numbers pick among
+            // them.
             if name == CUDA
                 && !by_uuid
                 && chosen.len() < self.open.len()
@@ -178,7 +192,8 @@ mod tests {
     use super::*;
     use crate::policy::fixtures::{self, ALICE, inventory};
 
-    /// For a job that has GPUs 0 and 2 and a slice, where Slurm lists GPUs 2, 1 and 0, and then the slices.
+    /// For a job that has GPUs 0 and 2 and a slice, where Slurm lists GPUs 2, 1 and 0, and then the
+    /// slices.
     fn corrected(environment: &[(&str, &str)], naming: Naming) -> String {
         let inventory = inventory();
         let units = |names| GpuList::parse(names).unwrap().resolve(&inventory).unwrap();

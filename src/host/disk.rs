@@ -45,7 +45,8 @@ pub fn replace_own(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     })
 }
 
-/// As [`replace_own`], but leaves a file that is there, even one that another process writes meanwhile.
+/// As [`replace_own`], but leaves a file that is there, even one that another process writes
+/// meanwhile.
 pub fn create(path: &Path, bytes: &[u8], mode: u32) -> Result<()> {
     write(path, bytes, mode, Owner::ThisProcess, |draft| {
         match draft.persist_noclobber(path) {

@@ -4,6 +4,8 @@
 
 pub mod cgroups;
 pub mod command;
+pub mod descriptors;
+pub mod directory;
 pub mod disk;
 pub mod journal;
 pub mod output;
@@ -13,13 +15,13 @@ pub mod terminals;
 pub mod users;
 
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{fs, io};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::error::{Error, Kind, Result};
+use crate::error::{Cannot, Error, Kind, Result};
 use crate::policy::time::Now;
 
 pub fn since_boot() -> Duration {
@@ -28,26 +30,26 @@ pub fn since_boot() -> Duration {
         .unwrap_or_default()
 }
 
-/// Empty if it cannot be read, which is then tried again the next time.
-pub fn boot_id() -> &'static str {
+pub fn boot_id() -> Result<&'static str> {
+    const PATH: &str = "/proc/sys/kernel/random/boot_id";
     static ID: OnceLock<String> = OnceLock::new();
-    if ID.get().is_none()
-        && let Ok(id) = fs::read_to_string("/proc/sys/kernel/random/boot_id")
-    {
-        ID.get_or_init(|| id.trim().to_owned());
+    if let Some(id) = ID.get() {
+        return Ok(id);
     }
-    ID.get().map_or("", String::as_str)
+    let id = fs::read_to_string(PATH).cannot(|| format!("read {PATH}"))?;
+    Ok(ID.get_or_init(|| id.trim().to_owned()))
 }
 
-pub fn now() -> Now {
-    Now {
+pub fn now() -> Result<Now> {
+    Ok(Now {
         since_boot: since_boot(),
-        boot_id: boot_id().to_owned(),
+        boot_id: boot_id()?.to_owned(),
         utc: jiff::Timestamp::now(),
-    }
+    })
 }
 
-/// For text that people or programs have had a hand in, where one stray byte must not lose the rest.
+/// For text that people or programs have had a hand in, where one stray byte must not lose the
+/// rest.
 pub fn read_lossy(path: impl AsRef<Path>) -> io::Result<String> {
     fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
 }
@@ -64,9 +66,15 @@ pub fn is_root() -> bool {
 }
 
 pub fn require_root() -> Result<()> {
-    is_root().then_some(()).ok_or_else(|| {
-        Error::new(Kind::NotAuthorized, "only root may do this").fix("run it again with sudo")
-    })
+    if is_root() {
+        return Ok(());
+    }
+    Err(Error::new(Kind::NotAuthorized, "only root may do this").fix("run it again with sudo"))
+}
+
+/// Locks a mutex whose data stays usable if another thread has panicked.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Checks `done` until it holds or `limit` has passed, and returns whether it held.

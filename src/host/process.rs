@@ -1,21 +1,22 @@
 //! Processes, through `/proc` and pidfds.
 
-use std::collections::BTreeSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::read_lossy;
-use crate::error::{Error, Result};
-use crate::policy::inventory::Device;
+use crate::error::{Cannot, Error, Result};
+use crate::policy::processes::Liveness;
 use crate::policy::records::ProcessId;
 use crate::policy::verdict::Opener;
+
+/// The kernel's `PF_EXITING`.
+const EXITING: u64 = 4;
 
 #[derive(Clone, Debug)]
 pub struct Process {
@@ -23,7 +24,7 @@ pub struct Process {
     pub parent: u32,
     /// The real uid.
     pub uid: u32,
-    /// Its owner's choice.
+    /// The process name. The owner controls it, so escape it before printing.
     pub name: String,
     /// In the v2 tree, with a leading slash.
     pub cgroup: String,
@@ -44,36 +45,76 @@ pub fn pids() -> Vec<u32> {
     numbered("/proc")
 }
 
-/// The name, the parent and the start time.
-fn parse_stat(stat: &str) -> Option<(&str, u32, u64)> {
-    // The name may hold anything, parentheses too, but the fields after it cannot.
-    let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
-    let mut fields = fields.split_whitespace();
-    Some((
-        name,
-        fields.nth(1)?.parse().ok()?,
-        fields.nth(17)?.parse().ok()?,
-    ))
+/// Whether an error means that the process has gone or is hidden from us. Any other error, as for
+/// want of memory or descriptors, says nothing about the process.
+pub(super) fn is_gone(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM)
+    )
 }
 
-/// `None` where the kernel would not say, as for want of memory or descriptors.
-fn runs(id: ProcessId, stat: io::Result<String>) -> Option<bool> {
-    match stat {
-        Ok(stat) => Some(parse_stat(&stat).is_some_and(|(_, _, started)| started == id.started)),
-        Err(error) => matches!(
-            Errno::from_io_error(&error),
-            Some(Errno::NOENT | Errno::SRCH | Errno::ACCESS | Errno::PERM)
-        )
-        .then_some(false),
+#[derive(Debug, PartialEq, Eq)]
+struct Stat<'a> {
+    name: &'a str,
+    parent: u32,
+    started: u64,
+    liveness: Liveness,
+}
+
+impl<'a> Stat<'a> {
+    fn parse(stat: &'a str) -> Option<Self> {
+        // The name may hold anything, parentheses too, but the fields after it cannot.
+        let (name, fields) = stat.split_once('(')?.1.rsplit_once(')')?;
+        let fields: Vec<&str> = fields.split_whitespace().take(20).collect();
+        let [state, parent, _, _, _, _, flags, .., threads, _, started] = fields[..] else {
+            return None;
+        };
+        let liveness = if state == "Z" && threads == "1" {
+            Liveness::Gone
+        } else if flags.parse::<u64>().ok()? & EXITING != 0 {
+            Liveness::Exiting
+        } else {
+            Liveness::Running
+        };
+        Some(Self {
+            name,
+            parent: parent.parse().ok()?,
+            started: started.parse().ok()?,
+            liveness,
+        })
     }
 }
 
-pub fn is_running(id: ProcessId) -> bool {
-    runs(id, read_lossy(format!("/proc/{}/stat", id.pid))) == Some(true)
+/// A process about which the kernel would not answer counts as running.
+fn liveness_from(id: ProcessId, stat: io::Result<String>) -> Liveness {
+    match stat {
+        Ok(stat) => match Stat::parse(&stat) {
+            Some(stat) if stat.started == id.started => stat.liveness,
+            _ => Liveness::Gone,
+        },
+        Err(error) if is_gone(&error) => Liveness::Gone,
+        Err(_) => Liveness::Running,
+    }
 }
 
-pub fn has_ended(id: ProcessId) -> bool {
-    runs(id, read_lossy(format!("/proc/{}/stat", id.pid))) == Some(false)
+pub fn liveness(id: ProcessId) -> Liveness {
+    liveness_from(id, read_lossy(format!("/proc/{}/stat", id.pid)))
+}
+
+/// True only if the kernel confirms it.
+pub fn is_running(id: ProcessId) -> bool {
+    let stat = read(id.pid, "stat").unwrap_or_default();
+    Stat::parse(&stat).is_some_and(|stat| stat.started == id.started)
+}
+
+fn real_uid_in(status: &str) -> Option<u32> {
+    let uids = status.lines().find_map(|line| line.strip_prefix("Uid:"))?;
+    uids.split_whitespace().next()?.parse().ok()
+}
+
+pub(super) fn real_uid(pid: u32) -> io::Result<Option<u32>> {
+    Ok(real_uid_in(&read_lossy(format!("/proc/{pid}/status"))?))
 }
 
 /// The processes with one of these names. A name proves nothing: check the uid and the executable.
@@ -100,30 +141,37 @@ pub fn oldest_other_thread(pid: u32) -> Option<ProcessId> {
 
 impl Process {
     pub fn read(pid: u32) -> Result<Self> {
-        let read_all = || {
-            let stat = read(pid, "stat")?;
-            let (name, parent, started) = parse_stat(&stat)?;
-            let line = |file, start| {
-                Some(
-                    read(pid, file)?
-                        .lines()
-                        .find_map(|line| line.strip_prefix(start))?
-                        .to_owned(),
-                )
-            };
-            Some(Self {
-                id: ProcessId { pid, started },
-                parent,
-                uid: line("status", "Uid:")?
-                    .split_whitespace()
-                    .next()?
-                    .parse()
-                    .ok()?,
-                name: name.to_owned(),
-                cgroup: line("cgroup", "0::").unwrap_or_default(),
-            })
-        };
-        read_all().ok_or_else(|| Error::invalid(format!("there is no process {pid}")))
+        Self::find(pid)?.ok_or_else(|| Error::invalid(format!("there is no process {pid}")))
+    }
+
+    /// `None` if it has gone or is hidden from us.
+    pub fn find(pid: u32) -> Result<Option<Self>> {
+        match Self::from_files(pid, |file| read_lossy(format!("/proc/{pid}/{file}"))) {
+            Err(error) if is_gone(&error) => Ok(None),
+            read => read.map(Some).cannot(|| format!("read /proc/{pid}")),
+        }
+    }
+
+    fn from_files(pid: u32, read: impl Fn(&str) -> io::Result<String>) -> io::Result<Self> {
+        let stat = read("stat")?;
+        let stat = Stat::parse(&stat).ok_or(Errno::SRCH)?;
+        let uid = real_uid_in(&read("status")?).ok_or(Errno::SRCH)?;
+        let cgroups = read("cgroup")?;
+        // A host with only v1 trees has no such line.
+        let cgroup = cgroups
+            .lines()
+            .find_map(|line| line.strip_prefix("0::"))
+            .unwrap_or_default();
+        Ok(Self {
+            id: ProcessId {
+                pid,
+                started: stat.started,
+            },
+            parent: stat.parent,
+            uid,
+            name: stat.name.to_owned(),
+            cgroup: cgroup.to_owned(),
+        })
     }
 
     pub fn opener(&self) -> Opener {
@@ -169,38 +217,6 @@ impl Process {
     }
 }
 
-/// The character devices that a process has open, under whatever names.
-pub fn open_devices(pid: u32) -> BTreeSet<Device> {
-    let mut directory = format!("/proc/{pid}/fd");
-    let mut descriptors = numbered(&directory);
-    if descriptors.is_empty() {
-        // Its first thread may have exited while others go on.
-        if let Some(thread) = numbered(&format!("/proc/{pid}/task"))
-            .into_iter()
-            .find(|&thread| thread != pid)
-        {
-            directory = format!("/proc/{pid}/task/{thread}/fd");
-            descriptors = numbered(&directory);
-        }
-    }
-    let device = |descriptor| {
-        // Without DONT_SYNC, a file on a dead network mount would hang this.
-        let file = statx(
-            CWD,
-            format!("{directory}/{descriptor}"),
-            AtFlags::STATX_DONT_SYNC,
-            StatxFlags::TYPE,
-        )
-        .ok()?;
-        let is_device = FileType::from_raw_mode(file.stx_mode.into()) == FileType::CharacterDevice;
-        is_device.then_some(Device {
-            major: file.stx_rdev_major,
-            minor: file.stx_rdev_minor,
-        })
-    };
-    descriptors.into_iter().filter_map(device).collect()
-}
-
 /// A reference to one process that cannot come to mean another.
 pub struct Handle(OwnedFd);
 
@@ -214,7 +230,9 @@ impl Handle {
     }
 
     pub fn of(id: ProcessId) -> Option<Self> {
-        Self::open(id.pid).ok().filter(|_| is_running(id))
+        let handle = Self::open(id.pid).ok()?;
+        // Asked afterwards, this shows that the handle is for that process and no later one.
+        is_running(id).then_some(handle)
     }
 
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
@@ -244,35 +262,64 @@ impl AsFd for Handle {
 mod tests {
     use super::*;
 
+    fn stat_line(name: &str, state: &str, flags: u32, threads: u32) -> String {
+        format!("7 ({name}) {state} 42 7 7 0 -1 {flags} 0 0 0 0 0 0 0 0 20 0 {threads} 0 555 0")
+    }
+
     #[test]
     fn a_name_cannot_forge_the_fields_after_it() {
-        let stat = "7 (a) S 1 (\n) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 555 0";
-        assert_eq!(parse_stat(stat), Some(("a) S 1 (\n", 42, 555)));
+        let line = stat_line("a) S 1 (\n", "S", 0, 1);
+        let stat = Stat::parse(&line).unwrap();
+        assert_eq!(
+            (stat.name, stat.parent, stat.started),
+            ("a) S 1 (\n", 42, 555)
+        );
+    }
+
+    #[test]
+    fn a_process_that_is_stuck_in_its_exit_has_not_gone() {
+        let id = ProcessId {
+            pid: 7,
+            started: 555,
+        };
+        let of =
+            |state, flags, threads| liveness_from(id, Ok(stat_line("a", state, flags, threads)));
+        assert_eq!(of("D", 0, 1), Liveness::Running);
+        assert_eq!([of("D", 4, 1), of("Z", 4, 2)], [Liveness::Exiting; 2]);
+        assert_eq!(of("Z", 4, 1), Liveness::Gone);
     }
 
     #[test]
     fn a_read_that_fails_for_want_of_descriptors_does_not_show_that_a_process_ended() {
         let id = Process::read(std::process::id()).unwrap().id;
-        assert!(
-            is_running(id)
-                && has_ended(ProcessId {
-                    started: id.started + 1,
-                    ..id
-                })
+        assert!(is_running(id));
+        assert_eq!(
+            liveness(ProcessId {
+                started: id.started + 1,
+                ..id
+            }),
+            Liveness::Gone
         );
-        assert!(has_ended(ProcessId {
-            pid: u32::MAX,
-            ..id
-        }));
-        assert_eq!(runs(id, Err(Errno::MFILE.into())), None);
+        assert_eq!(
+            liveness(ProcessId {
+                pid: u32::MAX,
+                ..id
+            }),
+            Liveness::Gone
+        );
+        assert_eq!(
+            liveness_from(id, Err(Errno::MFILE.into())),
+            Liveness::Running
+        );
     }
 
     #[test]
-    fn an_open_device_is_found_by_its_number() {
-        let full = Device { major: 1, minor: 7 };
-        assert!(!open_devices(std::process::id()).contains(&full));
-        let _open = fs::File::open("/dev/full").unwrap();
-        assert!(open_devices(std::process::id()).contains(&full));
+    fn a_process_whose_cgroup_cannot_be_read_is_not_taken_for_a_login() {
+        let read = |file: &str| match file {
+            "cgroup" => Err(Errno::NOMEM.into()),
+            _ => read_lossy(format!("/proc/self/{file}")),
+        };
+        assert!(!is_gone(&Process::from_files(1, read).unwrap_err()));
     }
 
     proptest::proptest! {
@@ -280,9 +327,10 @@ mod tests {
 
         #[test]
         fn no_name_makes_the_parser_panic(name in r"[()S0-9 \n]{0,15}|.{0,15}", cut in 0..80usize) {
-            let stat = format!("7 ({name}) S 42 7 7 0 -1 0 0 0 0 0 0 0 0 0 20 0 1 0 555 0");
-            assert_eq!(parse_stat(&stat), Some((name.as_str(), 42, 555)));
-            assert!(cut > 20 || parse_stat(&crate::text::shorten(&stat, cut)).is_none());
+            let line = stat_line(&name, "S", 0, 1);
+            let stat = Stat::parse(&line).unwrap();
+            assert_eq!((stat.name, stat.parent, stat.started), (name.as_str(), 42, 555));
+            assert!(cut > 20 || Stat::parse(&crate::text::shorten(&line, cut)).is_none());
         }
     }
 }

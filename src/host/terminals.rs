@@ -1,16 +1,33 @@
-//! Messages to a user's terminals, as `write` sends them.
+//! Messages to users' terminals, as `write` sends them.
 
+use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 
 use crate::text::printable;
 
-pub fn tell(uid: u32, message: &str) {
-    let text = format!("\r\ngpu-gate: {}\r\n", printable(message));
-    let terminals = ["/dev/pts/[0-9]*", "/dev/tty[0-9]*", "/dev/ttyS[0-9]*"].map(glob::glob);
-    for path in terminals.into_iter().flatten().flatten().flatten() {
-        if fs::metadata(&path).is_ok_and(|terminal| terminal.uid() == uid) {
+const TERMINALS: [&str; 3] = ["/dev/pts/[0-9]*", "/dev/tty[0-9]*", "/dev/ttyS[0-9]*"];
+
+/// Sends each message to every terminal of the uid beside it.
+pub fn tell(messages: &[(u32, String)]) {
+    if messages.is_empty() {
+        return;
+    }
+    let mut texts: BTreeMap<u32, String> = BTreeMap::new();
+    for (uid, message) in messages {
+        *texts.entry(*uid).or_default() += &format!("\r\ngpu-gate: {}\r\n", printable(message));
+    }
+    for path in TERMINALS
+        .into_iter()
+        .flat_map(glob::glob)
+        .flatten()
+        .flatten()
+    {
+        let Ok(terminal) = fs::metadata(&path) else {
+            continue;
+        };
+        if let Some(text) = texts.get(&terminal.uid()) {
             // A terminal that is stopped or full loses the message rather than holding us up.
             let open = OpenOptions::new()
                 .write(true)

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use nix::errno::Errno;
 use nix::unistd::{Group, Uid, User, getgrouplist};
 
+use super::directory::{self, Directory, parse_passwd};
 use super::read_lossy;
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::policy::records::Account;
@@ -81,45 +82,10 @@ pub fn by_uid(uid: u32) -> Account {
         )
 }
 
-/// Whether an account still exists. A right belongs to a uid and a name together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
-    Present,
-    /// Its uid is someone else's now.
-    Replaced,
-    /// It has been deleted, or its directory is down.
-    Unknown,
-}
-
-pub fn presence(account: &Account) -> Result<Presence> {
-    if find(&account.name)?.is_some_and(|found| found.uid == account.uid) {
-        return Ok(Presence::Present);
-    }
-    Ok(
-        match answer(User::from_uid(Uid::from_raw(account.uid)), &account.name)? {
-            Some(user) if user.name == account.name => Presence::Present,
-            Some(_) => Presence::Replaced,
-            None => Presence::Unknown,
-        },
-    )
-}
-
-/// The accounts in `/etc/passwd`. Directories are too large to list.
+/// The accounts in `/etc/passwd`, for advice. Directories are too large to list.
 pub fn local() -> Vec<Account> {
-    let parse = |line: &str| {
-        let [name, _, uid, ..] = line.split(':').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        Some(Account {
-            uid: uid.parse().ok()?,
-            name: name.to_owned(),
-        })
-    };
-    read_lossy("/etc/passwd")
-        .unwrap_or_default()
-        .lines()
-        .filter_map(parse)
-        .collect()
+    let users = parse_passwd(&read_lossy("/etc/passwd").unwrap_or_default());
+    users.into_iter().map(|user| user.account).collect()
 }
 
 /// An account's shell and home directory.
@@ -138,27 +104,40 @@ pub fn group(name: &str) -> Result<Option<(u32, Vec<String>)>> {
     Ok(answer(Group::from_name(name), name)?.map(|group| (group.gid.as_raw(), group.mem)))
 }
 
-/// A user and the ids of all of their groups.
-pub fn with_groups(name: &str) -> Result<Option<(Account, Vec<u32>)>> {
-    let Some(user) = user(name)? else {
-        return Ok(None);
-    };
-    let describe = || format!("list the groups of {}", quoted(name));
-    let groups = getgrouplist(
-        &CString::new(user.name.as_str()).cannot(describe)?,
-        user.gid,
-    )
-    .cannot(describe)?;
-    Ok(Some((
-        account(user),
-        groups.into_iter().map(|gid| gid.as_raw()).collect(),
-    )))
+/// The host's own name service.
+pub struct Nss;
+
+fn with_gid(user: User) -> directory::User {
+    directory::User {
+        primary_gid: user.gid.as_raw(),
+        account: account(user),
+    }
 }
 
-pub fn uid_min() -> Option<u32> {
-    let text = ["/etc/login.defs", "/usr/etc/login.defs"]
-        .into_iter()
-        .find_map(|path| read_lossy(path).ok())?;
+impl Directory for Nss {
+    fn user(&self, name: &str) -> Result<Option<directory::User>> {
+        Ok(user(name)?.map(with_gid))
+    }
+
+    fn user_with_uid(&self, uid: u32) -> Result<Option<directory::User>> {
+        Ok(answer(User::from_uid(Uid::from_raw(uid)), &uid.to_string())?.map(with_gid))
+    }
+
+    fn group(&self, name: &str) -> Result<Option<directory::Group>> {
+        Ok(group(name)?.map(|(gid, members)| directory::Group { gid, members }))
+    }
+
+    fn gids_of(&self, user: &directory::User) -> Result<Vec<u32>> {
+        let name = &user.account.name;
+        let describe = || format!("list the groups of {}", quoted(name));
+        let c_name = CString::new(name.as_str()).cannot(describe)?;
+        let groups = getgrouplist(&c_name, user.primary_gid.into()).cannot(describe)?;
+        Ok(groups.into_iter().map(|gid| gid.as_raw()).collect())
+    }
+}
+
+/// `UID_MIN` in the text of login.defs.
+pub fn parse_uid_min(text: &str) -> Option<u32> {
     text.lines().rev().find_map(
         |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
             ["UID_MIN", value, ..] => value.parse().ok(),
@@ -167,22 +146,21 @@ pub fn uid_min() -> Option<u32> {
     )
 }
 
-pub fn subuids() -> Vec<Subuids> {
-    let parse = |line: &str| {
-        let [owner, first, count] = line.trim().split(':').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        let (first, count): (u32, u32) = (first.parse().ok()?, count.parse().ok()?);
-        Some(Subuids {
-            owner: owner.to_owned(),
-            range: first..=first.checked_add(count.checked_sub(1)?)?,
-        })
+/// The lines in the text of `/etc/subuid`.
+pub fn parse_subuids(text: &str) -> Vec<Subuids> {
+    text.lines().filter_map(parse_subuid_line).collect()
+}
+
+fn parse_subuid_line(line: &str) -> Option<Subuids> {
+    let [owner, first, count] = line.trim().split(':').collect::<Vec<_>>()[..] else {
+        return None;
     };
-    read_lossy("/etc/subuid")
-        .unwrap_or_default()
-        .lines()
-        .filter_map(parse)
-        .collect()
+    let first: u32 = first.parse().ok()?;
+    let last = first.checked_add(count.parse::<u32>().ok()?.checked_sub(1)?)?;
+    Some(Subuids {
+        owner: owner.to_owned(),
+        range: first..=last,
+    })
 }
 
 /// Who is at the keyboard: the user who logged in, even under sudo or su.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use toml::Value;
 
 use self::file::{AccessKeys, File, SlurmKeys, Table};
@@ -20,13 +21,13 @@ mod value;
 
 pub const MAX_BYTES: usize = 1 << 20;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
     Enforce,
     Audit,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OnExpiry {
     Report,
     Terminate,
@@ -44,7 +45,7 @@ pub struct Access {
 }
 
 /// The keys that only `[slurm]` has.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SlurmConfig {
     pub conf: Option<PathBuf>,
     pub reserve_options: Vec<String>,
@@ -52,11 +53,13 @@ pub struct SlurmConfig {
     pub wired_by_site: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// Its serde form is the cached copy that hooks read. [`Config::parse`] reads the file.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Config {
     pub mode: Mode,
     pub allow_system_users: bool,
     pub gate_amd_gpus: bool,
+    #[serde(skip)]
     pub access: Vec<Access>,
     /// Absent unless the file sets it, since `job start` has another default than the hooks.
     pub visible_devices: Option<Naming>,
@@ -124,6 +127,15 @@ impl Config {
             enforced_by_scheduler: enforcing_schedulers(&file, &lines)?,
             slurm: SlurmConfig::read(&file.slurm.0, &lines)?,
         })
+    }
+
+    pub fn without_access_rules(&self) -> Self {
+        Self {
+            access: Vec::new(),
+            enforced_by_scheduler: self.enforced_by_scheduler.clone(),
+            slurm: self.slurm.clone(),
+            ..*self
+        }
     }
 
     /// How the hooks name a job's GPUs.

@@ -72,6 +72,7 @@ pub fn inventory() -> Inventory {
     Inventory {
         gpus,
         caps_major: Some(CAPS_MAJOR),
+        unidentified: Vec::new(),
     }
 }
 
@@ -83,30 +84,27 @@ pub fn world(config: &str) -> World {
         exempt_uid: 0,
         enforced_by_scheduler: None,
     };
+    let now = Now {
+        since_boot: HOUR,
+        boot_id: "first".to_owned(),
+        utc: "2031-03-04T12:00:00Z".parse().unwrap(),
+    };
+    let resolved = ResolvedConfig {
+        users: [ALICE, BOB]
+            .map(account)
+            .map(|user| (user.name.clone(), user))
+            .into(),
+        groups: [("lab".to_owned(), [account(BOB)].into())].into(),
+        trees: [("slurm".to_owned(), slurm)].into(),
+        ..ResolvedConfig::default()
+    };
     World {
-        now: Now {
-            since_boot: HOUR,
-            boot_id: "first".to_owned(),
-            utc: "2031-03-04T12:00:00Z".parse().unwrap(),
-        },
-        switch: Switch::On,
-        config: Config::parse(config).unwrap(),
-        resolved: ResolvedConfig {
-            users: [ALICE, BOB]
-                .map(account)
-                .map(|user| (user.name.clone(), user))
-                .into(),
-            groups: [("lab".to_owned(), [account(BOB)].into())].into(),
-            trees: [("slurm".to_owned(), slurm)].into(),
-            ..ResolvedConfig::default()
-        },
         inventory: inventory(),
         subuids: vec![Subuids {
             owner: "alice".to_owned(),
             range: 100_000..=165_535,
         }],
-        grants: Vec::new(),
-        jobs: Vec::new(),
+        ..World::new(now, Switch::On, Config::parse(config).unwrap(), resolved)
     }
 }
 
@@ -118,12 +116,14 @@ pub fn request(uid: u32, gpus: &str) -> Request {
         by: account(0),
         reason: String::new(),
         force: false,
+        conditions: Vec::new(),
     }
 }
 
 /// Grants `gpus` for an hour.
 pub fn lend(world: &mut World, uid: u32, gpus: &str) {
-    let id = world.grants.len() as u64 + 1;
+    world.last_grant_id += 1;
+    let id = world.last_grant_id;
     world
         .grants
         .push(lending::grant(&request(uid, gpus), id, world).unwrap());

@@ -1,5 +1,6 @@
 //! The GPUs of this host, and the different numbers that they go by.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
@@ -23,7 +24,7 @@ pub struct Device {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Index(pub usize);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct PciAddress {
     domain: u32,
     bus: u8,
@@ -58,7 +59,7 @@ impl Display for PciAddress {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gpu {
     pub pci: PciAddress,
     /// Absent until the driver has read it from the card.
@@ -96,7 +97,7 @@ pub struct Instance {
     pub ci: u32,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MigSlice {
     pub instance: Instance,
     /// Absent unless NVML was asked, since nothing else knows a slice's UUID.
@@ -154,15 +155,33 @@ impl GpuId {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Inventory {
     /// NVIDIA's in PCI order, then any others.
     pub gpus: Vec<Gpu>,
     /// The major of the MIG capability nodes, which changes when the driver reloads.
     pub caps_major: Option<u32>,
+    /// GPUs whose driver does not say what they are, each with its DRM nodes. Nobody can be given
+    /// one.
+    pub unidentified: Vec<(PciAddress, Vec<Device>)>,
 }
 
 impl Inventory {
+    pub fn gpu_at(&self, pci: PciAddress) -> Option<&Gpu> {
+        self.gpus.iter().find(|gpu| gpu.pci == pci)
+    }
+
+    /// Every node that belongs to one GPU or slice.
+    pub fn all_nodes(&self) -> BTreeSet<Device> {
+        let mut nodes = BTreeSet::new();
+        for gpu in &self.gpus {
+            nodes.insert(gpu.device);
+            nodes.extend(&gpu.drm);
+            nodes.extend(gpu.slices.iter().map(|slice| slice.caps[1]));
+        }
+        nodes
+    }
+
     pub fn gpu(&self, unit: GpuUnit) -> &Gpu {
         &self.gpus[unit.gpu.0]
     }

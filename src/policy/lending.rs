@@ -1,16 +1,17 @@
 //! Whether a grant may be made or extended, and which GPUs it gets.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
-use super::inventory::GpuUnit;
+use super::deadline::Deadline;
+use super::inventory::{GpuId, GpuUnit};
 use super::occupancy::Occupancy;
-use super::records::{Account, Deadline, Grant, JobKey};
-use super::rules::Rules;
+use super::records::{Account, Grant, JobKey};
 use super::select::GpuList;
-use super::time::show_duration;
+use super::time::{show_duration, show_seconds};
 use super::world::World;
 use crate::error::{Error, Kind, Result};
-use crate::text::list;
+use crate::text::{self, list};
 
 const MAX_GRANTS: usize = 4096;
 const MAX_REASON_BYTES: usize = 1024;
@@ -23,6 +24,13 @@ pub enum Wanted {
     HeldBy(JobKey),
 }
 
+/// What the driver showed of a GPU just before a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Unreachable,
+    Reachable { has_load: bool, processes: usize },
+}
+
 #[derive(Clone, Debug)]
 pub struct Request {
     pub user: Account,
@@ -31,20 +39,33 @@ pub struct Request {
     pub by: Account,
     pub reason: String,
     pub force: bool,
+    /// Guides the choice among free GPUs. A GPU that is not listed counts as empty.
+    pub conditions: Vec<(GpuId, Condition)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Extension {
+    By(Duration),
+    /// So that this much time is left.
+    To(Duration),
+}
+
+pub fn check_reason(reason: &str) -> Result<()> {
+    if reason.len() > MAX_REASON_BYTES {
+        let message = format!("the reason is longer than {MAX_REASON_BYTES} bytes");
+        return Err(Error::new(Kind::LimitExceeded, message).fix("shorten it"));
+    }
+    Ok(())
 }
 
 /// Checks all of a request but its GPUs.
 pub fn check_terms(request: &Request, world: &World) -> Result<()> {
-    let over = |message: String| Error::new(Kind::LimitExceeded, message);
-    if request.reason.len() > MAX_REASON_BYTES {
-        return Err(over(format!(
-            "the reason is longer than {MAX_REASON_BYTES} bytes"
-        ))
-        .fix("shorten it"));
-    }
+    check_reason(&request.reason)?;
     if world.grants.len() >= MAX_GRANTS {
-        return Err(over(format!("there are {MAX_GRANTS} grants already"))
-            .fix("revoke some, or use an [[access]] rule"));
+        let message = format!("there are {MAX_GRANTS} grants already");
+        return Err(
+            Error::new(Kind::LimitExceeded, message).fix("revoke some, or use an [[access]] rule")
+        );
     }
     if request.length.is_zero() {
         return Err(Error::invalid("a grant must last at least one second"));
@@ -54,32 +75,34 @@ pub fn check_terms(request: &Request, world: &World) -> Result<()> {
 
 fn check_length(length: Duration, world: &World) -> Result<()> {
     let limit = world.config.max_duration;
-    if length > limit {
-        let message = format!(
-            "{} exceeds the limit of {}",
-            show_duration(length),
-            show_duration(limit)
-        );
-        let fix = "ask for less, or raise max_duration under [grants] in the config";
-        return Err(Error::new(Kind::LimitExceeded, message).fix(fix));
+    if length <= limit {
+        return Ok(());
     }
-    Ok(())
+    let seconds = length.as_secs().max(limit.as_secs().saturating_add(1));
+    let message = format!(
+        "{} exceeds the limit of {}",
+        show_seconds(seconds),
+        show_seconds(limit.as_secs())
+    );
+    let fix = "ask for less, or raise max_duration under [grants] in the config";
+    Err(Error::new(Kind::LimitExceeded, message).fix(fix))
 }
 
 /// The grant that `request` makes, with the id `id`.
 pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
     check_terms(request, world)?;
-    let units = choose(request, world)?;
+    let occupancy = Occupancy::of(world);
+    let units = choose(request, &occupancy, world)?;
     let placeholder = match &request.wanted {
-        Wanted::HeldBy(job) => Some(job.clone()),
+        Wanted::HeldBy(key) => world.job(key),
         _ => None,
     };
-    let occupancy = Occupancy::of(world);
-    let sharing = units
-        .iter()
-        .flat_map(|&unit| occupancy.jobs_on(unit))
-        .map(|job| job.key.clone());
-    let grant = Grant {
+    let mut shares_with = Vec::new();
+    if request.force {
+        let jobs = units.iter().flat_map(|&unit| occupancy.jobs_on(unit));
+        shares_with.extend(jobs.map(|job| job.key.clone()));
+    }
+    Ok(Grant {
         id,
         user: request.user.clone(),
         gpus: units
@@ -90,49 +113,29 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
         granted_by: request.by.clone(),
         granted_at: world.now.utc,
         reason: request.reason.clone(),
-        shares_with: sharing.filter(|_| request.force).collect(),
-        placeholder_started: placeholder
-            .as_ref()
-            .and_then(|key| world.job(key))
-            .map(|job| job.started),
-        placeholder,
-    };
-    let mut after = world.clone();
-    after.grants.push(grant.clone());
-    Rules::of(&after).check_size()?;
-    Ok(grant)
+        shares_with,
+        placeholder: placeholder.map(|job| job.key.clone()),
+        placeholder_started: placeholder.map(|job| job.started),
+        is_warned: false,
+    })
 }
 
-fn choose(request: &Request, world: &World) -> Result<Vec<GpuUnit>> {
-    let occupancy = Occupancy::of(world);
+fn choose(request: &Request, occupancy: &Occupancy, world: &World) -> Result<Vec<GpuUnit>> {
     let units = match &request.wanted {
         Wanted::These(gpus) => {
             let units = gpus.resolve(&world.inventory)?;
-            units
-                .iter()
-                .filter(|_| !request.force)
-                .try_for_each(|&unit| check_free(unit, &request.user, world))?;
+            if !request.force {
+                for &unit in &units {
+                    check_free(unit, &request.user, occupancy, world)?;
+                }
+            }
             units
         }
-        Wanted::AnyFree(count) => {
-            // Schedulers hand out the first GPUs first, so the last are the least likely to be taken back.
-            let mut free = occupancy.free_gpus();
-            let Some(spare) = free.len().checked_sub(*count) else {
-                let message = format!(
-                    "cannot grant {count} GPUs to {}: {} are free",
-                    request.user,
-                    free.len()
-                );
-                return Err(
-                    Error::new(Kind::GpuBusy, message).fix(format!("free now: {}", list(free)))
-                );
-            };
-            free.split_off(spare)
-        }
-        Wanted::HeldBy(key) => world
-            .job(key)
-            .map(|job| world.inventory.resolve_all(&job.gpus))
-            .unwrap_or_default(),
+        Wanted::AnyFree(count) => choose_emptiest(*count, request, occupancy, world)?,
+        Wanted::HeldBy(key) => match world.job(key) {
+            Some(job) => world.inventory.resolve_all(&job.gpus),
+            None => Vec::new(),
+        },
     };
     if units.is_empty() {
         return Err(Error::invalid("a grant needs at least one GPU"));
@@ -140,26 +143,86 @@ fn choose(request: &Request, world: &World) -> Result<Vec<GpuUnit>> {
     Ok(units)
 }
 
-fn check_free(unit: GpuUnit, user: &Account, world: &World) -> Result<()> {
-    let occupancy = Occupancy::of(world);
+fn choose_emptiest(
+    count: usize,
+    request: &Request,
+    occupancy: &Occupancy,
+    world: &World,
+) -> Result<Vec<GpuUnit>> {
+    let services_gpus = gpus_of_services(world);
+    let mut ranked = Vec::new();
+    let mut unreachable = Vec::new();
+    for unit in occupancy.free_gpus() {
+        let mut conditions = request.conditions.iter();
+        let found = conditions.find(|(id, _)| world.inventory.resolve(id) == Some(unit));
+        let busyness = match found.map(|(_, condition)| *condition) {
+            Some(Condition::Unreachable) => {
+                unreachable.push(unit);
+                continue;
+            }
+            Some(Condition::Reachable {
+                has_load,
+                processes,
+            }) => (has_load, processes),
+            None => (false, 0),
+        };
+        // Schedulers hand out the first GPUs first, so the last are the least likely to be taken
+        // back.
+        ranked.push((services_gpus.contains(&unit), busyness, Reverse(unit)));
+    }
+    ranked.sort();
+    let mut chosen: Vec<GpuUnit> = ranked
+        .iter()
+        .take(count)
+        .map(|(_, _, unit)| unit.0)
+        .collect();
+    chosen.sort();
+    if chosen.len() == count {
+        return Ok(chosen);
+    }
+    let verb = if chosen.len() == 1 { "is" } else { "are" };
+    let message = format!(
+        "cannot grant {} to {}: {} {verb} free",
+        text::count(count, "GPU"),
+        request.user,
+        chosen.len()
+    );
+    let mut refusal = Error::new(Kind::GpuBusy, message).fix(format!("free now: {}", list(chosen)));
+    if !unreachable.is_empty() {
+        refusal = refusal.add_hint(format!(
+            "the driver cannot reach {}",
+            text::gpus(unreachable)
+        ));
+    }
+    Err(refusal)
+}
+
+/// The GPUs that a cgroup rule names. A rule for `all` sets none aside.
+fn gpus_of_services(world: &World) -> Vec<GpuUnit> {
+    let rules = world.config.access.iter();
+    let specific = rules.filter(|rule| !rule.cgroups.is_empty() && rule.gpus.is_specific());
+    specific
+        .flat_map(|rule| world.access_units(rule))
+        .map(|unit| GpuUnit::whole(unit.gpu))
+        .collect()
+}
+
+fn check_free(unit: GpuUnit, user: &Account, occupancy: &Occupancy, world: &World) -> Result<()> {
     let grant = occupancy.grants_on(unit).next();
     let job = occupancy
         .jobs_on(unit)
         .find(|job| grant.is_none_or(|grant| !grant.is_held_by(job)));
-    let Some(holder) = job
-        .map(ToString::to_string)
-        .or(grant.map(ToString::to_string))
-    else {
-        return Ok(());
+    let holder = match (job, grant) {
+        (Some(job), _) => job.to_string(),
+        (None, Some(grant)) => grant.to_string(),
+        (None, None) => return Ok(()),
     };
-    let fix = match grant {
-        Some(orphan) if job.is_none() && world.is_orphaned(orphan) => {
-            format!(
-                "that account is gone or renamed; free the GPU with `gpu-gate revoke {}`",
-                orphan.id
-            )
-        }
-        Some(own) if job.is_none() && own.user.uid == user.uid => {
+    let fix = match (job, grant) {
+        (None, Some(orphan)) if world.is_orphaned(orphan) => format!(
+            "that account is gone or renamed; free the GPU with `gpu-gate revoke {}`",
+            orphan.id
+        ),
+        (None, Some(own)) if own.user.uid == user.uid => {
             format!("lengthen it with `gpu-gate extend {} --by 1h`", own.id)
         }
         _ => format!(
@@ -167,36 +230,38 @@ fn check_free(unit: GpuUnit, user: &Account, world: &World) -> Result<()> {
             list(occupancy.free_gpus())
         ),
     };
-    let message = format!(
-        "cannot grant {} to {user}: {holder} holds it",
-        world.inventory.describe(unit)
-    );
+    let gpu = world.inventory.describe(unit);
+    let message = format!("cannot grant {gpu} to {user}: {holder} holds it");
     Err(Error::new(Kind::GpuBusy, message).fix(fix))
 }
 
-pub fn find(id: u64, world: &World) -> Result<&Grant> {
-    world
-        .live_grants()
-        .find(|grant| grant.id == id)
-        .ok_or_else(|| {
-            Error::new(
-                Kind::UnknownGrant,
-                format!("there is no grant {id}; it may have ended"),
-            )
-            .fix("`gpu-gate grants` lists them")
-        })
+pub fn unknown_grant(id: u64) -> Error {
+    let message = format!("there is no grant {id}; it may have ended");
+    Error::new(Kind::UnknownGrant, message).fix("`gpu-gate grants` lists them")
 }
 
-/// Grant `id`, lasting `by` longer. The limit is on the time that is then left.
-pub fn extend(id: u64, by: Duration, world: &World) -> Result<Grant> {
-    let grant = find(id, world)?;
-    if by.is_zero() {
-        return Err(Error::invalid("an extension must last at least one second"));
-    }
-    let left = grant.end.left(&world.now).saturating_add(by);
-    check_length(left, world).map_err(|error| error.context(format!("cannot extend {grant}")))?;
+/// Grant `id`, lasting longer. The limit is on the time that is then left.
+pub fn extend(id: u64, extension: Extension, world: &World) -> Result<Grant> {
+    let grant = world
+        .live_grants()
+        .find(|grant| grant.id == id)
+        .ok_or_else(|| unknown_grant(id))?;
+    let left = grant.end.left(&world.now);
+    let longer = match extension {
+        Extension::By(Duration::ZERO) => {
+            return Err(Error::invalid("an extension must last at least one second"));
+        }
+        Extension::By(more) => left.saturating_add(more),
+        Extension::To(wanted) if wanted <= left => {
+            let message = format!("{grant} already lasts {} more", show_duration(left));
+            return Err(Error::invalid(message).fix("to shorten it, revoke it and grant again"));
+        }
+        Extension::To(wanted) => wanted,
+    };
+    check_length(longer, world).map_err(|error| error.context(format!("cannot extend {grant}")))?;
     Ok(Grant {
-        end: Deadline::after(left, &world.now),
+        end: Deadline::after(longer, &world.now),
+        is_warned: false,
         ..grant.clone()
     })
 }
@@ -213,7 +278,8 @@ mod tests {
         let refusal = grant(&request(ALICE, "1-2"), 1, &world).unwrap_err();
         assert_eq!(
             refusal.to_string(),
-            "cannot grant GPU 2 (/dev/nvidia0) to alice: Slurm job 41 of bob holds it\n  free now: 0, 1, 3; or share it with --force"
+            "cannot grant GPU 2 (/dev/nvidia0) to alice: Slurm job 41 of bob holds it\n  \
+             free now: 0, 1, 3; or share it with --force"
         );
         lend(&mut world, BOB, "MIG-a");
         assert!(
@@ -272,16 +338,79 @@ mod tests {
         );
         world.grants.push(lasting(3 * DAY, &world).unwrap());
         assert_eq!(
-            extend(1, HOUR, &world).unwrap().end.left(&world.now),
+            extend(1, Extension::By(HOUR), &world)
+                .unwrap()
+                .end
+                .left(&world.now),
             3 * DAY + HOUR
         );
         assert_eq!(
-            extend(1, 28 * DAY, &world).unwrap_err().kind,
+            extend(1, Extension::By(28 * DAY), &world).unwrap_err().kind,
             Kind::LimitExceeded
         );
         assert_eq!(
-            extend(2, HOUR, &world).unwrap_err().kind,
+            extend(2, Extension::By(HOUR), &world).unwrap_err().kind,
             Kind::UnknownGrant
+        );
+    }
+
+    #[test]
+    fn a_refusal_never_rounds_a_length_down_to_the_limit() {
+        let length = Duration::from_secs(30 * 86_400 + 600);
+        let refusal = grant(
+            &Request {
+                length,
+                ..request(ALICE, "0")
+            },
+            1,
+            &world(""),
+        )
+        .unwrap_err();
+        assert_eq!(refusal.message, "30d10m exceeds the limit of 30d");
+    }
+
+    #[test]
+    fn two_extensions_to_one_end_do_not_add_up() {
+        let mut world = world("");
+        lend(&mut world, ALICE, "0");
+        world.grants[0] = extend(1, Extension::To(3 * HOUR), &world).unwrap();
+        assert_eq!(world.grants[0].end.left(&world.now), 3 * HOUR);
+        let second = extend(1, Extension::To(3 * HOUR), &world).unwrap_err();
+        assert_eq!(second.message, "grant 1 to alice already lasts 3h more");
+    }
+
+    #[test]
+    fn a_count_avoids_a_services_gpu_and_a_busy_one_and_never_takes_a_lost_one() {
+        let world = world("[[access]]\ncgroups = 'system.slice/a.service'\ngpus = '3'");
+        let busy = Condition::Reachable {
+            has_load: false,
+            processes: 1,
+        };
+        let ids: Vec<GpuId> = world
+            .inventory
+            .whole_gpus()
+            .map(|gpu| world.inventory.id(gpu))
+            .collect();
+        let chosen = |count| {
+            let request = Request {
+                wanted: Wanted::AnyFree(count),
+                conditions: vec![
+                    (ids[1].clone(), busy),
+                    (ids[2].clone(), Condition::Unreachable),
+                ],
+                ..request(ALICE, "0")
+            };
+            grant(&request, 1, &world).map(|grant| list(world.inventory.resolve_all(&grant.gpus)))
+        };
+        assert_eq!(
+            [1, 2, 3].map(|count| chosen(count).unwrap()),
+            ["0", "0, 1", "0, 1, 3"]
+        );
+        assert!(
+            chosen(4)
+                .unwrap_err()
+                .to_string()
+                .ends_with("the driver cannot reach GPU 2")
         );
     }
 }

@@ -4,12 +4,20 @@
 
 pub mod allocation;
 pub mod cgroup;
+pub mod cleanup;
 pub mod config;
+pub mod deadline;
+pub mod decision;
 pub mod denials;
+pub mod event;
+pub mod expiry;
 pub mod inventory;
 pub mod lending;
+pub mod login;
 pub mod occupancy;
+pub mod processes;
 pub mod records;
+pub mod replay;
 pub mod rights;
 pub mod rules;
 pub mod select;

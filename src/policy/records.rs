@@ -7,8 +7,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::cgroup::Pattern;
+use super::cleanup::Cleanup;
+use super::deadline::Deadline;
 use super::inventory::GpuId;
-use super::time::Now;
 use super::visible::Numbering;
 use crate::text::printable;
 
@@ -40,7 +41,7 @@ impl JobKey {
     }
 }
 
-/// One process, which a later one with the same pid is not.
+/// Names one process for good: a later process with the same pid has another start time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: u32,
@@ -82,6 +83,9 @@ pub struct Job {
     /// It may have more GPUs than these. The scheduler could not be asked when it started.
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_partial: bool,
+    /// `gpu-gate job start` made it, so it stays until `job end`, whatever a scheduler says.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub is_manual: bool,
 }
 
 fn is_false(flag: &bool) -> bool {
@@ -90,13 +94,12 @@ fn is_false(flag: &bool) -> bool {
 
 impl Job {
     pub fn new(key: JobKey, title: &str, user: Account, started: Duration) -> Self {
-        let (cgroups, gpus) = Default::default();
         Self {
             key,
             title: title.to_owned(),
             user,
-            cgroups,
-            gpus,
+            cgroups: Vec::new(),
+            gpus: Vec::new(),
             started,
             until: None,
             cgroup_id: None,
@@ -105,6 +108,7 @@ impl Job {
             exempts_root: false,
             from_queue: false,
             is_partial: false,
+            is_manual: false,
         }
     }
 }
@@ -119,66 +123,6 @@ impl std::fmt::Display for Job {
             printable(&self.key.id),
             self.user
         )
-    }
-}
-
-/// How long after a boot the wall clock may still be wrong, and waiting to be set.
-const CLOCK_SETTLES: Duration = Duration::from_secs(600);
-
-/// When a grant ends, on both clocks.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Deadline {
-    /// Counts after a reboot.
-    pub utc: Timestamp,
-    /// Counts during the boot with this id, so that a step of the wall clock changes nothing.
-    pub since_boot: Duration,
-    pub boot_id: String,
-}
-
-impl Deadline {
-    pub fn after(length: Duration, now: &Now) -> Self {
-        Self {
-            utc: now.utc.checked_add(length).unwrap_or(Timestamp::MAX),
-            since_boot: now.since_boot.saturating_add(length),
-            boot_id: now.boot_id.clone(),
-        }
-    }
-
-    pub fn left(&self, now: &Now) -> Duration {
-        if self.boot_id == now.boot_id {
-            self.since_boot.saturating_sub(now.since_boot)
-        } else {
-            self.utc
-                .duration_since(now.utc)
-                .try_into()
-                .unwrap_or_default()
-        }
-    }
-
-    /// Rounded up, so that a new grant of an hour shows an hour.
-    pub fn seconds_left(&self, now: &Now) -> u64 {
-        let left = self.left(now);
-        left.as_secs()
-            .saturating_add((left.subsec_nanos() > 0).into())
-    }
-
-    /// When it ends, as the wall clock now has it.
-    pub fn wall_clock_end(&self, now: &Now) -> Timestamp {
-        self.corrected(now).map_or(self.utc, |end| end.utc)
-    }
-
-    /// The same end as both clocks have it now, if a reboot or a step has set them apart.
-    fn corrected(&self, now: &Now) -> Option<Self> {
-        let left = self.left(now);
-        let current = Self::after(left, now);
-        let stepped = !left.is_zero() && current.utc.duration_since(self.utc).abs().as_secs() >= 5;
-        let rebooted = self.boot_id != now.boot_id;
-        (if rebooted {
-            now.since_boot >= CLOCK_SETTLES
-        } else {
-            stepped
-        })
-        .then_some(current)
     }
 }
 
@@ -200,6 +144,9 @@ pub struct Grant {
     /// When that job started, since boot. A later job with the same id is not the placeholder.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub placeholder_started: Option<Duration>,
+    /// Its holder has been told that the end is near.
+    #[serde(default, skip_serializing_if = "is_false")]
+    pub is_warned: bool,
 }
 
 impl Grant {
@@ -219,21 +166,16 @@ impl std::fmt::Display for Grant {
     }
 }
 
+/// One file holds the grants and the clean-ups, so that a grant ends and its clean-up is stored in
+/// a single write.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grants {
     pub last_id: u64,
     pub grants: Vec<Grant>,
-}
-
-impl Grants {
-    /// Ties each grant to this boot's clock, and its UTC end to the wall clock as it is now.
-    pub fn rebase_deadlines(&mut self, now: &Now) {
-        for grant in &mut self.grants {
-            if let Some(end) = grant.end.corrected(now) {
-                grant.end = end;
-            }
-        }
-    }
+    #[serde(default)]
+    pub last_cleanup_id: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cleanups: Vec<Cleanup>,
 }
 
 /// The cgroup under which a scheduler starts its jobs.
@@ -251,8 +193,8 @@ pub struct Tree {
     pub enforced_by_scheduler: Option<Vec<GpuId>>,
 }
 
-/// The config in force and the slow answers that it depends on, so that early boot and job hooks
-/// need neither NSS nor a scheduler.
+/// The config in force, with the uids, UUIDs and cgroups that its names stood for when they were
+/// last looked up. With these, early boot and job hooks need neither NSS nor a scheduler.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ResolvedConfig {
@@ -261,6 +203,9 @@ pub struct ResolvedConfig {
     pub uid_min: Option<u32>,
     pub users: BTreeMap<String, Account>,
     pub groups: BTreeMap<String, BTreeSet<Account>>,
+    /// With these, a login need not look up every group of the config.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub group_ids: BTreeMap<String, u32>,
     /// What each GPU list of the config meant when it was loaded, so that the loss of one GPU does
     /// not shift a rule on to the next.
     pub gpu_lists: BTreeMap<String, Vec<GpuId>>,
@@ -274,37 +219,16 @@ pub struct ResolvedConfig {
     pub among_subuids: BTreeSet<Account>,
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::policy::fixtures::{self, ALICE, HOUR};
-
-    #[test]
-    fn a_clock_that_is_wrong_at_boot_does_not_lengthen_a_grant_for_good() {
-        let mut world = fixtures::world("");
-        fixtures::lend(&mut world, ALICE, "0");
-        let (mut stored, right) = (
-            Grants {
-                last_id: 1,
-                grants: world.grants,
-            },
-            world.now.utc,
-        );
-        let mut left_at = |since_boot, utc| {
-            let now = Now {
-                since_boot,
-                boot_id: "next".into(),
-                utc,
-            };
-            stored.rebase_deadlines(&now);
-            stored.grants[0].end.left(&now)
+impl ResolvedConfig {
+    pub fn member_with_uid(&self, group: &str, uid: u32) -> Option<&Account> {
+        let first = Account {
+            uid,
+            name: String::new(),
         };
-        left_at(Duration::from_secs(5), right - HOUR * 1000);
-        assert_eq!(left_at(CLOCK_SETTLES, right), HOUR);
-        assert_eq!(
-            left_at(CLOCK_SETTLES, right - HOUR * 1000),
-            HOUR,
-            "by now a step changes nothing"
-        );
+        self.groups
+            .get(group)?
+            .range(first..)
+            .next()
+            .filter(|member| member.uid == uid)
     }
 }

@@ -24,6 +24,9 @@ pub const LAST_RENDER_MINOR: u32 = CAPS - WHOLE_DRM_GPUS - 1;
 pub struct Right(pub u32);
 
 impl Right {
+    /// A right that no rule gives. It has the number of `/dev/nvidiactl`, which is not gated.
+    pub const NOBODYS: Self = Self(255);
+
     /// Opens one NVIDIA or capability node and nothing else.
     pub fn node(device: Device) -> Self {
         if device.major == NVIDIA_MAJOR {

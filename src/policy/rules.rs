@@ -101,6 +101,14 @@ impl Rules {
                 .devices
                 .extend(nodes.map(|&node| (node, Right::whole(gpu.device))));
         }
+        for &node in world
+            .inventory
+            .unidentified
+            .iter()
+            .flat_map(|(_, nodes)| nodes)
+        {
+            rules.devices.insert(node, Right::NOBODYS);
+        }
         rules.add_cgroups(world);
         rules.add_users(world);
         rules.fit_users(world, MAX_UID_ENTRIES - 1);
@@ -155,28 +163,15 @@ impl Rules {
     fn add_users(&mut self, world: &World) {
         let inventory = &world.inventory;
         let mut holders = BTreeSet::new();
-        let mut allow = |user: &Account, units: &[GpuUnit], deadline, source: Source| {
-            holders.insert(user.clone());
-            for right in rights(units, inventory) {
-                if self
-                    .uids
-                    .get(&(user.uid, right))
-                    .is_none_or(|other| other.deadline < deadline)
-                {
-                    self.uids.insert(
-                        (user.uid, right),
-                        UidEntry {
-                            deadline,
-                            source: source.clone(),
-                        },
-                    );
-                }
-            }
-        };
         for access in &world.config.access {
-            let units = world.access_units(access);
+            let rights = rights(&world.access_units(access), inventory);
+            let entry = UidEntry {
+                deadline: Duration::MAX,
+                source: Source::Access(access.line),
+            };
             for user in world.access_accounts(access) {
-                allow(user, &units, Duration::MAX, Source::Access(access.line));
+                self.allow(user, &rights, &entry);
+                holders.insert(user);
             }
         }
         let occupancy = Occupancy::of(world);
@@ -186,31 +181,52 @@ impl Rules {
         {
             let mut units = inventory.resolve_all(&grant.gpus);
             units.retain(|&unit| occupancy.suspended_by(grant, unit).is_none());
-            let deadline = world
-                .now
-                .since_boot
-                .saturating_add(grant.end.left(&world.now));
-            allow(&grant.user, &units, deadline, Source::Grant(grant.id));
+            let entry = UidEntry {
+                deadline: world
+                    .now
+                    .since_boot
+                    .saturating_add(grant.end.left(&world.now)),
+                source: Source::Grant(grant.id),
+            };
+            self.allow(&grant.user, &rights(&units, inventory), &entry);
+            holders.insert(&grant.user);
         }
-        for job in world.jobs.iter().filter(|_| world.config.share_job_gpus) {
-            allow(
-                &job.user,
-                &inventory.resolve_all(&job.gpus),
-                Duration::MAX,
-                Source::SharedJob(job.key.clone()),
-            );
+        if world.config.share_job_gpus {
+            for job in &world.jobs {
+                let entry = UidEntry {
+                    deadline: Duration::MAX,
+                    source: Source::SharedJob(job.key.clone()),
+                };
+                self.allow(
+                    &job.user,
+                    &rights(&inventory.resolve_all(&job.gpus), inventory),
+                    &entry,
+                );
+                holders.insert(&job.user);
+            }
         }
-        for (range, owner) in world.subuids_of(&holders) {
-            self.subuids.extend(
-                UidBlock::covering(&range)
-                    .into_iter()
-                    .map(|block| (block, owner)),
-            );
+        for (range, owner) in world.subuids_of(holders) {
+            for block in UidBlock::covering(&range) {
+                self.subuids.insert(block, owner);
+            }
         }
     }
 
-    /// What fitted when it was stored can outgrow the maps, as when the driver shows more GPUs. The gate
-    /// must go on, so the highest uids go without, and those with a grant last.
+    /// Of two entries for one user and right, the one that lasts longer stays.
+    fn allow(&mut self, user: &Account, rights: &BTreeSet<Right>, entry: &UidEntry) {
+        for &right in rights {
+            let present = self
+                .uids
+                .entry((user.uid, right))
+                .or_insert_with(|| entry.clone());
+            if present.deadline < entry.deadline {
+                *present = entry.clone();
+            }
+        }
+    }
+
+    /// What fitted when it was stored can outgrow the maps, as when the driver shows more GPUs. The
+    /// gate must go on, so the highest uids go without, and those with a grant last.
     fn fit_users(&mut self, world: &World, room: usize) {
         self.user_entries_wanted = self.uids.len().max(self.subuids.len());
         if self.uids.len() > room {
@@ -339,12 +355,17 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn blocks_cover_a_range_of_uids_and_nothing_else(first: u32, count in 0..200_000u32, near in -3..3i64) {
+        fn blocks_cover_a_range_of_uids_and_nothing_else(
+            first: u32,
+            count in 0..200_000u32,
+            near in -3..3i64,
+        ) {
             let range = first..=first.saturating_add(count);
             let blocks = UidBlock::covering(&range);
             for edge in [*range.start(), *range.end(), first.saturating_add(count / 2)] {
                 let uid = (i64::from(edge) + near).clamp(0, u32::MAX.into()) as u32;
-                prop_assert_eq!(blocks.iter().any(|block| *block == UidBlock::around(uid, block.bits)), range.contains(&uid));
+                let holds_uid = |block: &UidBlock| *block == UidBlock::around(uid, block.bits);
+                prop_assert_eq!(blocks.iter().any(holds_uid), range.contains(&uid));
             }
         }
     }

@@ -92,23 +92,24 @@ pub fn show_duration(length: Duration) -> String {
         600..86_400 => 60,
         _ => 3600,
     };
-    let s = length.as_secs().saturating_add(step / 2) / step * step;
-    let parts = [
-        (s / 86_400, 'd'),
-        (s / 3600 % 24, 'h'),
-        (s / 60 % 60, 'm'),
-        (s % 60, 's'),
-    ];
-    let leading = parts.iter().skip_while(|(count, _)| *count == 0).take(2);
-    let shown: String = leading
-        .filter(|(count, _)| *count > 0)
-        .map(|(count, unit)| format!("{count}{unit}"))
-        .collect();
-    if shown.is_empty() {
-        "0s".to_owned()
-    } else {
-        shown
+    show_seconds(length.as_secs().saturating_add(step / 2) / step * step)
+}
+
+/// Every unit that it takes: `30d10m`.
+pub fn show_seconds(seconds: u64) -> String {
+    if seconds == 0 {
+        return "0s".to_owned();
     }
+    let parts = [
+        (seconds / 86_400, 'd'),
+        (seconds / 3600 % 24, 'h'),
+        (seconds / 60 % 60, 'm'),
+        (seconds % 60, 's'),
+    ];
+    let parts = parts.iter().filter(|(count, _)| *count > 0);
+    parts
+        .map(|(count, unit)| format!("{count}{unit}"))
+        .collect()
 }
 
 /// `2031-03-04 17:00 CET`

@@ -10,7 +10,7 @@ use super::inventory::{GpuUnit, Inventory};
 use super::records::Job;
 
 /// The config's `visible_devices`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Naming {
     #[default]
     Numbers,

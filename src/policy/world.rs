@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use super::cleanup::Cleanup;
 use super::config::{Access, Config, Mode};
 use super::inventory::{GpuUnit, Inventory};
-use super::records::{Account, Grant, Job, JobKey, ResolvedConfig};
+use super::records::{Account, Grant, Grants, Job, JobKey, ResolvedConfig};
 use super::subuids::{self, Subuids};
 use super::time::Now;
 
@@ -29,13 +30,52 @@ pub struct World {
     pub resolved: ResolvedConfig,
     pub inventory: Inventory,
     pub subuids: Vec<Subuids>,
-    /// Those that have ended stay until the daemon has seen to them.
+    /// A grant whose time is up stays here until the daemon has expired it.
     pub grants: Vec<Grant>,
+    pub last_grant_id: u64,
+    pub cleanups: Vec<Cleanup>,
+    pub last_cleanup_id: u64,
     /// Oldest first.
     pub jobs: Vec<Job>,
+    /// Records of jobs whose process is gone. They give nothing, and the next decision drops them.
+    pub abandoned_jobs: Vec<Job>,
 }
 
 impl World {
+    /// A world with no GPUs, grants or jobs yet.
+    pub fn new(now: Now, switch: Switch, config: Config, resolved: ResolvedConfig) -> Self {
+        Self {
+            now,
+            switch,
+            config,
+            resolved,
+            inventory: Inventory::default(),
+            subuids: Vec::new(),
+            grants: Vec::new(),
+            last_grant_id: 0,
+            cleanups: Vec::new(),
+            last_cleanup_id: 0,
+            jobs: Vec::new(),
+            abandoned_jobs: Vec::new(),
+        }
+    }
+
+    pub fn set_grants(&mut self, stored: Grants) {
+        self.grants = stored.grants;
+        self.last_grant_id = stored.last_id;
+        self.cleanups = stored.cleanups;
+        self.last_cleanup_id = stored.last_cleanup_id;
+    }
+
+    pub fn grants_to_store(&self) -> Grants {
+        Grants {
+            last_id: self.last_grant_id,
+            grants: self.grants.clone(),
+            last_cleanup_id: self.last_cleanup_id,
+            cleanups: self.cleanups.clone(),
+        }
+    }
+
     /// Whether every open succeeds for now. No hook should then stop a job or change its variables.
     pub fn is_open_to_all(&self) -> bool {
         self.switch != Switch::On || self.config.mode == Mode::Audit
@@ -57,9 +97,11 @@ impl World {
     }
 
     pub fn is_live(&self, grant: &Grant) -> bool {
-        let has_lost_its_placeholder =
-            grant.placeholder.is_some() && !self.jobs.iter().any(|job| grant.is_held_by(job));
-        !grant.end.left(&self.now).is_zero() && !has_lost_its_placeholder
+        !grant.end.has_passed(&self.now) && !self.has_lost_its_placeholder(grant)
+    }
+
+    pub fn has_lost_its_placeholder(&self, grant: &Grant) -> bool {
+        grant.placeholder.is_some() && !self.jobs.iter().any(|job| grant.is_held_by(job))
     }
 
     /// An orphaned grant still holds its GPUs, but gives them to nobody.
@@ -73,7 +115,8 @@ impl World {
             .filter(move |grant| grant.user.uid == uid && !self.is_orphaned(grant))
     }
 
-    /// The subordinate uids that have the rights of one of `users`, each range with that user's uid.
+    /// The subordinate uids that have the rights of one of `users`, each range with that user's
+    /// uid.
     pub fn subuids_of<'a>(
         &self,
         users: impl IntoIterator<Item = &'a Account>,
@@ -96,6 +139,18 @@ impl World {
             Some(ids) => self.inventory.resolve_all(ids),
             None => rule.gpus.resolve_present(&self.inventory),
         }
+    }
+
+    pub fn access_includes(&self, rule: &Access, uid: u32) -> bool {
+        let mut users = rule
+            .users
+            .iter()
+            .filter_map(|name| self.resolved.users.get(name));
+        users.any(|user| user.uid == uid)
+            || rule
+                .groups
+                .iter()
+                .any(|group| self.resolved.member_with_uid(group, uid).is_some())
     }
 
     pub fn access_accounts(&self, rule: &Access) -> BTreeSet<&Account> {

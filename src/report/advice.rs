@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::gate::grants::{gpus_of, term_of};
+use super::{gpus_of, term_of};
 use crate::policy::cgroup::path_key;
 use crate::policy::config::Mode;
 use crate::policy::inventory::GpuUnit;

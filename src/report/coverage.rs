@@ -6,16 +6,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::advice::{cgroup_rule, user_rule};
 use super::services;
 use crate::error::Error;
-use crate::gate::config_file::CONFIG;
-use crate::gate::holders::{self, GpuProcess};
 use crate::host::{self, process, users};
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
+use crate::policy::processes::GpuProcess;
 use crate::policy::records::Account;
 use crate::policy::rules::Rules;
 use crate::policy::services::Services;
 use crate::policy::subuids::{self, Subuids};
 use crate::policy::world::World;
 use crate::scheduler::Scheduler;
+use crate::store::CONFIG;
 use crate::text::{self, list, printable};
 
 /// A warning, with the name of its line in `check`.
@@ -29,7 +29,11 @@ const NO_LOGIN_SHELLS: [&str; 6] = ["nologin", "false", "true", "sync", "halt", 
 /// The most warnings about `/etc/subuid`, so that a mistake on each line does not bury the rest.
 const MAX_NAMED: usize = 20;
 
-pub fn gaps(world: &World, schedulers: &[Box<dyn Scheduler>]) -> Vec<Gap> {
+pub fn gaps(
+    world: &World,
+    schedulers: &[Box<dyn Scheduler>],
+    processes: &[GpuProcess],
+) -> Vec<Gap> {
     let mut gaps = Vec::new();
     if let Some(warning) = exempt_people(world) {
         gaps.push(("accounts", warning));
@@ -37,7 +41,7 @@ pub fn gaps(world: &World, schedulers: &[Box<dyn Scheduler>]) -> Vec<Gap> {
     for warning in shared_subuids(world) {
         gaps.push(("subuids", warning));
     }
-    if let Some(warning) = exempt_services(world) {
+    if let Some(warning) = exempt_services(world, processes) {
         gaps.push(("services", warning));
     }
     if let Some(warning) = docker_group(schedulers) {
@@ -111,7 +115,7 @@ fn names_with_a_password(shadow: &str) -> BTreeSet<&str> {
 fn shared_subuids(world: &World) -> Vec<Error> {
     let mut accounts = users::local();
     accounts.extend(world.resolved.among_subuids.iter().cloned());
-    let messages = subuid_faults(&users::subuids(), &accounts, |uid| users::by_uid(uid).name);
+    let messages = subuid_faults(&world.subuids, &accounts, |uid| users::by_uid(uid).name);
     messages
         .into_iter()
         .map(|message| Error::failed(message).fix("change the lines in /etc/subuid"))
@@ -191,14 +195,14 @@ impl Usage {
 /// By the path of the service's unit, and the uid.
 type BusyServices = BTreeMap<(String, u32), Usage>;
 
-fn busy_services(world: &World) -> BusyServices {
+fn busy_services(processes: &[GpuProcess]) -> BusyServices {
     let mut busy = BusyServices::new();
-    for holder in holders::all(world)
-        .into_iter()
+    for holder in processes
+        .iter()
         .filter(|holder| is_service(&holder.process.cgroup))
     {
-        let key = (unit_path(&holder.process.cgroup), holder.process.uid);
-        busy.entry(key).or_default().add(&holder);
+        let key = (unit_path(&holder.process.cgroup), holder.process.user.uid);
+        busy.entry(key).or_default().add(holder);
     }
     busy
 }
@@ -214,9 +218,9 @@ fn is_housekeeper(path: &str) -> bool {
 }
 
 /// Services that hold a GPU only because they run as root or a system user.
-fn exempt_services(world: &World) -> Option<Error> {
+fn exempt_services(world: &World, processes: &[GpuProcess]) -> Option<Error> {
     let rules = Rules::of(world);
-    let mut exempt = busy_services(world);
+    let mut exempt = busy_services(processes);
     exempt.retain(|(path, uid), _| {
         *uid < world.first_regular_uid()
             && !is_housekeeper(path)
@@ -250,8 +254,8 @@ fn exempt_warning(exempt: &BusyServices, services: &Services) -> Option<Error> {
 }
 
 /// Services that hold a GPU which they could not open again. `setup` shows these in its own way.
-pub fn refused_services(world: &World) -> Vec<Gap> {
-    let mut refused = busy_services(world);
+pub fn refused_services(processes: &[GpuProcess]) -> Vec<Gap> {
+    let mut refused = busy_services(processes);
     refused.retain(|_, usage| !usage.refused.is_empty());
     refused_warnings(&refused, &ask_systemd(&refused))
 }

@@ -17,9 +17,6 @@ use crate::policy::rules::{Rules, Source};
 use crate::policy::services::Services;
 use crate::policy::verdict::{Opener, Reason};
 use crate::policy::world::World;
-use crate::store::Stored;
-
-pub const STORED: Stored<Tally> = Stored::at("/var/lib/gpu-gate/denials.json");
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Summary {

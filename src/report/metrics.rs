@@ -130,6 +130,11 @@ pub fn families(status: &Status) -> Vec<Family> {
             for_each_gpu(status, |gpu| gpu.used_without_right),
         ),
         family(
+            "gpu_unreachable",
+            "Whether the driver lists a GPU that does not answer.",
+            for_each_gpu(status, |gpu| gpu.unreachable),
+        ),
+        family(
             "denials_total",
             "Opens that were refused, or in audit mode would have been.",
             status.denials_total.map(|total| (Labels::new(), total)),

@@ -5,21 +5,30 @@
 #![forbid(unsafe_code)]
 
 pub mod advice;
+mod announce;
 pub mod coverage;
 pub mod denials;
 pub mod metrics;
+pub mod outcome;
 pub mod services;
 pub mod status;
 pub mod why;
 
+use std::time::Duration;
+
 use jiff::Timestamp;
+use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
+pub use self::announce::announce;
 use crate::host::cgroups;
+use crate::policy::event::LoggedGpu;
 use crate::policy::inventory::{GpuId, GpuUnit, Index, Instance, Inventory};
 use crate::policy::occupancy::Occupancy;
 use crate::policy::records::{Grant, Job};
+use crate::policy::time::{show_duration, show_time};
 use crate::policy::world::World;
+use crate::text;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GpuView {
@@ -45,24 +54,23 @@ impl GpuView {
     }
 
     fn of_id(id: &GpuId, inventory: &Inventory) -> Self {
-        let missing = || {
-            let name = id.slice_uuid.clone().unwrap_or_else(|| id.gpu.clone());
-            let (uuid, pci) = if name.contains(':') {
-                (None, Some(name))
-            } else {
-                (Some(name), None)
-            };
-            Self {
-                index: None,
-                node: None,
-                uuid,
-                pci,
-                slice: id.slice,
-            }
+        if let Some(unit) = inventory.resolve(id) {
+            return Self::of(unit, inventory);
+        }
+        let mut missing = Self {
+            index: None,
+            node: None,
+            uuid: None,
+            pci: None,
+            slice: id.slice,
         };
-        inventory
-            .resolve(id)
-            .map_or_else(missing, |unit| Self::of(unit, inventory))
+        let name = id.slice_uuid.as_ref().unwrap_or(&id.gpu).clone();
+        if name.contains(':') {
+            missing.pci = Some(name);
+        } else {
+            missing.uuid = Some(name);
+        }
+        missing
     }
 
     /// `2`, `2/1.0`, or the name of one that is missing.
@@ -82,6 +90,24 @@ impl GpuView {
             ),
         }
     }
+}
+
+/// `GPUs 0, 2`. One that is missing goes by its stored name.
+pub fn gpus_of(grant: &Grant, world: &World) -> String {
+    text::gpus(LoggedGpu::of_ids(&grant.gpus, &world.inventory))
+}
+
+/// `until 2031-03-04 17:00 CET (1h30m)`
+pub fn term(end: Timestamp, seconds_left: u64) -> String {
+    let left = show_duration(Duration::from_secs(seconds_left));
+    format!("until {} ({left})", show_time(end, TimeZone::system()))
+}
+
+pub fn term_of(grant: &Grant, world: &World) -> String {
+    term(
+        grant.end.wall_clock_end(&world.now),
+        grant.end.seconds_left(&world.now),
+    )
 }
 
 fn whole_seconds(time: Timestamp) -> Timestamp {

@@ -7,8 +7,7 @@ use serde::Serialize;
 use super::GpuView;
 use super::advice::{cgroup_rule, ways_to_a_gpu};
 use super::status::State;
-use crate::gate::config_file::CONFIG;
-use crate::gate::grants::term_of;
+use super::term_of;
 use crate::host::process::Process;
 use crate::policy::cgroup::unit_of;
 use crate::policy::inventory::GpuUnit;
@@ -18,6 +17,7 @@ use crate::policy::rules::{Rules, Source};
 use crate::policy::services::Services;
 use crate::policy::verdict::{Opener, Reason, Verdict};
 use crate::policy::world::World;
+use crate::store::CONFIG;
 
 #[derive(Debug, Serialize)]
 pub struct Why {

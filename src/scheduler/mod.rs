@@ -17,9 +17,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::error::{Error, Result};
+use crate::host::cgroups;
 use crate::host::journal::OrWarn;
 use crate::host::process::Process;
-use crate::host::{cgroups, disk};
 use crate::policy::cgroup::{Pattern, unit_of, unit_path};
 use crate::policy::config::Config;
 use crate::policy::inventory::{GpuId, GpuUnit, Inventory};
@@ -237,25 +237,11 @@ pub fn hook_at(path: &Path) -> Option<&'static Hook> {
     None
 }
 
-/// Drops what adapters have stored that outlasts a reboot.
-pub fn forget() -> Result<()> {
-    disk::remove(slurm::KNOWN_FILES.path())
-}
-
-/// [`update_trees_of`] for every scheduler.
-pub fn update_trees(
-    trees: &mut BTreeMap<String, Tree>,
-    config: &Config,
-    inventory: &Inventory,
-) -> Result<()> {
-    update_trees_of(&all(config), trees, config, inventory)
-}
-
 /// Asks each scheduler where its jobs are, and updates its entry in `trees`.
 ///
 /// Fails if the config leaves jobs to a scheduler that cannot enforce. Every tree is updated even
 /// then, and the gate enforces for that scheduler.
-pub fn update_trees_of(
+pub fn update_trees(
     schedulers: &[Box<dyn Scheduler>],
     trees: &mut BTreeMap<String, Tree>,
     config: &Config,
@@ -373,7 +359,7 @@ mod tests {
         // Whether the update succeeds, and how many GPUs are then left to Slurm.
         let mut update = |own_filter| {
             let schedulers: [Box<dyn Scheduler>; 1] = [Box::new(FakeSlurm(own_filter))];
-            let outcome = update_trees_of(&schedulers, &mut trees, &world.config, &inventory());
+            let outcome = update_trees(&schedulers, &mut trees, &world.config, &inventory());
             let tree = &trees[slurm::NAME];
             assert_eq!(tree.cgroup, Pattern::parse(SLURM_TREE).ok());
             (

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::gate::holders;
 use crate::host::process::{self, Process};
 use crate::host::users;
 use crate::policy::cgroup::{is_service, unit_of};
 use crate::policy::inventory::MODESET;
+use crate::policy::processes::GpuProcess;
 use crate::policy::rules::Rules;
 use crate::policy::services::Services;
 use crate::policy::world::World;
@@ -22,11 +22,13 @@ struct Group {
 }
 
 /// One paragraph for each service and each user.
-pub fn describe(world: &World) -> Vec<String> {
+pub fn describe(world: &World, processes: &[GpuProcess]) -> Vec<String> {
     let mut busy = Vec::new();
-    for holder in holders::reclaimable(world) {
+    for holder in processes.iter().filter(|found| found.is_reclaimable()) {
         let gpus = holder.refused.iter().map(|unit| unit.gpu.0).collect();
-        busy.push((holder.process, gpus));
+        if let Ok(process) = Process::read(holder.process.id.pid) {
+            busy.push((process, gpus));
+        }
     }
     let in_services = refused_in_services(world);
     let all = busy.iter().map(|(process, _)| process).chain(&in_services);

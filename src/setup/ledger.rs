@@ -5,10 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::policy::config::Config;
 use crate::scheduler::{self, Scheduler};
-use crate::store::Stored;
+use crate::store::Store;
 use crate::wiring::{Change, Undo};
-
-pub const LEDGER: Stored<Ledger> = Stored::at("/var/lib/gpu-gate/setup.json");
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
@@ -38,8 +36,12 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn load() -> Result<Self> {
-        let mut ledger = LEDGER.load()?;
+    pub fn save(&self, store: &Store) -> Result<()> {
+        store.setup_ledger().save(self)
+    }
+
+    pub fn load(store: &Store) -> Result<Self> {
+        let mut ledger: Self = store.setup_ledger().load()?;
         // Only the package and `make install` bring the module. They then also own the files that a
         // binary alone had installed.
         if super::pam::module_is_installed() {

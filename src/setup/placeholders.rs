@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use super::assets::BINARY;
 use crate::error::Result;
+use crate::gate::Gate;
 use crate::host::command::Program;
 use crate::host::systemd;
 use crate::policy::world::World;
-use crate::{gate, store};
 
 const UNIT: &str = "gpu-gate-placeholders.service";
 const RETRY_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Cancels the placeholder jobs. If that fails, it starts a service to keep trying, since the
 /// daemon has been stopped. The error says so.
-pub(super) fn cancel(world: &World) -> Result<()> {
-    let Err(error) = gate::queue::release_all(world) else {
+pub(super) fn cancel(gate: &Gate, world: &World) -> Result<()> {
+    let Err(error) = gate.cancel_all_placeholders(world) else {
         return Ok(());
     };
     let error = error.context("cannot cancel placeholder jobs");
@@ -42,10 +42,10 @@ pub(super) fn cancel(world: &World) -> Result<()> {
 
 /// The body of `gpu-gate-placeholders.service`. It ends once the jobs are cancelled, or once the
 /// gate is set up again and the daemon takes over.
-pub fn cancel_once_possible() {
-    let mut world = gate::look();
-    world.config = gate::config_file::best_known();
-    while !store::ENABLED.is_set() && gate::queue::release_all(&world).is_err() {
+pub fn cancel_once_possible(gate: &Gate) -> Result<()> {
+    let world = gate.world_for_undo()?;
+    while !gate.store.is_set_up()? && gate.cancel_all_placeholders(&world).is_err() {
         thread::sleep(RETRY_INTERVAL);
     }
+    Ok(())
 }

@@ -5,20 +5,24 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::ledger::{self, Entry, LEDGER, Ledger};
-use super::removal::{forget, switch_off};
+use super::ledger::{self, Entry, Ledger};
+use super::removal::switch_off;
 use super::{FILES, UNITS, assets, impact, pam, preflight, preview};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
-use crate::gate::config_file::{self, CONFIG, Loaded};
+use crate::gate::Gate;
+use crate::gate::config_file::ConfigFile;
 use crate::host::systemd::{self, systemctl};
 use crate::host::users;
 use crate::policy::config::Mode;
+use crate::policy::decision::Command;
+use crate::policy::processes::GpuProcess;
+use crate::policy::world::Switch;
 use crate::policy::world::World;
 use crate::report::{advice, coverage};
 use crate::scheduler::{self, Scheduler};
+use crate::store::CONFIG;
 use crate::wiring::{Action, Block, Change, Text, Undo, take_apart};
-use crate::{gate, store};
 
 /// The parts of the ledger for the config's audit block, and for enabling our units.
 const AUDIT: &str = "config";
@@ -38,7 +42,10 @@ struct Pending {
     shown: String,
 }
 
-pub struct Plan {
+pub struct Plan<'a> {
+    gate: &'a Gate,
+    /// Those that have a GPU open, as the new config would judge them.
+    processes: Vec<GpuProcess>,
     pending: Vec<Pending>,
     /// Earlier changes that are no longer wanted.
     obsolete: Vec<Entry>,
@@ -52,8 +59,8 @@ pub struct Plan {
 }
 
 /// The config as it will be. `--audit` overrides its mode with a block that a later setup removes.
-fn config_change(audit: bool) -> Result<(Loaded, Option<Change>)> {
-    let current = Loaded::from_host()?;
+fn config_change(gate: &Gate, audit: bool) -> Result<(ConfigFile, Option<Change>)> {
+    let current = ConfigFile::of_host(&gate.store)?;
     let file = Text::read(Path::new(CONFIG))?;
     let (text, present) = take_apart(&file.map(|file| file.text).unwrap_or_default());
     if let Some(line) = present
@@ -66,7 +73,7 @@ fn config_change(audit: bool) -> Result<(Loaded, Option<Change>)> {
         ))
         .fix("move your lines below `# END gpu-gate`"));
     }
-    let own = Loaded::from_text(text.clone()).unwrap_or(current);
+    let own = ConfigFile::from_text(text.clone()).unwrap_or(current);
     if !audit || own.config.mode == Mode::Audit {
         return Ok((own, None));
     }
@@ -78,7 +85,7 @@ fn config_change(audit: bool) -> Result<(Loaded, Option<Change>)> {
         disabled: lines_that_set_mode(&text),
         at_top: true,
     };
-    let audited = Loaded::from_text(block.put_into(&text))?;
+    let audited = ConfigFile::from_text(block.put_into(&text))?;
     let path = CONFIG.into();
     Ok((audited, Some(Change::Edit { path, block })))
 }
@@ -177,13 +184,13 @@ impl Part {
     }
 }
 
-impl Plan {
+impl<'a> Plan<'a> {
     /// Works out what setup would do, and fails if it could not. This changes nothing.
-    pub fn make(audit: bool) -> Result<Self> {
+    pub fn make(gate: &'a Gate, audit: bool) -> Result<Self> {
         preflight::check_host()?;
-        let (config, config_change) = config_change(audit)?;
-        let world = config.preview()?;
-        let ledger = Ledger::load()?;
+        let (config, config_change) = config_change(gate, audit)?;
+        let world = gate.preview(&config)?;
+        let ledger = Ledger::load(&gate.store)?;
 
         let mut parts = vec![
             Part::new(FILES, file_changes(&ledger)?),
@@ -204,12 +211,15 @@ impl Plan {
 
         let obsolete = obsolete_entries(&ledger, &parts)?;
         let pending = pending_changes(parts)?;
-        let is_attached_or_paused = store::PAUSED.is_set() || Filter::of_host()?.is_attached();
-        let is_running = store::ENABLED.is_set()
+        let is_attached_or_paused =
+            world.switch == Switch::Paused || Filter::of_host()?.is_attached();
+        let is_running = world.switch != Switch::NotSetUp
             && is_attached_or_paused
-            && config.is_in_force(&gate::surroundings())
+            && config.is_in_force(&gate.readable_part_of_world()?)
             && systemd::is_active(UNITS[1]);
         let plan = Self {
+            gate,
+            processes: gate.all_gpu_processes(&world)?,
             pending,
             obsolete,
             ledger,
@@ -238,6 +248,10 @@ impl Plan {
         self.pending.is_empty() && self.obsolete.is_empty() && self.is_running
     }
 
+    fn was_set_up(&self) -> bool {
+        self.world.switch != Switch::NotSetUp
+    }
+
     pub fn mode(&self) -> Mode {
         self.world.config.mode
     }
@@ -246,7 +260,7 @@ impl Plan {
     /// them, since lines that the admin added may not be in force yet.
     fn to_reload(&self) -> Vec<&dyn Scheduler> {
         let is_affected =
-            |scheduler: &&dyn Scheduler| !store::ENABLED.is_set() || self.changes(scheduler.name());
+            |scheduler: &&dyn Scheduler| !self.was_set_up() || self.changes(scheduler.name());
         self.schedulers
             .iter()
             .map(Box::as_ref)
@@ -281,22 +295,24 @@ impl Plan {
 
     /// Who would be refused, and the rule that would spare each.
     pub fn affected_processes(&self) -> Vec<String> {
-        impact::describe(&self.world)
+        impact::describe(&self.world, &self.processes)
     }
 
     /// What the admin should know, though nothing stops the setup.
     pub fn notes(&self) -> Vec<String> {
-        let mut notes: Vec<String> = config_file::unknown_names(&self.world)
+        let mut notes: Vec<String> = self
+            .gate
+            .unknown_names(&self.world)
             .iter()
             .map(as_note)
             .collect();
         notes.extend_from_slice(&self.notes);
         notes.extend(
-            coverage::gaps(&self.world, &self.schedulers)
+            coverage::gaps(&self.world, &self.schedulers, &self.processes)
                 .iter()
                 .map(|(_, gap)| as_note(gap)),
         );
-        if self.mode() == Mode::Audit && !gate::is_open_to_all(&gate::config_in_force()) {
+        if self.mode() == Mode::Audit && !self.gate.is_open_to_all() {
             notes.extend(advice::disturbed_jobs(&self.world));
         }
         if !pam::module_is_installed() {
@@ -320,7 +336,7 @@ impl Plan {
                     .to_owned(),
             );
         }
-        if store::PAUSED.is_set() {
+        if self.world.switch == Switch::Paused {
             notes.push("The gate is paused, and stays so until `gpu-gate resume`.".to_owned());
         }
         notes
@@ -328,7 +344,7 @@ impl Plan {
 
     /// Makes every change, or if one fails, leaves the host as it was.
     pub fn apply(&self) -> Result<()> {
-        let was_enabled = store::ENABLED.is_set();
+        let was_enabled = self.was_set_up();
         let backups = self.backups();
         let mut ledger = self.ledger.clone();
         let Err(error) = self.make_changes(&mut ledger) else {
@@ -360,7 +376,7 @@ impl Plan {
     /// Undoes a setup that failed. `reached` is the ledger as that setup left it.
     fn roll_back(&self, reached: &Ledger, backups: &[Change], was_enabled: bool) -> Result<()> {
         if !was_enabled {
-            switch_off()?;
+            switch_off(&self.gate.store)?;
         }
         for backup in backups {
             if backup.pending()?.is_some() {
@@ -383,11 +399,11 @@ impl Plan {
 
         // With the gate off, entries can remain from an interrupted setup. Undo still needs those.
         if !was_enabled && self.ledger.entries.is_empty() {
-            return forget();
+            return self.gate.store.forget_setup();
         }
-        LEDGER.save(&self.ledger)?;
+        self.ledger.save(&self.gate.store)?;
         if was_enabled {
-            gate::standing::reload().map(drop)
+            self.gate.reload().map(drop)
         } else {
             Ok(())
         }
@@ -396,7 +412,7 @@ impl Plan {
     /// Each change enters `ledger`, and is saved, before it is made.
     fn make_changes(&self, ledger: &mut Ledger) -> Result<()> {
         let schedulers = self.to_reload();
-        let _setting_up = store::SettingUp::begin()?;
+        let _setting_up = self.gate.store.begin_setup()?;
         for Pending { part, change, .. } in &self.pending {
             let entry = Entry {
                 part: (*part).to_owned(),
@@ -404,7 +420,7 @@ impl Plan {
             };
             if !ledger.entries.contains(&entry) {
                 ledger.entries.push(entry);
-                LEDGER.save(ledger)?;
+                ledger.save(&self.gate.store)?;
             }
             change.make()?;
         }
@@ -412,21 +428,20 @@ impl Plan {
         ledger
             .entries
             .retain(|entry| !self.obsolete.contains(entry));
-        LEDGER.save(ledger)?;
+        ledger.save(&self.gate.store)?;
 
         // From here every new job gets its record from a hook. The older ones get theirs now.
         for scheduler in schedulers {
             scheduler.reload()?;
-            scheduler
-                .running_jobs(&self.world, &|describe| gate::jobs::start_with(describe))?
-                .iter()
-                .try_for_each(store::jobs::save_if_absent)?;
+            let running =
+                scheduler.running_jobs(&self.world, &|describe| self.gate.choose_job(describe))?;
+            self.gate.adopt_jobs(running)?;
             // Only now can it show that a scheduler does not read what was written.
             scheduler.wiring(&self.world.config, &self.world.inventory)?;
         }
-        gate::standing::reload()?;
-        store::ENABLED.set(true)?;
-        gate::reconcile()?;
+        self.gate.reload()?;
+        self.gate.store.set_enabled(true)?;
+        self.gate.transact(Command::Sync)?;
         // After an enable with no reload, systemctl would say of every unit that its file has
         // changed.
         if self.changes(FILES) || self.changes(ENABLING) {

@@ -1,46 +1,35 @@
 //! `setup --undo`.
 
-use std::fs;
-
-use super::ledger::{self, Entry, LEDGER, Ledger};
+use super::ledger::{self, Entry, Ledger};
 use super::{FILES, UNITS, preview};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
+use crate::gate::Gate;
 use crate::host::journal::OrWarn;
 use crate::host::systemd::systemctl;
-use crate::host::{disk, users};
+use crate::host::users;
 use crate::policy::config::Config;
 use crate::policy::world::World;
 use crate::report::advice;
-use crate::{gate, scheduler, store};
+use crate::scheduler;
+use crate::store::Store;
 
 /// Stops the daemon and takes the filter out of the kernel.
-pub(super) fn switch_off() -> Result<()> {
-    store::ENABLED.set(false)?;
+pub(super) fn switch_off(store: &Store) -> Result<()> {
+    store.set_enabled(false)?;
     // The units may not be installed, or systemd not running.
     let _ = systemctl(&["stop", UNITS[0], UNITS[1]]);
     let _ = systemctl(&["disable", "--no-reload", "--now", "gpu-gate-metrics.timer"]);
-    let _lock = store::Lock::take(std::time::Duration::from_secs(5));
+    let _lock = store.lock(std::time::Duration::from_secs(5));
     if let Ok(filter) = Filter::of_host() {
         filter.unload()?;
     }
     Ok(())
 }
 
-/// Drops what only a working gate can keep true. Grants and past denials stay.
-pub(super) fn forget() -> Result<()> {
-    let _ = fs::remove_dir_all(store::RUNTIME);
-    disk::remove(store::STANDING.path())?;
-    disk::remove(LEDGER.path())?;
-    store::spill::remove_all()?;
-    scheduler::forget()?;
-    let _ = fs::remove_dir(store::STATE);
-    Ok(())
-}
-
 /// Fails if a scheduler runs our hooks through lines that `setup --undo` will not take out.
-pub fn check_unwired(config: &Config) -> Result<()> {
-    let ledger = Ledger::load()?;
+pub fn check_unwired(gate: &Gate, config: &Config) -> Result<()> {
+    let ledger = Ledger::load(&gate.store)?;
     for scheduler in scheduler::in_use(config) {
         let is_ours_to_undo = ledger
             .entries
@@ -61,24 +50,23 @@ pub struct Removal {
 
 impl Removal {
     /// `None` if there is nothing to undo.
-    pub fn make() -> Result<Option<Self>> {
-        let ledger = Ledger::load().map_err(|error| {
+    pub fn make(gate: &Gate) -> Result<Option<Self>> {
+        let ledger = Ledger::load(&gate.store).map_err(|error| {
             error.fix(
-                "`gpu-gate pause` lifts the filter; our lines in other files stand \
+                "`gpu-gate pause` opens every GPU; our lines in other files stand \
                  between BEGIN and END gpu-gate",
             )
         })?;
         let is_attached = Filter::of_host().is_ok_and(|filter| filter.is_attached());
-        if ledger.entries.is_empty() && !store::ENABLED.is_set() && !is_attached {
+        if ledger.entries.is_empty() && !gate.store.is_set_up()? && !is_attached {
             return Ok(None);
         }
-        let mut world = gate::look();
-        world.config = gate::config_file::best_known();
+        let world = gate.world_for_undo()?;
         Ok(Some(Self { ledger, world }))
     }
 
     pub fn notes(&self) -> Vec<String> {
-        if gate::is_open_to_all(&self.world.config) {
+        if self.world.is_open_to_all() {
             Vec::new()
         } else {
             advice::disturbed_jobs(&self.world).into_iter().collect()
@@ -98,11 +86,11 @@ impl Removal {
     }
 
     /// Undoes the setup. Returns the failures that did not stop it.
-    pub fn apply(&self) -> Result<Vec<Error>> {
-        switch_off()?;
+    pub fn apply(&self, gate: &Gate) -> Result<Vec<Error>> {
+        switch_off(&gate.store)?;
         let config = &self.world.config;
         let mut warnings = Vec::new();
-        if let Err(error) = super::placeholders::cancel(&self.world) {
+        if let Err(error) = super::placeholders::cancel(gate, &self.world) {
             warnings.push(error);
         }
         // The hooks must stay for as long as lines that the admin added run them.
@@ -114,15 +102,16 @@ impl Removal {
             .partition(|entry| entry.part == FILES);
         warnings.extend(ledger::undo(&others, config)?);
         if !files.is_empty() {
-            LEDGER.save(&Ledger {
+            Ledger {
                 entries: files.clone(),
-            })?;
-            check_unwired(config)?;
+            }
+            .save(&gate.store)?;
+            check_unwired(gate, config)?;
             ledger::undo(&files, config)?;
         }
         systemctl(&["daemon-reload"]).or_warn();
         tracing::info!(event = "undo", by = %users::operator(), "the gate's setup is undone");
-        forget()?;
+        gate.store.forget_setup()?;
         Ok(warnings)
     }
 }

@@ -1,24 +1,23 @@
 //! One record file: JSON with a format number, replaced whole and durably.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::marker::PhantomData;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::spill;
+use super::{Stamp, Store};
 use crate::error::{Cannot, Error, Result};
 
-const FORMAT: u32 = 1;
-pub const DAMAGED: &str = ".damaged-";
+pub(super) const FORMAT: u32 = 1;
+pub(super) const DAMAGED: &str = ".damaged-";
 
-#[derive(Serialize, Deserialize)]
-struct Envelope<T> {
-    format: u32,
+#[derive(Serialize)]
+pub(super) struct Envelope<T> {
+    pub format: u32,
     #[serde(flatten)]
-    content: T,
+    pub content: T,
 }
 
 #[derive(Deserialize)]
@@ -26,122 +25,177 @@ struct Header {
     format: u32,
 }
 
-enum Found<T> {
-    Good(T),
+/// What a file that could be read turned out to hold.
+pub enum Content<T> {
+    Valid(T),
     Absent,
     Damaged(serde_json::Error),
+    /// It has this later format.
     Newer(u32),
 }
 
-fn find<T: DeserializeOwned>(path: &Path) -> Result<Found<T>> {
-    let bytes = match spill::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Found::Absent),
-        other => other.cannot(|| format!("read {}", path.display()))?,
-    };
-    Ok(match serde_json::from_slice::<Envelope<T>>(&bytes) {
-        Ok(Envelope {
-            format: ..=FORMAT,
-            content,
-        }) => Found::Good(content),
-        Ok(Envelope { format, .. }) => Found::Newer(format),
-        Err(error) => match serde_json::from_slice::<Header>(&bytes) {
-            Ok(Header { format }) if format > FORMAT => Found::Newer(format),
-            _ => Found::Damaged(error),
-        },
-    })
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Content<T> {
+    match serde_json::from_slice(bytes) {
+        Ok(Header { format }) if format > FORMAT => Content::Newer(format),
+        Ok(_) => serde_json::from_slice(bytes).map_or_else(Content::Damaged, Content::Valid),
+        Err(error) => Content::Damaged(error),
+    }
 }
 
-impl<T> Found<T> {
-    fn require_sound(self, path: &Path) -> Result<Option<T>> {
-        let path = path.display();
+impl<T> Content<T> {
+    pub fn into_valid(self) -> Option<T> {
         match self {
-            Self::Good(content) => Ok(Some(content)),
-            Self::Absent => Ok(None),
-            Self::Damaged(error) => Err(Error::failed(format!("{path} is damaged: {error}"))
-                .fix("`systemctl restart gpu-gate` sets it aside")),
-            Self::Newer(format) => Err(Error::failed(format!(
-                "{path} has format {format}, and this gpu-gate reads up to {FORMAT}"
-            ))
-            .fix("install the newer gpu-gate again, or move the file away to start afresh")),
+            Self::Valid(content) => Some(content),
+            _ => None,
         }
     }
 }
 
-pub fn load<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    find(path)?.require_sound(path)
+/// A file that holds a `T`. It has a second place on another file system, for when its own is full.
+/// While there is a file in that place, it is the one that counts.
+pub struct Stored<'a, T> {
+    store: &'a Store,
+    path: PathBuf,
+    fallback: PathBuf,
+    content: PhantomData<T>,
 }
 
-/// `None` also for a file that is damaged or newer. An error says nothing about what the file holds.
-pub fn load_if_sound<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    Ok(find(path)?.require_sound(path).unwrap_or(None))
+impl<'a, T> Stored<'a, T> {
+    pub(super) fn new(store: &'a Store, path: PathBuf, fallback: PathBuf) -> Self {
+        Self {
+            store,
+            path,
+            fallback,
+            content: PhantomData,
+        }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn is_in_fallback(&self) -> Result<bool> {
+        Ok(self.store.stamp(&self.fallback)?.is_some())
+    }
+
+    /// The stamp of the file that counts.
+    pub fn stamp(&self) -> Result<Option<Stamp>> {
+        match self.store.stamp(&self.fallback)? {
+            None => self.store.stamp(&self.path),
+            stamp => Ok(stamp),
+        }
+    }
+
+    pub fn remove(&self) -> Result<()> {
+        self.store.remove(&self.path)?;
+        self.store.remove(&self.fallback)
+    }
 }
 
-pub fn write<T: Serialize>(path: &Path, content: &T) -> Result<()> {
-    spill::replace(path, &encode(path, content)?)
-}
-
-pub fn encode<T: Serialize>(path: &Path, content: &T) -> Result<Vec<u8>> {
-    let envelope = Envelope {
-        format: FORMAT,
-        content,
-    };
-    let mut bytes =
-        serde_json::to_vec_pretty(&envelope).cannot(|| format!("write {}", path.display()))?;
-    bytes.push(b'\n');
-    Ok(bytes)
-}
-
-/// Renames a damaged file, so that nothing overwrites it. One of a newer format is an error.
-fn set_aside_if_damaged<T: DeserializeOwned>(path: &Path) -> Result<()> {
-    let error = match find::<T>(path)? {
-        Found::Damaged(error) => error,
-        other => return other.require_sound(path).map(drop),
-    };
-    let aside = format!(
-        "{}{DAMAGED}{}",
-        path.display(),
-        jiff::Timestamp::now().as_nanosecond()
-    );
-    fs::rename(path, &aside).cannot(|| format!("set the damaged {} aside", path.display()))?;
-    tracing::error!(
-        event = "damaged",
-        "{} was damaged ({error}), and is now {aside}",
-        path.display()
-    );
-    Ok(())
-}
-
-/// The file at a fixed path that holds a `T`.
-pub struct Stored<T>(&'static str, PhantomData<T>);
-
-impl<T: Serialize + DeserializeOwned + Default> Stored<T> {
-    pub const fn at(path: &'static str) -> Self {
-        Self(path, PhantomData)
+impl<T: Serialize + DeserializeOwned> Stored<'_, T> {
+    /// An error says nothing about what the file holds.
+    pub fn read(&self) -> Result<Content<T>> {
+        let bytes = match self.store.read(&self.fallback)? {
+            None => self.store.read(&self.path)?,
+            bytes => bytes,
+        };
+        Ok(bytes.map_or(Content::Absent, |bytes| decode(&bytes)))
     }
 
-    pub fn path(&self) -> &'static Path {
-        Path::new(self.0)
+    /// `None` also for a file that is damaged or newer.
+    pub fn load_if_valid(&self) -> Result<Option<T>> {
+        Ok(self.read()?.into_valid())
     }
 
-    /// The default if there is no file.
-    pub fn load(&self) -> Result<T> {
-        Ok(load(self.path())?.unwrap_or_default())
+    /// The default if there is no file. One that is damaged or newer is an error.
+    pub fn load(&self) -> Result<T>
+    where
+        T: Default,
+    {
+        match self.read()? {
+            Content::Valid(content) => Ok(content),
+            Content::Absent => Ok(T::default()),
+            Content::Damaged(error) => {
+                let message = format!("{} is damaged: {error}", self.path.display());
+                Err(Error::failed(message).fix("`systemctl restart gpu-gate` sets it aside"))
+            }
+            Content::Newer(format) => Err(self.too_new(format)),
+        }
     }
 
-    /// See [`load_if_sound`].
-    pub fn load_if_sound(&self) -> Result<Option<T>> {
-        load_if_sound(self.path())
+    fn too_new(&self, format: u32) -> Error {
+        let path = self.path.display();
+        Error::failed(format!(
+            "{path} has format {format}, and this gpu-gate reads up to {FORMAT}"
+        ))
+        .fix("install the newer gpu-gate again, or move the file away to start afresh")
     }
 
-    /// A damaged file is set aside and counts as none.
-    pub fn load_or_set_aside(&self) -> Result<Option<T>> {
-        load(self.path())
-            .or_else(|_| set_aside_if_damaged::<T>(self.path()).and_then(|()| load(self.path())))
+    /// Renames a damaged file, so that nothing overwrites it. One of a newer format is an error.
+    pub fn set_aside_if_damaged(&self) -> Result<()> {
+        let Some(bytes) = self.store.read(&self.path)? else {
+            return Ok(());
+        };
+        let error = match decode::<T>(&bytes) {
+            Content::Damaged(error) => error,
+            Content::Newer(format) => return Err(self.too_new(format)),
+            Content::Valid(_) | Content::Absent => return Ok(()),
+        };
+        let path = self.path.display();
+        let aside = format!("{path}{DAMAGED}{}", jiff::Timestamp::now().as_nanosecond());
+        self.store.writing(&self.path, || {
+            fs::rename(&self.path, &aside).cannot(|| format!("set the damaged {path} aside"))
+        })?;
+        tracing::error!(
+            event = "damaged",
+            "{path} was damaged ({error}), and is now {aside}"
+        );
+        Ok(())
     }
 
+    pub(super) fn encode(&self, content: &T) -> Result<Vec<u8>> {
+        let envelope = Envelope {
+            format: FORMAT,
+            content,
+        };
+        let mut bytes = serde_json::to_vec_pretty(&envelope)
+            .cannot(|| format!("write {}", self.path.display()))?;
+        bytes.push(b'\n');
+        Ok(bytes)
+    }
+
+    /// Writes it to its own place, or fails.
     pub fn save(&self, content: &T) -> Result<()> {
-        set_aside_if_damaged::<T>(self.path())?;
-        write(self.path(), content)
+        self.set_aside_if_damaged()?;
+        self.store.replace(&self.path, &self.encode(content)?)?;
+        self.store.remove(&self.fallback)
+    }
+
+    /// As [`Stored::save`], but uses the second place if the first has no room.
+    pub fn save_anywhere(&self, content: &T) -> Result<()> {
+        self.set_aside_if_damaged()?;
+        self.overwrite(content)
+    }
+
+    /// As [`Stored::save_anywhere`], where the old file is not worth keeping even if it is damaged.
+    pub fn overwrite(&self, content: &T) -> Result<()> {
+        let bytes = self.encode(content)?;
+        match self.store.replace(&self.path, &bytes) {
+            Ok(()) => self.store.remove(&self.fallback),
+            Err(error) => self
+                .store
+                .replace(&self.fallback, &bytes)
+                .map_err(|_| error),
+        }
+    }
+
+    /// Moves it from the second place to its own, if it is there.
+    pub fn flush(&self) -> Result<()> {
+        let Some(bytes) = self.store.read(&self.fallback)? else {
+            return Ok(());
+        };
+        self.store.replace(&self.path, &bytes)?;
+        self.store.remove(&self.fallback)
     }
 }
 
@@ -150,44 +204,48 @@ mod tests {
     use super::*;
     use crate::policy::records::Grants;
 
-    fn stored(content: &str) -> (tempfile::TempDir, Stored<Grants>) {
-        let directory = tempfile::tempdir().unwrap();
-        let path = directory.path().join("grants.json");
-        fs::write(&path, content).unwrap();
-        (directory, Stored::at(path.display().to_string().leak()))
+    fn store_with_grants(content: &str) -> (tempfile::TempDir, Store) {
+        let root = tempfile::tempdir().unwrap();
+        let store = Store::new(root.path(), "boot");
+        store
+            .replace(store.grants().path(), content.as_bytes())
+            .unwrap();
+        (root, store)
     }
 
     #[test]
     fn a_damaged_file_is_set_aside_and_never_overwritten() {
-        let (directory, grants) = stored("{\"format\": 1, \"last_");
-        assert!(grants.load().unwrap_err().message.contains("damaged"));
-        grants
+        let (_root, store) = store_with_grants("{\"format\": 1, \"last_");
+        assert!(
+            store
+                .grants()
+                .load()
+                .unwrap_err()
+                .message
+                .contains("damaged")
+        );
+        store
+            .grants()
             .save(&Grants {
                 last_id: 3,
-                grants: Vec::new(),
+                ..Grants::default()
             })
             .unwrap();
-        assert_eq!(grants.load().unwrap().last_id, 3);
-        let files = fs::read_dir(directory.path())
-            .unwrap()
-            .map(|file| fs::read_to_string(file.unwrap().path()).unwrap());
-        assert!(
-            files
-                .into_iter()
-                .any(|content| content.ends_with("\"last_"))
-        );
+        assert_eq!(store.grants().load().unwrap().last_id, 3);
+        let aside = &store.damaged_files().unwrap()[0];
+        assert!(fs::read_to_string(aside).unwrap().ends_with("\"last_"));
     }
 
     #[test]
     fn a_file_that_cannot_be_read_is_not_taken_for_a_damaged_one() {
-        let (_directory, grants) = stored("{");
-        assert_eq!(grants.load_if_sound(), Ok(None));
-        fs::remove_file(grants.path())
-            .and_then(|()| fs::create_dir(grants.path()))
-            .unwrap();
+        let (_root, store) = store_with_grants("{");
+        let grants = store.grants();
+        assert_eq!(grants.load_if_valid(), Ok(None));
+        fs::remove_file(grants.path()).unwrap();
+        fs::create_dir(grants.path()).unwrap();
         assert!(
             grants
-                .load_if_sound()
+                .load_if_valid()
                 .unwrap_err()
                 .message
                 .contains("cannot read")
@@ -200,15 +258,11 @@ mod tests {
             "{\"format\": 2}",
             "{\"format\": 2, \"last_id\": 1, \"grants\": []}",
         ] {
-            let (_directory, grants) = stored(newer);
-            assert!(
-                grants
-                    .load_or_set_aside()
-                    .unwrap_err()
-                    .message
-                    .contains("has format 2")
-            );
+            let (_root, store) = store_with_grants(newer);
+            let grants = store.grants();
+            assert!(grants.load().unwrap_err().message.contains("has format 2"));
             assert!(grants.save(&Grants::default()).is_err());
+            assert!(grants.save_anywhere(&Grants::default()).is_err());
             assert_eq!(fs::read_to_string(grants.path()).unwrap(), newer);
         }
     }

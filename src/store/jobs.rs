@@ -1,72 +1,73 @@
 //! Job records: one file each, so that a hook can write its own without the lock.
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeSet;
 
-use super::{file, spill};
-use crate::error::{Cannot, Result};
-use crate::host::journal::OrWarn;
+use super::io::MODE;
+use super::{STATE, Store, Stored};
+use crate::error::Result;
+use crate::host::disk;
 use crate::policy::records::{Job, JobKey};
 
-pub const DIRECTORY: &str = "/run/gpu-gate/jobs";
+const DIRECTORY: &str = "jobs";
 
-fn path(key: &JobKey) -> PathBuf {
-    let escape = |text: &str| text.replace('%', "%25").replace('/', "%2f");
-    Path::new(DIRECTORY).join(format!(
-        "{}.{}.json",
-        escape(&key.scheduler),
-        escape(&key.id)
-    ))
+impl Store {
+    fn job_file(&self, name: &str) -> Stored<'_, Job> {
+        self.runtime_file(&format!("{DIRECTORY}/{name}"))
+    }
+
+    fn file_of(&self, key: &JobKey) -> Stored<'_, Job> {
+        self.job_file(&format!(
+            "{}.{}.json",
+            escape(&key.scheduler),
+            escape(&key.id)
+        ))
+    }
+
+    /// `None` also for a damaged record, which gives its job no GPU.
+    pub fn job(&self, key: &JobKey) -> Result<Option<Job>> {
+        self.file_of(key).load_if_valid()
+    }
+
+    /// Oldest first.
+    pub fn jobs(&self) -> Result<Vec<Job>> {
+        let mut names = BTreeSet::from_iter(self.list(&self.runtime(DIRECTORY))?);
+        let spilled = format!("{}{DIRECTORY}+", self.spill_prefix());
+        for name in self.list(&self.path(STATE))? {
+            if let Some(name) = name.strip_prefix(&spilled) {
+                names.insert(name.to_owned());
+            }
+        }
+        let mut jobs = Vec::new();
+        for name in names.iter().filter(|name| name.ends_with(".json")) {
+            jobs.extend(self.job_file(name).load_if_valid()?);
+        }
+        jobs.sort_by(|a, b| (a.started, &a.key).cmp(&(b.started, &b.key)));
+        Ok(jobs)
+    }
+
+    pub fn count_jobs(&self) -> Result<usize> {
+        Ok(self.list(&self.runtime(DIRECTORY))?.len())
+    }
+
+    pub fn save_job(&self, job: &Job) -> Result<()> {
+        self.file_of(&job.key).overwrite(job)
+    }
+
+    /// Leaves a record that a hook without the lock writes meanwhile.
+    pub fn save_job_if_absent(&self, job: &Job) -> Result<()> {
+        let file = self.file_of(&job.key);
+        let bytes = file.encode(job)?;
+        match self.writing(file.path(), || disk::create(file.path(), &bytes, MODE)) {
+            Err(_) if file.stamp()?.is_none() => file.overwrite(job),
+            created => created,
+        }
+    }
+
+    pub fn remove_job(&self, key: &JobKey) -> Result<()> {
+        self.file_of(key).remove()
+    }
 }
 
-pub fn load(key: &JobKey) -> Option<Job> {
-    file::load(&path(key)).or_warn()?
-}
-
-/// Oldest first. A damaged record gives its job no GPU.
-pub fn read_all() -> Result<Vec<Job>> {
-    let list = || {
-        fs::read_dir(DIRECTORY)?
-            .map(|entry| Ok(entry?.path()))
-            .collect::<std::io::Result<Vec<_>>>()
-    };
-    let mut paths = match list() {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Vec::new(),
-        other => other.cannot(|| format!("list {DIRECTORY}"))?,
-    };
-    paths.extend(spill::list(Path::new(DIRECTORY))?);
-    paths.sort();
-    paths.dedup();
-    let records = paths.iter().filter(|path| {
-        path.extension()
-            .is_some_and(|extension| extension == "json")
-    });
-    let mut jobs: Vec<Job> = records
-        .filter_map(|path| file::load_if_sound(path).transpose())
-        .collect::<Result<_>>()?;
-    jobs.sort_by(|a, b| (a.started, &a.key).cmp(&(b.started, &b.key)));
-    Ok(jobs)
-}
-
-/// As [`read_all`], for those to whom a failed read may look like no jobs.
-pub fn load_all() -> Vec<Job> {
-    read_all().or_warn().unwrap_or_default()
-}
-
-pub fn save(job: &Job) -> Result<()> {
-    file::write(&path(&job.key), job)
-}
-
-/// Leaves a record that a hook has written, or writes meanwhile.
-pub fn save_if_absent(job: &Job) -> Result<()> {
-    let path = path(&job.key);
-    spill::create(&path, &file::encode(&path, job)?)
-}
-
-pub fn remove(key: &JobKey) -> Result<()> {
-    spill::remove(&path(key))
-}
-
-pub fn count() -> usize {
-    fs::read_dir(DIRECTORY).map_or(0, Iterator::count)
+fn escape(text: &str) -> String {
+    text.replace('%', "%25").replace('/', "%2f")
 }

@@ -1,138 +1,215 @@
-//! The records on disk, and the one lock under which they and the kernel's maps change.
+//! The records on disk: the name of every file, and the lock under which they change.
 //!
 //! Anyone may read them, which is how `status` and `why` work without the daemon.
 
 #![forbid(unsafe_code)]
 
-pub mod file;
-pub mod jobs;
-pub mod spill;
+pub mod events;
+mod file;
+mod io;
+mod jobs;
+mod lock;
 
-use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
 pub use self::file::Stored;
-use crate::error::{Cannot, Error, Result};
+#[cfg(test)]
+pub use self::file::decode;
+#[cfg(test)]
+pub use self::io::Access;
+pub use self::io::Stamp;
+pub use self::lock::Lock;
+use crate::error::Result;
 use crate::host;
-use crate::host::disk::{make_directory, remove, replace};
 use crate::policy::records::{Grants, ResolvedConfig};
+use crate::policy::world::Switch;
 
 /// What outlasts a reboot.
 pub const STATE: &str = "/var/lib/gpu-gate";
 /// What must not.
 pub const RUNTIME: &str = "/run/gpu-gate";
+pub const CONFIG: &str = "/etc/gpu-gate/config.toml";
 
-pub const GRANTS: Stored<Grants> = Stored::at("/var/lib/gpu-gate/grants.json");
-pub const STANDING: Stored<ResolvedConfig> = Stored::at("/var/lib/gpu-gate/standing.json");
+/// Nothing is attached until `setup` has made this file.
+const ENABLED: &str = "enabled";
+/// It is in `/run`, so that pausing works on a full disk and a reboot shuts the gate again.
+const PAUSED: &str = "paused";
+const SPILL: &str = "spill.";
 
-/// Nothing is attached until `setup` has set this.
-pub const ENABLED: Flag = Flag("/var/lib/gpu-gate/enabled");
-/// In `/run`, so that pausing works on a full disk and a reboot shuts the gate again.
-pub const PAUSED: Flag = Flag("/run/gpu-gate/paused");
+pub struct Store {
+    /// `/`, or a scratch directory that stands in for it.
+    root: PathBuf,
+    boot_id: String,
+    #[cfg(test)]
+    pub before_access: io::Interceptor,
+}
 
-pub struct Flag(&'static str);
-
-impl Flag {
-    pub fn is_set(&self) -> bool {
-        Path::new(self.0).exists()
+impl Store {
+    pub fn of_host() -> Result<Self> {
+        Ok(Self::new(Path::new("/"), host::boot_id()?))
     }
 
-    pub fn set(&self, on: bool) -> Result<()> {
-        if on {
-            replace(Path::new(self.0), b"", 0o644)
-        } else {
-            remove(Path::new(self.0))
+    pub fn new(root: &Path, boot_id: &str) -> Self {
+        Self {
+            root: root.to_owned(),
+            boot_id: boot_id.to_owned(),
+            #[cfg(test)]
+            before_access: Box::new(|_, _| Ok(())),
         }
     }
-}
 
-/// Makes the hooks keep records while `setup` waits to attach. It is a lock rather than a flag, so
-/// that it ends with a `setup` that is killed.
-pub struct SettingUp {
-    _locked: File,
-}
-
-impl SettingUp {
-    const PATH: &str = "/run/gpu-gate/setting-up";
-
-    pub fn begin() -> Result<Self> {
-        replace(Path::new(Self::PATH), b"", 0o600)?;
-        let lock = || {
-            let file = File::open(Self::PATH)?;
-            file.lock()?;
-            // A job's wrapper must be able to ask, but no user may get in first.
-            file.set_permissions(Permissions::from_mode(0o644))
-                .map(|()| Self { _locked: file })
-        };
-        lock().cannot(|| format!("lock {}", Self::PATH))
+    /// Where one of the host's paths lies below the root.
+    pub fn path(&self, absolute: &str) -> PathBuf {
+        self.root.join(absolute.trim_start_matches('/'))
     }
 
-    fn is_under_way() -> bool {
-        File::open(Self::PATH)
-            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+    fn state(&self, name: &str) -> PathBuf {
+        self.path(STATE).join(name)
     }
-}
 
-impl Drop for SettingUp {
-    fn drop(&mut self) {
-        let _ = remove(Path::new(Self::PATH));
+    fn runtime(&self, name: &str) -> PathBuf {
+        self.path(RUNTIME).join(name)
     }
-}
 
-/// A cluster's configuration also runs our hooks on hosts that are not gated. There they do nothing.
-pub fn hooks_are_active() -> bool {
-    // In this order, since `setup` enables the gate before it lets go.
-    SettingUp::is_under_way() || ENABLED.is_set()
-}
+    fn spill_prefix(&self) -> String {
+        format!("{SPILL}{}.", self.boot_id)
+    }
 
-/// Held while records and maps change. Nothing slow may run meanwhile.
-pub struct Lock(File);
+    /// A file that outlasts a reboot. While the disk is full, a change to it can wait in `/run`.
+    fn state_file<T>(&self, name: &str) -> Stored<'_, T> {
+        Stored::new(
+            self,
+            self.state(name),
+            self.runtime(&format!("unsaved.{name}")),
+        )
+    }
 
-impl Lock {
-    pub fn take(patience: Duration) -> Result<Self> {
-        let path = Path::new(RUNTIME).join("lock");
-        make_directory(Path::new(RUNTIME))?;
-        // Whoever can open the file can hold the lock, so only root can open it.
-        let file = OpenOptions::new()
-            .create(true)
-            .truncate(false)
-            .write(true)
-            .mode(0o600)
-            .open(&path);
-        let file = file.cannot(|| format!("open {}", path.display()))?;
-        let mut outcome = Err(TryLockError::WouldBlock);
-        host::wait_until(patience, || {
-            outcome = file.try_lock();
-            !matches!(outcome, Err(TryLockError::WouldBlock))
-        });
-        match outcome {
-            Ok(()) => Ok(Self(file)),
-            Err(TryLockError::WouldBlock) => Err(Error::failed(format!(
-                "another process has held {} for too long",
-                path.display()
-            ))
-            .fix("find it with `lslocks`; if it is the daemon, `systemctl restart gpu-gate`")),
-            Err(TryLockError::Error(error)) => {
-                Err(error).cannot(|| format!("lock {}", path.display()))
+    /// A file for this boot. Any user can fill `/run` through `/run/lock`, so one that does not fit
+    /// goes to the state directory, under a name that means nothing after a reboot.
+    fn runtime_file<T>(&self, name: &str) -> Stored<'_, T> {
+        let spill = self.spill_prefix() + &name.replace('/', "+");
+        Stored::new(self, self.runtime(name), self.state(&spill))
+    }
+
+    pub fn grants(&self) -> Stored<'_, Grants> {
+        self.state_file("grants.json")
+    }
+
+    pub fn resolved_config(&self) -> Stored<'_, ResolvedConfig> {
+        self.state_file("standing.json")
+    }
+
+    // The layers above define what the next files hold.
+
+    pub fn setup_ledger<T>(&self) -> Stored<'_, T> {
+        self.state_file("setup.json")
+    }
+
+    pub fn denials<T>(&self) -> Stored<'_, T> {
+        self.state_file("denials.json")
+    }
+
+    pub fn slurm_gres<T>(&self) -> Stored<'_, T> {
+        self.state_file("slurm-gres.json")
+    }
+
+    pub fn log_checkpoint<T>(&self) -> Stored<'_, T> {
+        self.state_file("events-checkpoint.json")
+    }
+
+    pub fn slurm_node<T>(&self) -> Stored<'_, T> {
+        self.runtime_file("slurm.json")
+    }
+
+    pub fn slice_names<T>(&self) -> Stored<'_, T> {
+        self.runtime_file("slices.json")
+    }
+
+    pub fn summary<T>(&self) -> Stored<'_, T> {
+        self.runtime_file("summary.json")
+    }
+
+    pub fn switch(&self) -> Result<Switch> {
+        if self.stamp(&self.state(ENABLED))?.is_none() {
+            Ok(Switch::NotSetUp)
+        } else if self.is_paused()? {
+            Ok(Switch::Paused)
+        } else {
+            Ok(Switch::On)
+        }
+    }
+
+    pub fn is_set_up(&self) -> Result<bool> {
+        Ok(self.switch()? != Switch::NotSetUp)
+    }
+
+    pub fn is_paused(&self) -> Result<bool> {
+        Ok(self.stamp(&self.runtime(PAUSED))?.is_some())
+    }
+
+    pub fn set_enabled(&self, on: bool) -> Result<()> {
+        self.set_flag(&self.state(ENABLED), on)
+    }
+
+    pub fn set_paused(&self, on: bool) -> Result<()> {
+        self.set_flag(&self.runtime(PAUSED), on)
+    }
+
+    fn set_flag(&self, path: &Path, on: bool) -> Result<()> {
+        if on {
+            self.replace(path, b"")
+        } else {
+            self.remove(path)
+        }
+    }
+
+    /// A cluster's configuration also runs our hooks on hosts that are not gated. There they do
+    /// nothing.
+    pub fn hooks_are_active(&self) -> Result<bool> {
+        // In this order, since `setup` enables the gate before it lets go.
+        Ok(self.is_setup_under_way() || self.is_set_up()?)
+    }
+
+    /// True the first time that it is asked about a name in each boot.
+    pub fn is_first_time(&self, name: &str) -> bool {
+        let path = self.runtime(&format!("once.{name}"));
+        if self.stamp(&path).is_ok_and(|stamp| stamp.is_some()) {
+            return false;
+        }
+        let _ = self.replace(&path, b"");
+        true
+    }
+
+    /// State files that were damaged and have been set aside.
+    pub fn damaged_files(&self) -> Result<Vec<PathBuf>> {
+        let mut names = self.list(&self.path(STATE))?;
+        names.retain(|name| name.contains(file::DAMAGED));
+        Ok(names.iter().map(|name| self.state(name)).collect())
+    }
+
+    pub fn remove_spills_of_earlier_boots(&self) -> Result<()> {
+        for name in self.list(&self.path(STATE))? {
+            if name.starts_with(SPILL) && !name.starts_with(&self.spill_prefix()) {
+                self.remove(&self.state(&name))?;
             }
         }
+        Ok(())
     }
-}
 
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // Closing is not enough while another thread's child has yet to exec.
-        let _ = self.0.unlock();
+    /// Drops what only a working gate can keep true. Grants, events and past denials stay.
+    pub fn forget_setup(&self) -> Result<()> {
+        // A revocation that waits in `/run` gets one last chance to reach the disk.
+        let _ = self.grants().flush();
+        let _ = std::fs::remove_dir_all(self.path(RUNTIME));
+        self.resolved_config().remove()?;
+        self.setup_ledger::<()>().remove()?;
+        self.slurm_gres::<()>().remove()?;
+        for name in self.list(&self.path(STATE))? {
+            if name.starts_with(SPILL) {
+                self.remove(&self.state(&name))?;
+            }
+        }
+        let _ = std::fs::remove_dir(self.path(STATE));
+        Ok(())
     }
-}
-
-/// State files that were damaged and have been set aside.
-pub fn damaged_files() -> Vec<String> {
-    let entries = fs::read_dir(STATE).into_iter().flatten().flatten();
-    entries
-        .map(|entry| entry.path().display().to_string())
-        .filter(|path| path.contains(file::DAMAGED))
-        .collect()
 }

@@ -1,4 +1,5 @@
-//! After each step of a random history, the kernel must allow just what the pure policy allows.
+//! After each step of a random history, the kernel must allow just what the pure policy allows,
+//! and replaying the events must give the holders that the records give.
 
 use std::time::Duration;
 
@@ -9,9 +10,12 @@ use super::scratch::Scratch;
 use crate::host::{self, cgroups};
 use crate::policy::cgroup::Pattern;
 use crate::policy::config::{Config, Mode};
+use crate::policy::decision::{Command, WhichGrants, decide};
 use crate::policy::fixtures::{self, ALICE, BOB, CAPS_MAJOR, HOUR, account, seeded};
-use crate::policy::inventory::Device;
-use crate::policy::records::{Deadline, Grant, Job, JobKey};
+use crate::policy::inventory::{Device, GpuId};
+use crate::policy::lending::Request;
+use crate::policy::records::{Job, JobKey};
+use crate::policy::replay::Holders;
 use crate::policy::rules::Rules;
 use crate::policy::verdict::Opener;
 use crate::policy::world::World;
@@ -91,26 +95,63 @@ fn step() -> impl Strategy<Value = Step> {
         select(vec!["", "*"]),
         any::<bool>(),
     );
+    let configure =
+        config.prop_map(
+            |(lines, place, star, enforced_by_scheduler)| Step::Configure {
+                text: lines.join("\n"),
+                cgroup: place + star,
+                enforced_by_scheduler,
+            },
+        );
+    let start_job = (select(places()), uid(), units(), any::<Option<bool>>()).prop_map(
+        |(place, uid, units, bound)| Step::StartJob {
+            place,
+            uid,
+            units,
+            bound,
+        },
+    );
+    let grant = (uid(), units(), prop::bool::weighted(0.2)).prop_map(|(uid, units, has_ended)| {
+        Step::Grant {
+            uid,
+            units,
+            has_ended,
+        }
+    });
+    let minors = Just(vec![0, 1, 2, 247]).prop_shuffle();
+    let reload_driver =
+        (minors, 0..=4usize, CAPS_MAJOR..CAPS_MAJOR + 2).prop_map(|(minors, gpus, caps_major)| {
+            Step::ReloadDriver {
+                minors,
+                gpus,
+                caps_major,
+            }
+        });
     prop_oneof![
-        3 => (select(places()), uid(), units(), any::<Option<bool>>()).prop_map(|(place, uid, units, bound)| Step::StartJob { place, uid, units, bound }),
+        3 => start_job,
         1 => (0..3usize).prop_map(Step::EndJob),
-        3 => (uid(), units(), prop::bool::weighted(0.2)).prop_map(|(uid, units, has_ended)| Step::Grant { uid, units, has_ended }),
+        3 => grant,
         1 => (0..3usize).prop_map(Step::Revoke),
-        2 => config.prop_map(|(lines, place, star, enforced_by_scheduler)| Step::Configure { text: lines.join("\n"), cgroup: place + star, enforced_by_scheduler }),
-        1 => (Just(vec![0, 1, 2, 247]).prop_shuffle(), 0..=4usize, CAPS_MAJOR..CAPS_MAJOR + 2)
-            .prop_map(|(minors, gpus, caps_major)| Step::ReloadDriver { minors, gpus, caps_major }),
+        2 => configure,
+        1 => reload_driver,
     ]
 }
 
-fn take(step: Step, world: &mut World, scratch: &Scratch) {
+fn ids(units: Vec<usize>) -> Vec<GpuId> {
     let all = fixtures::inventory();
-    let ids = |units: Vec<usize>| {
-        units
-            .into_iter()
-            .filter_map(|n| all.units().nth(n))
-            .map(|unit| all.id_with_slice_uuid(unit))
-            .collect()
-    };
+    let units = units.into_iter().filter_map(|n| all.units().nth(n));
+    units.map(|unit| all.id_with_slice_uuid(unit)).collect()
+}
+
+/// A command that is refused, as for a GPU that has gone, changes nothing.
+fn run(command: Command, world: &mut World, log: &mut Holders) {
+    if let Ok(decision) = decide(world, command) {
+        decision.events.iter().for_each(|event| log.apply(event));
+        *world = decision.world;
+    }
+}
+
+fn take(step: Step, world: &mut World, log: &mut Holders, scratch: &Scratch) {
     let path = |place: &str| format!("{}/{place}", scratch.cgroup);
     match step {
         Step::StartJob {
@@ -121,7 +162,7 @@ fn take(step: Step, world: &mut World, scratch: &Scratch) {
         } => {
             drop(scratch.enter(&place));
             let own_id = *cgroups::ids(&path(&place)).last().unwrap();
-            world.jobs.push(Job {
+            let job = Job {
                 cgroups: vec![Pattern::parse(&path(&place)).unwrap()],
                 gpus: ids(units),
                 cgroup_id: bound.map(|is_current| if is_current { own_id } else { 1 }),
@@ -131,34 +172,41 @@ fn take(step: Step, world: &mut World, scratch: &Scratch) {
                     account(uid),
                     world.now.since_boot,
                 )
-            });
+            };
+            run(Command::StartJob(job), world, log);
         }
         Step::Grant {
             uid,
             units,
             has_ended,
-        } => world.grants.push(Grant {
-            id: 1,
-            user: account(uid),
-            gpus: ids(units),
-            end: Deadline::after(
-                if has_ended {
+        } => {
+            let names = ids(units)
+                .into_iter()
+                .map(|id| id.slice_uuid.unwrap_or(id.gpu));
+            let request = Request {
+                length: if has_ended {
                     Duration::from_nanos(1)
                 } else {
                     HOUR
                 },
-                &world.now,
-            ),
-            granted_by: account(0),
-            granted_at: world.now.utc,
-            reason: String::new(),
-            shares_with: Vec::new(),
-            placeholder: None,
-            placeholder_started: None,
-        }),
-        Step::EndJob(n) if n < world.jobs.len() => drop(world.jobs.remove(n)),
-        Step::Revoke(n) if n < world.grants.len() => drop(world.grants.remove(n)),
-        Step::EndJob(_) | Step::Revoke(_) => {}
+                force: true,
+                ..fixtures::request(uid, &crate::text::list(names))
+            };
+            run(Command::Grant(request), world, log);
+        }
+        Step::EndJob(n) if n < world.jobs.len() => {
+            run(Command::EndJob(world.jobs[n].key.clone()), world, log);
+        }
+        Step::Revoke(n) if n < world.grants.len() => {
+            let revoke = Command::Revoke {
+                grants: WhichGrants::Id(world.grants[n].id),
+                by: account(0),
+                reason: String::new(),
+                reclaim: false,
+            };
+            run(revoke, world, log);
+        }
+        Step::EndJob(_) | Step::Revoke(_) => run(Command::Expire, world, log),
         Step::Configure {
             text,
             cgroup,
@@ -231,22 +279,32 @@ fn the_kernel_allows_just_what_the_policy_allows() {
         12,
     );
     let compared = std::cell::Cell::new([0; 2]);
-    proptest!(ProptestConfig { cases: 40, max_shrink_iters: 50, ..seeded() }, |(history in history)| {
+    let config = ProptestConfig {
+        cases: 40,
+        max_shrink_iters: 50,
+        ..seeded()
+    };
+    proptest!(config, |(history in history)| {
         let mut world = fixtures::world("");
         let tree = world.resolved.trees.get_mut("slurm").unwrap();
-        (tree.cgroup, tree.exempt_uid) = (Pattern::parse(&format!("{}/tree", scratch.cgroup)).ok(), 999);
+        tree.cgroup = Pattern::parse(&format!("{}/tree", scratch.cgroup)).ok();
+        tree.exempt_uid = 999;
+        let mut log = Holders::default();
         for (step, callers) in history {
             world.now.since_boot = host::since_boot();
-            take(step, &mut world, &scratch);
+            take(step, &mut world, &mut log, &scratch);
+            prop_assert_eq!(log.missing_events(&world), []);
             let rules = Rules::of(&world);
             scratch.write(&rules);
             for (place, suffix, uid, in_namespaces) in callers {
-                let seen = scratch.may_read(&format!("{place}{suffix}"), uid, in_namespaces, &devices());
+                let below = format!("{place}{suffix}");
+                let seen = scratch.may_read(&below, uid, in_namespaces, &devices());
                 let cgroup = format!("/{}/{place}{suffix}", scratch.cgroup);
                 let caller = Opener { uid, cgroup_ids: cgroups::ids(&cgroup), cgroup };
                 for (device, opened) in devices().into_iter().zip(seen) {
                     let verdict = rules.decide(&caller, device, host::since_boot());
-                    prop_assert_eq!(opened, verdict.allowed || world.config.mode == Mode::Audit, "{:?} {:?} {:?}", caller, device, verdict);
+                    let expected = verdict.allowed || world.config.mode == Mode::Audit;
+                    prop_assert_eq!(opened, expected, "{:?} {:?} {:?}", caller, device, verdict);
                     let mut counts = compared.get();
                     counts[usize::from(opened)] += 1;
                     compared.set(counts);

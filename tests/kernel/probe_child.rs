@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::scratch::Scratch;
 use crate::gpu;
 use crate::host::command::{self, Program};
-use crate::policy::config::Config;
 
 /// A system account, so that a gate on this host lets it pass. The scratch rules exempt only root.
 pub const UID: u32 = 1;
@@ -98,7 +97,7 @@ fn child() {
     }
     // The parent closes this once it has moved us.
     std::io::read_to_string(std::io::stdin()).unwrap();
-    let gpus = gpu::discover(&Config::default()).gpus;
+    let gpus = gpu::Discovery::of_host(false, None).run().unwrap().gpus;
     let nvml = match list_by_nvml() {
         Err(NvmlError::LibloadingError(_)) => None,
         listed => Some(

@@ -6,7 +6,6 @@ use super::probe_child::{Seen, UID, list_by_nvml};
 use super::scratch::Scratch;
 use crate::gpu::{self, nvml};
 use crate::host::{self, command, process::Process};
-use crate::policy::config::Config;
 use crate::policy::fixtures;
 use crate::policy::inventory::{Inventory, PciAddress};
 use crate::policy::lending::{self, Request};
@@ -21,7 +20,7 @@ const SHORT_GRANT: Duration = Duration::from_secs(2);
 fn on_this_machine() {
     // Opening the GPUs also makes the driver show their UUIDs.
     let by_nvml = list_by_nvml();
-    let inventory = gpu::discover(&Config::default());
+    let inventory = gpu::Discovery::of_host(false, None).run().unwrap();
     if inventory.gpus.is_empty() {
         assert!(
             by_nvml.unwrap_or_default().is_empty(),
@@ -136,7 +135,7 @@ fn enforce(scratch: &Scratch, inventory: Inventory) {
         ..fixtures::world("allow_system_users = false")
     };
     let mut lend_for = |length: Option<Duration>| {
-        (world.now, world.grants) = (host::now(), Vec::new());
+        (world.now, world.grants) = (host::now().unwrap(), Vec::new());
         let request = length.map(|length| Request {
             length,
             ..fixtures::request(UID, &lent)

@@ -29,8 +29,12 @@ fn assert_opens_whole<T: Serialize + DeserializeOwned>(name: &str) {
     let path = Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/stored")
         .join(name);
-    let read =
-        serde_json::to_value(crate::store::file::load::<T>(&path).unwrap().unwrap()).unwrap();
+    let read = serde_json::to_value(
+        crate::store::decode::<T>(&std::fs::read(&path).unwrap())
+            .into_valid()
+            .unwrap(),
+    )
+    .unwrap();
     assert!(
         is_kept(
             &serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap(),

@@ -13,7 +13,7 @@ use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, JobKey, ProcessId};
 use crate::policy::visible::{Naming, Numbering, is_uuid_list};
 use crate::policy::world::World;
-use crate::store;
+use crate::store::Store;
 use crate::text::quoted;
 
 /// Bounds the walk up from a caller, whose ancestors may come and go meanwhile.
@@ -176,7 +176,8 @@ pub fn of(caller: &Process, world: &World) -> Result<Option<Job>> {
         return Ok(None);
     };
     // A job that repeats the call costs the startd nothing.
-    if let Some(job) = store::jobs::load_all()
+    if let Some(job) = Store::of_host()?
+        .jobs()?
         .into_iter()
         .find(|job| member.is_covered_by(job))
     {

@@ -13,7 +13,7 @@ use crate::policy::inventory::GpuUnit;
 use crate::policy::records::{Account, Job, JobKey};
 use crate::policy::visible::{Numbering, parse_numbers};
 use crate::scheduler::StartJob;
-use crate::store;
+use crate::store::Store;
 
 #[derive(Debug, PartialEq, Eq)]
 struct Printed<'a> {
@@ -83,11 +83,11 @@ pub struct Unrecorded {
 
 pub fn unrecorded(site: &Site) -> Result<Vec<Unrecorded>> {
     let mut found = Vec::new();
-    for id in site
-        .job_ids()?
-        .into_iter()
-        .filter(|id| store::jobs::load(&JobKey::new(NAME, id)).is_none())
-    {
+    let store = Store::of_host()?;
+    for id in site.job_ids()? {
+        if store.job(&JobKey::new(NAME, &id))?.is_some() {
+            continue;
+        }
         let file = site.mom_priv.join(format!("jobs/{id}.JB"));
         let printed = match site.tool("printjob").args([&file]).run() {
             Err(_) if !file.exists() => continue,
@@ -144,7 +144,7 @@ pub fn adopt(site: &Site, start: StartJob) -> Result<Vec<Job>> {
     {
         let open: Vec<_> = members(&sessions, user.uid)
             .into_iter()
-            .flat_map(process::open_devices)
+            .flat_map(crate::host::descriptors::open_devices)
             .collect();
         // Recording what each holds comes first, so that it is not picked for another.
         let job = start(&|world| {

@@ -27,7 +27,6 @@ mod tests;
 use std::time::Duration;
 
 pub use self::hooks::ALL as HOOKS;
-pub use self::node::KNOWN_FILES;
 use self::node::Node;
 use self::queue::Queue;
 use self::request::{Refusal, Request};

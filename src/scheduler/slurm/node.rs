@@ -15,20 +15,17 @@ use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Account, Job, JobKey, ProcessId};
 use crate::policy::visible::{Naming, Numbering, needs_uuids};
 use crate::policy::world::World;
-use crate::store::{self, Stored};
-
-const CACHE: Stored<Cache> = Stored::at("/run/gpu-gate/slurm.json");
-/// The last list that slurmd is known to have read. It tells a touched gres.conf from a changed
-/// one.
-pub const KNOWN_FILES: Stored<KnownFiles> = Stored::at("/var/lib/gpu-gate/slurm-gres.json");
+use crate::store::Store;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Cache {
     node: Option<Node>,
 }
 
+/// The last list that slurmd is known to have read. It tells a touched gres.conf from a changed
+/// one.
 #[derive(Default, PartialEq, Serialize, Deserialize)]
-pub struct KnownFiles {
+struct KnownFiles {
     files: Vec<Vec<String>>,
 }
 
@@ -76,7 +73,8 @@ pub struct Allocation {
 impl Node {
     /// The last answer, even if its slurmd has gone: steps start through slurmstepd.
     pub fn last_known() -> Option<Self> {
-        CACHE.load().ok()?.node
+        let cache: Cache = Store::of_host().ok()?.slurm_node().load().ok()?;
+        cache.node
     }
 
     /// The last answer, if it can be seen to hold without running any program.
@@ -121,8 +119,9 @@ impl Node {
             Some(slurmd)
         };
         if may_store() {
-            CACHE
-                .save(&Cache {
+            Store::of_host()?
+                .slurm_node()
+                .overwrite(&Cache {
                     node: Some(node.clone()),
                 })
                 .or_warn();
@@ -143,7 +142,11 @@ impl Node {
         let listed = KnownFiles {
             files: listing.files,
         };
-        let is_known = KNOWN_FILES.load().is_ok_and(|known| known == listed);
+        let store = Store::of_host()?;
+        let is_known = store
+            .slurm_gres::<KnownFiles>()
+            .load()
+            .is_ok_and(|known| known == listed);
         if !is_known && site.is_newer_than_slurmd("gres.conf", status) {
             let Some(earlier) = from_earlier_release else {
                 return Err(Error::failed(
@@ -154,7 +157,7 @@ impl Node {
             positions = earlier.positions;
             caps_major = earlier.facts.caps_major;
         } else if !is_known && may_store() {
-            KNOWN_FILES.save(&listed).or_warn();
+            store.slurm_gres().save(&listed).or_warn();
         }
         let conf = site.conf()?;
         Ok(Self {
@@ -272,7 +275,7 @@ impl Node {
 }
 
 fn may_store() -> bool {
-    host::is_root() && store::hooks_are_active()
+    host::is_root() && Store::of_host().and_then(|store| store.hooks_are_active()) == Ok(true)
 }
 
 pub fn no_scope() -> Error {

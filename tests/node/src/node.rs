@@ -8,6 +8,8 @@ use crate::ssh::Ssh;
 use crate::wait::DEADLINE;
 use crate::{Machine, Output, Spec, User, opened, quote, wait_for, wait_for_within};
 
+const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
+
 pub struct Node {
     machine: Machine,
     pub(crate) ssh: Ssh,
@@ -117,22 +119,28 @@ impl Node {
     /// Shuts down in good order and boots again.
     pub fn reboot(&self) {
         // The connection may end before the command does, so its status says nothing.
-        self.restart(|| drop(self.try_run("systemctl reboot")));
+        self.restart(BOOT_ID, || drop(self.try_run("systemctl reboot")));
+    }
+
+    /// Restarts all of user space. The kernel and `/run` stay.
+    pub fn soft_reboot(&self) {
+        let journals_run = "systemctl show --value -p InvocationID systemd-journald | grep .";
+        self.restart(journals_run, || drop(self.try_run("systemctl soft-reboot")));
     }
 
     /// Resets the machine with no warning: what the guest has not written to its disk is lost.
     pub fn power_cycle(&self) {
-        self.restart(|| self.machine.monitor("system_reset"));
+        self.restart(BOOT_ID, || self.machine.monitor("system_reset"));
     }
 
-    fn restart(&self, cause: impl FnOnce()) {
-        const BOOT_ID: &str = "cat /proc/sys/kernel/random/boot_id";
-        let before = self.run(BOOT_ID);
+    /// `identity` is a script that prints something else after the restart.
+    fn restart(&self, identity: &str, cause: impl FnOnce()) {
+        let before = self.run(identity);
         cause();
         wait_for_within("the node to come back", EMULATED_BOOT, || {
             self.ssh.disconnect();
             self.ssh.connect(EMULATED_BOOT) && {
-                let now = self.ssh.as_root(BOOT_ID, &[], Duration::from_secs(15));
+                let now = self.ssh.as_root(identity, &[], Duration::from_secs(15));
                 now.success() && now.stdout.trim() != before
             }
         });

@@ -1,4 +1,5 @@
-//! A rootless container has its caller's GPUs. A rootful one has root's, unless a rule says otherwise.
+//! A rootless container has its caller's GPUs. A rootful one has root's, unless a rule says
+//! otherwise.
 
 use gpu_gate_node::{ALL, Guard, NONE, Node, Shell, opened};
 

@@ -7,8 +7,9 @@ mod long {
 
     use crate::support::*;
 
-    /// Runs a script in a fresh clone, and returns as a tar file what it put into `$ROOT`. It gets a copy
-    /// of the built dependencies: in a shared directory, cargo would take its build for the checkout's.
+    /// Runs a script in a fresh clone, and returns as a tar file what it put into `$ROOT`. It gets
+    /// a copy of the built dependencies: in a shared directory, cargo would take its build for the
+    /// checkout's.
     fn build(script: &str) -> Vec<u8> {
         let script = format!(
             "top=$(git rev-parse --show-toplevel); fresh=$top/target/fresh; trap 'rm -rf $fresh' EXIT

@@ -22,6 +22,7 @@ mod htcondor;
 mod htcondor_pool;
 mod installing;
 mod logins;
+mod mending;
 mod mig;
 mod other_schedulers;
 mod pbs_hook;

@@ -66,8 +66,12 @@ mod long {
                 caps.join(",/dev/nvidia-caps/")
             )
         };
-        // The daemon learns the slices' UUIDs for a report.
+        // A report has the daemon notice the slices, and store their UUIDs.
         status(&node);
+        node.wait_until(&format!(
+            "grep -q {} /run/gpu-gate/slices.json",
+            uuid(&node, "1:2:0")
+        ));
         let _slurm = give_slurm(&node, &[FIRST, SECOND].map(line).join("\n"), 2);
         let mut jobs = ["alice", "bob"].map(|user| node.user(user).srun("--gres=gpu:1").shell());
         for (job, own) in jobs.iter_mut().zip([FIRST, SECOND]) {
@@ -133,7 +137,9 @@ mod long {
                 .iter()
                 .any(|gpu| gpu["uuid"] == uuid(&node, "1:1:0"))
         );
-        assert!(capabilities(&mut alice).is_empty());
+        gpu_gate_node::wait_for("the daemon to follow", || {
+            capabilities(&mut alice).is_empty()
+        });
         assert_eq!(alice.opens(), NONE);
     }
 

@@ -1,4 +1,5 @@
-//! The program behind the OpenPBS hook, called as the hook calls it. `make test-pbs` has real OpenPBS.
+//! The program behind the OpenPBS hook, called as the hook calls it. `make test-pbs` has real
+//! OpenPBS.
 
 use gpu_gate_node::{NONE, Node};
 

@@ -79,7 +79,7 @@ mod long {
 
         let grant =
             node.json("gpu-gate grant alice --count 2 --for 1h --reason $'a\\e[2Jb' --json");
-        told("root lent you GPUs 6, 7 until");
+        told("root granted you GPUs 6, 7 until");
         let job = node.change(
             "gpu-gate job start --scheduler local --id 9 --user bob --cgroup system.slice/j.scope --gpus 7",
             "gpu-gate job end --scheduler local --id 9",
@@ -89,9 +89,12 @@ mod long {
         told("you may use GPU 7 again");
         assert_has(&node.run("gpu-gate grants"), &["a\\u{1b}[2Jb"]);
         node.run(&format!(
-            "gpu-gate extend {0} --until \"$(date -d +3hours '+%F %R')\"; gpu-gate revoke {0}",
+            "gpu-gate extend {0} --until \"$(date -d +3hours '+%F %R')\"
+             gpu-gate revoke {0} --reason $'c\\e[2Jd'",
             grant["id"]
         ));
+
+        told("root ended your grant of GPUs 6, 7: c");
 
         node.run("gpu-gate grant alice --gpus 6,7 --for 8s --reason $'a\\e[2Jb'");
         told("Save your work");
@@ -104,12 +107,12 @@ mod long {
             } else {
                 "root"
             };
-            let expected = [
-                by,
-                "alice",
-                &format!("{},{}", uuids[4], uuids[5]),
-                "a\\u{1b}[2Jb",
-            ];
+            let reason = if event == "revoke" {
+                "c\\u{1b}[2Jd"
+            } else {
+                "a\\u{1b}[2Jb"
+            };
+            let expected = [by, "alice", &format!("{},{}", uuids[4], uuids[5]), reason];
             assert_eq!(
                 ["BY", "USER", "GPUS", "REASON"]
                     .map(|field| entry[format!("GPU_GATE_{field}")].clone()),
@@ -167,7 +170,11 @@ mod long {
             ["carol", "bob", "SIGKILL"]
         );
 
-        node.run("gpu-gate revoke --user alice --reclaim");
+        let revoked = node.run("gpu-gate revoke --user alice --reclaim");
+        assert_has(
+            &revoked,
+            &[&format!("Ended gpu-probe (pid {}) of alice", spared[2])],
+        );
         assert_eq!(spared.map(|pid| is_alive(&node, &pid)), [true, true, false]);
     }
 }

@@ -340,7 +340,8 @@ mod long {
         let node = Node::shared();
         let _mixed = mix_the_cards(&node);
         let down = stop_daemon(&node);
-        // To take the controller away from the Prolog alone, scontrol is made to fail as it then would.
+        // To take the controller away from the Prolog alone, scontrol is made to fail as it then
+        // would.
         let unreachable = node.change(
             r#"cd /usr/bin; mv scontrol scontrol.real
                printf '%s\n' '#!/bin/sh' '[ "$3" != job ] && exec /usr/bin/scontrol.real "$@"' | install /dev/stdin scontrol"#,

@@ -1,4 +1,5 @@
-//! Slurm names a job's GPUs by their position in a list, and its files can order that list in many ways.
+//! Slurm names a job's GPUs by their position in a list, and its files can order that list in many
+//! ways.
 
 use gpu_gate_node::{Guard, Node};
 

@@ -209,3 +209,19 @@ pub fn daemon_kib(node: &Node) -> u64 {
     .parse()
     .unwrap()
 }
+
+/// Has bob keep this many processes running, each with this many descriptors.
+pub fn hoard(node: &Node, processes: u32, each: u32) -> Guard<'_> {
+    node.put("/tmp/hoard.py", include_str!("../guest/hoard.py"));
+    let guard = node.change(
+        &format!(
+            "systemd-run --unit=hoard -p User=bob -p LimitNOFILE=200000 -p TasksMax=infinity \
+             -p StandardOutput=truncate:/tmp/hoard python3 /tmp/hoard.py {processes} {each}"
+        ),
+        "systemctl stop hoard; rm /tmp/hoard",
+    );
+    gpu_gate_node::wait_for_within("the hoard", std::time::Duration::from_secs(900), || {
+        node.try_run("grep -q hoarding /tmp/hoard").success()
+    });
+    guard
+}

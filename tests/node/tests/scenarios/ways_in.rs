@@ -132,7 +132,8 @@ fn other_devices_and_user_services_still_work() {
     );
 }
 
-/// Each way's name, and whether it is `open`, `closed`, or `broken`: no longer runs a program at all.
+/// Each way's name, and whether it is `open`, `closed`, or `broken`: no longer runs a program at
+/// all.
 pub fn survey(node: &Node) -> Vec<(&'static str, &'static str)> {
     let attempt =
         |way: fn(&Node) -> String| match catch_unwind(AssertUnwindSafe(|| opened(&way(node)))) {

@@ -91,7 +91,8 @@ mod long {
         gpu_gate_node::wait_for_within("the flood to build up", PATIENCE, || calls() >= 20_000);
         assert_eq!(node.user("alice").srun("--gres=gpu:2").opens(), [0, 1]);
         assert_eq!(node.user("alice").opens(), NONE);
-        // The module's call, without its deadline: under emulation a socket's worth of calls takes about as long.
+        // The module's call, without its deadline: under emulation a socket's worth of calls takes
+        // about as long.
         let login = "busctl call org.gpugate.Gate1 /org/gpugate/Gate1 org.gpugate.Gate1.Internal Login sb alice true";
         assert_has(&node.run(login), &["gpu-gate:"]);
         let (logged, kib, sent) = (lines() - lines_before, daemon_kib(&node), calls());

@@ -9,7 +9,8 @@ use crate::support::*;
 /// bob's logins have minor 3 by a rule that every config here keeps.
 const RULE: &str = "[[access]]\nusers = ['bob']\ngpus = '/dev/nvidia3'\n";
 
-/// Runs `faults` while a login, the holders of a grant and of a rule, and a job each open one GPU in a loop.
+/// Runs `faults` while a login, the holders of a grant and of a rule, and a job each open one GPU
+/// in a loop.
 fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
     assert_no_gap_with_rules(node, "", at_least, faults);
 }
@@ -56,7 +57,8 @@ pub fn assert_no_gap_with_rules(node: &Node, rules: &str, at_least: u64, faults:
     assert!(total >= at_least, "only {total} opens");
 }
 
-/// Kills land anywhere from the start of `ExecStartPre` to the end of a grant. The delays are seeded.
+/// Kills land anywhere from the start of `ExecStartPre` to the end of a grant. The delays are
+/// seeded.
 fn kill_daemon(node: &Node, times: usize) {
     const START_AND_LEND: &str =
         "systemctl start gpu-gate && gpu-gate grant nobody --gpus 5 --for 5s --force";
@@ -137,7 +139,8 @@ mod long {
                 "dpkg --unpack /tmp/next.deb",
                 "dpkg -i /var/lib/node/gpu-gate.deb",
             );
-            // A new hook meets the old filter, and finds the lock taken for longer than it usually waits.
+            // A new hook meets the old filter, and finds the lock taken for longer than it usually
+            // waits.
             node.run("systemd-run -q flock /run/gpu-gate/lock sleep 20");
             assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), [1]);
             node.run("dpkg --configure gpu-gate");

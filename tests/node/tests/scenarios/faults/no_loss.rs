@@ -82,35 +82,62 @@ mod long {
     use super::*;
 
     #[test]
-    fn on_a_full_or_read_only_disk_a_grant_is_refused_and_the_old_state_stands() {
+    fn on_a_full_or_read_only_disk_a_grant_is_refused_and_taking_away_still_works() {
         let node = Node::shared();
+        let _revoke = node.revoke_later("alice");
+        let _config = configure(&node, "[grants]\non_expiry = 'terminate'\n");
         let mut alice = node.user("alice").shell();
-        let grant = node.grant("alice", "0", "1h");
         let state = "/var/lib/gpu-gate";
         let _disk = node.change(
-            &format!("cp -a {state} /tmp/state; mount -t tmpfs -o size=1m,mode=755 none {state}; mv /tmp/state/* {state}; rmdir /tmp/state"),
+            &format!(
+                "cp -a {state} /tmp/state; mount -t tmpfs -o size=8m,mode=755 none {state}
+                 mv /tmp/state/* {state}; rmdir /tmp/state; systemctl restart gpu-gate"
+            ),
             &format!("umount -l {state}; systemctl restart gpu-gate"),
         );
-        let fill = format!("cat /dev/zero >{state}/filler || true");
-        for (fault, cause) in [
-            (fill, "No space left"),
-            (format!("mount -o remount,ro {state}"), "Read-only"),
+        for (fault, cause, cure) in [
+            (
+                "cat /dev/zero >filler || true",
+                "No space left",
+                "rm filler",
+            ),
+            (
+                "mount -o remount,ro $PWD",
+                "Read-only",
+                "mount -o remount,rw $PWD",
+            ),
         ] {
-            let before = node.get(GRANTS);
-            node.run(&format!(
-                "systemctl stop gpu-gate; {fault}; systemctl start gpu-gate"
-            ));
-            for request in [
-                "grant alice --gpus 1 --for 1h".to_owned(),
-                format!("revoke {}", grant.id),
-            ] {
-                assert_has(
-                    &node.try_run(&format!("gpu-gate {request}")).refusal(),
-                    &[cause],
-                );
-            }
-            assert_eq!((alice.opens(), node.get(GRANTS)), (vec![2], before));
+            let with_daemon_stopped = |script| {
+                node.run(&format!(
+                    "cd {state}; systemctl stop gpu-gate; {script}; systemctl start gpu-gate"
+                ))
+            };
+            let lasting = node.grant("alice", "0", "1h");
+            let short = node.grant("alice", "1", "20s");
+            let left = hold(&mut alice, "/dev/nvidia3");
+            with_daemon_stopped(fault);
+            assert_has(
+                &node
+                    .try_run("gpu-gate grant alice --gpus 5 --for 1h")
+                    .refusal(),
+                &[cause],
+            );
+            assert_has(
+                &node.try_run("gpu-gate check").stdout,
+                &["warn  disk", cause],
+            );
             assert_eq!(node.user("bob").srun("--gres=gpu:1").opens(), [0]);
+            gpu_gate_node::wait_for("the expiry to end the process", || !is_alive(&node, &left));
+            assert_eq!(alice.opens(), [2]);
+            assert_has(
+                &node.run(&format!("gpu-gate revoke {}", lasting.id)),
+                &["is revoked", "stored only in /run"],
+            );
+            assert_eq!(alice.opens(), NONE);
+
+            with_daemon_stopped(cure);
+            node.wait_until(&format!("! grep -q alice {GRANTS}"));
+            drop(short);
         }
     }
 

@@ -1,4 +1,5 @@
-//! Slurm sites in the shapes that exist. To add one, add a few lines to `served.rs` or `refused.rs`.
+//! Slurm sites in the shapes that exist. To add one, add a few lines to `served.rs` or
+//! `refused.rs`.
 
 mod future;
 mod host;
@@ -30,7 +31,8 @@ pub struct Site {
     pub admin_adds_hooks: bool,
 }
 
-/// One node that is its own controller. Its GPUs are listed in PCI order, as `AutoDetect=nvml` does.
+/// One node that is its own controller. Its GPUs are listed in PCI order, as `AutoDetect=nvml`
+/// does.
 pub const LAB: Site = Site {
     slurm_conf: "",
     gres_conf: "…[2-3]\n…[0-1]\n…[6-7]\n…[4-5]",

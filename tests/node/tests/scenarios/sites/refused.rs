@@ -1,4 +1,5 @@
-//! Sites that cannot be served. Each gets one message with the cause and the fix, and stays as it was.
+//! Sites that cannot be served. Each gets one message with the cause and the fix, and stays as it
+//! was.
 
 use super::{LAB, PYXIS, SLURM_24_05, Site};
 

@@ -1,6 +1,8 @@
 //! `make bench`: what the gate costs and closes, beside its peers.
 //! `docs/development/performance.md` has the method.
 
+mod scale;
+
 use std::time::Duration;
 
 use gpu_gate_node::{Guard, Node, Spec};

@@ -1,0 +1,228 @@
+//! Carrying out clean-ups: looking for processes, having `policy` decide, and sending the signals.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::Gate;
+use crate::error::{Error, Result};
+use crate::host::descriptors::{Budget, Found, Search};
+use crate::policy::cleanup::{Cleanup, Observation, Owners, Step};
+use crate::policy::decision::{Command, Decision};
+use crate::policy::event::{Event, LoggedGrant, LoggedProcess, Signal, What};
+use crate::policy::processes::{GpuProcess, Liveness};
+use crate::policy::records::ProcessId;
+use crate::policy::world::World;
+
+/// A process that is still there this long after SIGKILL is stuck in the kernel.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What became of a revocation or a reclaim by the time that its caller is answered.
+pub struct CleanupReport {
+    pub revoked: Vec<LoggedGrant>,
+    /// Those that were sent SIGTERM. Each has ended, survived, or been saved during the grace
+    /// period.
+    pub signalled: Vec<LoggedProcess>,
+    pub ended: Vec<LoggedProcess>,
+    pub survivors: Vec<LoggedProcess>,
+    /// Those that still have a GPU open, and were not to be signalled.
+    pub left: Vec<LoggedProcess>,
+    /// Why the clean-up could not be finished. It stays stored, and the daemon goes on with it.
+    pub failure: Option<Error>,
+    pub world: World,
+}
+
+impl Gate {
+    /// The processes that have a GPU open, and the uids of any that the budget left unexamined.
+    pub fn gpu_processes(
+        &self,
+        world: &World,
+        budget: Budget,
+    ) -> Result<(Vec<GpuProcess>, BTreeSet<u32>)> {
+        let search = Search {
+            devices: world.inventory.all_nodes(),
+            is_wanted_user: None,
+            budget,
+        };
+        let Found {
+            processes,
+            skipped_users,
+        } = self.machine.find_processes(&search)?;
+        Ok((GpuProcess::all(&processes, world), skipped_users))
+    }
+
+    pub fn all_gpu_processes(&self, world: &World) -> Result<Vec<GpuProcess>> {
+        Ok(self.gpu_processes(world, Budget::UNLIMITED)?.0)
+    }
+
+    /// Takes the steps that are due, and notices processes that have gone. Returns the world
+    /// afterwards.
+    pub fn advance_due_cleanups(&self, world: World) -> Result<World> {
+        let mut due = world.cleanups.clone();
+        due.retain(|cleanup| match cleanup.step {
+            Step::Report | Step::Terminate => {
+                cleanup.due.has_passed(&world.now) || !cleanup.due.is_from_this_boot(&world.now)
+            }
+            Step::Kill(_) | Step::Wait(_) => true,
+            Step::CancelPlaceholder => false,
+        });
+        if due.is_empty() {
+            return Ok(world);
+        }
+        Ok(self.advance(due, &world)?.world)
+    }
+
+    /// One search of `/proc` and one transaction serve any number of clean-ups.
+    fn advance(&self, cleanups: Vec<Cleanup>, world: &World) -> Result<Decision> {
+        let mut seen = Observation {
+            processes: self.search_for(&cleanups, world)?.processes,
+            ..Observation::default()
+        };
+        for cleanup in &cleanups {
+            for target in cleanup.targets() {
+                // Whoever stored this step may have been killed before sending the signal.
+                if matches!(cleanup.step, Step::Wait(_))
+                    && cleanup.due.is_from_this_boot(&world.now)
+                {
+                    self.machine.signal(target.id, Signal::Kill);
+                }
+                seen.liveness
+                    .insert(target.id, self.machine.liveness(target.id));
+            }
+        }
+        seen.cleanups = cleanups;
+        let decision = self.transact(Command::CleanUp(seen))?;
+        for event in &decision.events {
+            if let What::Kill {
+                process, signal, ..
+            } = &event.what
+            {
+                self.machine.signal(process.id, *signal);
+            }
+        }
+        Ok(decision)
+    }
+
+    /// Examines only the processes of those whose grants have ended, so nobody else can slow it.
+    fn search_for(&self, cleanups: &[Cleanup], world: &World) -> Result<Found> {
+        let owners = Owners::of(cleanups, world);
+        let mut is_for_everyone = false;
+        let mut users = BTreeSet::new();
+        for cleanup in cleanups {
+            match (&cleanup.step, &cleanup.grant) {
+                (Step::Wait(_) | Step::CancelPlaceholder, _) => {}
+                (_, Some(grant)) => _ = users.insert(grant.user.uid),
+                (_, None) => is_for_everyone = true,
+            }
+        }
+        if users.is_empty() && !is_for_everyone {
+            return Ok(Found::default());
+        }
+        self.machine.find_processes(&Search {
+            devices: world.inventory.all_nodes(),
+            is_wanted_user: Some(&|uid| is_for_everyone || users.contains(&owners.owner_of(uid))),
+            budget: Budget::UNLIMITED,
+        })
+    }
+
+    /// Follows the clean-ups that a revocation or a reclaim has just added, until only the daemon
+    /// can do more.
+    pub(super) fn finish_cleanups(&self, decision: Decision) -> CleanupReport {
+        let mut report = CleanupReport {
+            revoked: Vec::new(),
+            signalled: Vec::new(),
+            ended: Vec::new(),
+            survivors: Vec::new(),
+            left: Vec::new(),
+            failure: None,
+            world: decision.world,
+        };
+        report.note(decision.events);
+        // A revocation adds one for each grant, and a reclaim adds one.
+        let last = report.world.last_cleanup_id;
+        let first = last + 1 - report.revoked.len().max(1) as u64;
+        let is_ours = |cleanup: &&Cleanup| {
+            (first..=last).contains(&cleanup.id) && cleanup.step != Step::CancelPlaceholder
+        };
+
+        let mut has_waited_after_kill = false;
+        loop {
+            let ours: Vec<Cleanup> = report
+                .world
+                .cleanups
+                .iter()
+                .filter(is_ours)
+                .cloned()
+                .collect();
+            if ours
+                .iter()
+                .all(|cleanup| matches!(cleanup.step, Step::Wait(_)))
+            {
+                if ours.is_empty() || has_waited_after_kill {
+                    report.survivors = distinct_targets(&ours);
+                    break;
+                }
+                has_waited_after_kill = true;
+            }
+            self.wait_for_next_step(&ours, &report.world);
+            match self.advance(ours, &report.world) {
+                Ok(decision) => {
+                    report.world = decision.world;
+                    report.note(decision.events);
+                }
+                Err(error) => {
+                    report.failure = Some(error);
+                    break;
+                }
+            }
+        }
+        report.ended = report.signalled.clone();
+        report
+            .ended
+            .retain(|process| self.machine.liveness(process.id) == Liveness::Gone);
+        report
+    }
+
+    fn wait_for_next_step(&self, cleanups: &[Cleanup], world: &World) {
+        let waits = cleanups.iter().map(|cleanup| match cleanup.step {
+            Step::Kill(_) => cleanup.due.left(&world.now),
+            Step::Wait(_) => KILL_TIMEOUT,
+            _ => Duration::ZERO,
+        });
+        let targets: Vec<ProcessId> = distinct_targets(cleanups)
+            .iter()
+            .map(|target| target.id)
+            .collect();
+        self.machine
+            .wait_for_exits(&targets, waits.min().unwrap_or_default());
+    }
+}
+
+fn distinct_targets(cleanups: &[Cleanup]) -> Vec<LoggedProcess> {
+    let mut targets: Vec<LoggedProcess> = cleanups
+        .iter()
+        .flat_map(Cleanup::targets)
+        .cloned()
+        .collect();
+    targets.sort_by_key(|target| target.id);
+    targets.dedup_by_key(|target| target.id);
+    targets
+}
+
+impl CleanupReport {
+    fn note(&mut self, events: Vec<Event>) {
+        for event in events {
+            match event.what {
+                What::Revoke { grant, .. } => self.revoked.push(grant),
+                What::Left { processes, .. } => self.left.extend(processes),
+                What::Kill {
+                    process,
+                    signal: Signal::Term,
+                    ..
+                } => self.signalled.push(process),
+                _ => {}
+            }
+        }
+        self.left.sort_by_key(|process| process.id);
+        self.left.dedup_by_key(|process| process.id);
+    }
+}

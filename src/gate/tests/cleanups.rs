@@ -1,0 +1,142 @@
+//! The processes that a grant leaves behind.
+
+use std::time::Duration;
+
+use super::machine::{Fault, Temper};
+use super::rig::*;
+use crate::policy::decision::WhichGrants;
+use crate::policy::event::{LoggedProcess, Signal};
+use crate::policy::fixtures::{ALICE, BOB, HOUR, account};
+use crate::policy::processes::Liveness;
+
+const GRACE: Duration = Duration::from_secs(30);
+
+fn pids(processes: &[LoggedProcess]) -> Vec<u32> {
+    processes.iter().map(|process| process.id.pid).collect()
+}
+
+/// alice's grant has expired, and her process, whose pid is returned, has had SIGTERM.
+fn in_grace_period() -> (Rig, u32) {
+    let rig = Rig::new("[grants]\non_expiry = 'terminate'");
+    rig.grant(ALICE, "0").unwrap();
+    let pid = rig.hold(ALICE, 0, Temper::IgnoresTerm);
+    rig.wait(HOUR);
+    rig.upkeep();
+    assert_eq!(rig.fake.state().signals, [(pid, Signal::Term)]);
+    (rig, pid)
+}
+
+#[test]
+fn a_restart_during_the_grace_period_neither_loses_nor_hastens_the_sigkill() {
+    let (mut rig, pid) = in_grace_period();
+    rig.restart();
+    rig.upkeep();
+    assert_eq!(rig.fake.state().signals.len(), 1);
+    rig.wait(GRACE);
+    rig.upkeep();
+    assert_eq!(rig.fake.state().signals[1], (pid, Signal::Kill));
+    rig.upkeep();
+    assert_eq!(rig.gate.world().unwrap().cleanups, []);
+}
+
+#[test]
+fn a_new_grant_or_a_pause_during_the_grace_period_saves_the_process() {
+    let savers: [fn(&Rig); 2] = [
+        |rig| assert!(rig.grant(ALICE, "0").is_ok()),
+        |rig| rig.gate.pause(account(0), String::new()).unwrap(),
+    ];
+    for save in savers {
+        let (rig, _) = in_grace_period();
+        save(&rig);
+        rig.wait(GRACE);
+        rig.upkeep();
+        assert_eq!(rig.fake.state().signals.len(), 1);
+        assert_eq!(rig.gate.world().unwrap().cleanups, []);
+    }
+}
+
+#[test]
+fn a_revocation_reports_or_ends_only_its_users_processes_on_its_gpus() {
+    for reclaim in [false, true] {
+        let rig = Rig::new("");
+        rig.put("/etc/subuid", "alice:100000:65536\n");
+        let id = rig.grant(ALICE, "0").unwrap();
+        let hers = [ALICE, 100_001].map(|uid| rig.hold(uid, 0, Temper::Obliging));
+        for (uid, gpu) in [(ALICE, 1), (BOB, 0), (0, 0)] {
+            rig.hold(uid, gpu, Temper::Obliging);
+        }
+        let report = rig.revoke(id, reclaim).unwrap();
+        let (expected, other) = if reclaim {
+            (report.ended, report.left)
+        } else {
+            (report.left, report.ended)
+        };
+        assert_eq!((pids(&expected), other), (hers.to_vec(), vec![]));
+        assert_eq!(rig.fake.state().signals.len(), if reclaim { 2 } else { 0 });
+    }
+}
+
+#[test]
+fn all_of_a_users_grants_end_before_the_first_grace_period() {
+    let rig = Rig::new("");
+    for gpu in [0, 1] {
+        rig.grant(ALICE, &gpu.to_string()).unwrap();
+        rig.hold(ALICE, gpu, Temper::IgnoresTerm);
+    }
+    rig.heard();
+    let began = rig.fake.state().now.since_boot;
+    let hers = WhichGrants::Of {
+        name: "alice".to_owned(),
+        uid: Some(ALICE),
+    };
+    let report = rig
+        .gate
+        .revoke(hers, account(0), String::new(), true)
+        .unwrap();
+    assert_eq!(
+        rig.heard(),
+        ["revoke", "revoke", "kill", "kill", "kill", "kill"]
+    );
+    assert_eq!(report.ended.len(), 2);
+    assert!(rig.fake.state().now.since_boot - began < GRACE * 2);
+}
+
+#[test]
+fn a_process_that_cannot_die_is_not_counted_as_ended_and_stays_on_record_until_it_goes() {
+    let rig = Rig::new("");
+    let obliging = rig.hold(BOB, 0, Temper::Obliging);
+    let stuck = rig.hold(BOB, 1, Temper::StuckInExit);
+    let report = rig.gate.reclaim(account(0)).unwrap();
+    assert_eq!(
+        (pids(&report.ended), pids(&report.survivors)),
+        (vec![obliging], vec![stuck])
+    );
+    rig.upkeep();
+    assert_eq!(
+        pids(rig.gate.world().unwrap().cleanups[0].targets()),
+        [stuck]
+    );
+    rig.fake.state().processes[1].2 = Liveness::Gone;
+    rig.upkeep();
+    assert_eq!(rig.gate.world().unwrap().cleanups, []);
+}
+
+#[test]
+fn grants_that_end_together_share_one_search_of_the_processes() {
+    let rig = Rig::new("");
+    for _ in 0..20 {
+        rig.grant(ALICE, "0").unwrap();
+    }
+    rig.wait(HOUR);
+    rig.set_fault(Fault::None);
+    rig.upkeep();
+    assert_eq!(rig.gate.world().unwrap().cleanups, []);
+    let accesses = &rig.fake.state().accesses;
+    assert_eq!(
+        accesses
+            .iter()
+            .filter(|(_, name)| name == "the processes")
+            .count(),
+        1
+    );
+}

@@ -1,0 +1,290 @@
+//! What is owed after a grant ends or an admin reclaims GPUs. Each step is stored, and is tried
+//! again until it is seen to be done, so a restart of the daemon loses none.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::deadline::Deadline;
+use super::event::{LoggedGrant, LoggedProcess, Signal, What};
+use super::processes::{GpuProcess, Liveness, SeenProcess, check_enforcing};
+use super::records::{Grant, JobKey, ProcessId};
+use super::world::World;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cleanup {
+    pub id: u64,
+    /// The grant that has ended. Without one, it covers every process that has no right to its GPU.
+    pub grant: Option<Grant>,
+    /// Who asked for it, for the journal.
+    pub by: String,
+    pub step: Step,
+    /// The daemon leaves the step alone until then.
+    pub due: Deadline,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    /// Tell the holder and the journal of the processes that are left.
+    Report,
+    /// Send those processes SIGTERM.
+    Terminate,
+    /// These have had SIGTERM, and get SIGKILL when the step is due.
+    Kill(Vec<LoggedProcess>),
+    /// These have had SIGKILL, and have not gone yet.
+    Wait(Vec<LoggedProcess>),
+    /// The processes are dealt with, so the scheduler may have the GPUs back.
+    CancelPlaceholder,
+}
+
+impl Cleanup {
+    /// The processes that have been signalled and may still be there.
+    pub fn targets(&self) -> &[LoggedProcess] {
+        match &self.step {
+            Step::Kill(targets) | Step::Wait(targets) => targets,
+            _ => &[],
+        }
+    }
+
+    pub fn placeholder(&self) -> Option<&JobKey> {
+        self.grant.as_ref()?.placeholder.as_ref()
+    }
+
+    fn reason(&self) -> String {
+        match &self.grant {
+            Some(grant) => format!("{grant} has ended"),
+            None => "it has no right to the GPU".to_owned(),
+        }
+    }
+}
+
+pub fn add(world: &mut World, grant: Option<Grant>, by: &str, step: Step, delay: Duration) {
+    world.last_cleanup_id += 1;
+    world.cleanups.push(Cleanup {
+        id: world.last_cleanup_id,
+        grant,
+        by: by.to_owned(),
+        step,
+        due: Deadline::after(delay, &world.now),
+    });
+}
+
+/// Says whose a process is. One that runs under a subordinate uid is the range's owner's.
+pub struct Owners(Vec<(RangeInclusive<u32>, u32)>);
+
+impl Owners {
+    pub fn of(cleanups: &[Cleanup], world: &World) -> Self {
+        let grants = cleanups.iter().filter_map(|cleanup| cleanup.grant.as_ref());
+        Self(world.subuids_of(grants.map(|grant| &grant.user)))
+    }
+
+    pub fn owner_of(&self, uid: u32) -> u32 {
+        let at = self.0.partition_point(|(range, _)| *range.end() < uid);
+        match self.0.get(at) {
+            Some((range, owner)) if range.contains(&uid) => *owner,
+            _ => uid,
+        }
+    }
+}
+
+/// What was seen of the processes that some clean-ups concern.
+#[derive(Clone, Debug, Default)]
+pub struct Observation {
+    /// The clean-ups as they were then. One that has moved on since is left alone.
+    pub cleanups: Vec<Cleanup>,
+    pub processes: Vec<SeenProcess>,
+    /// For each of the clean-ups' targets.
+    pub liveness: BTreeMap<ProcessId, Liveness>,
+}
+
+/// Takes each observed clean-up one step further. The caller sends the signals that the events
+/// name.
+pub fn advance(world: &mut World, seen: &Observation) -> Vec<What> {
+    let observed: BTreeMap<u64, &Cleanup> = seen
+        .cleanups
+        .iter()
+        .map(|cleanup| (cleanup.id, cleanup))
+        .collect();
+    let mut pass = Pass::new(world, seen);
+    let mut remaining = Vec::new();
+    for cleanup in &world.cleanups {
+        if observed.get(&cleanup.id) != Some(&cleanup) {
+            remaining.push(cleanup.clone());
+        } else if let Some(next) = pass.next(cleanup) {
+            remaining.push(next);
+        } else if cleanup.placeholder().is_some() {
+            remaining.push(Cleanup {
+                step: Step::CancelPlaceholder,
+                ..cleanup.clone()
+            });
+        }
+    }
+    let events = pass.events;
+    world.cleanups = remaining;
+    events
+}
+
+struct Pass<'a> {
+    world: &'a World,
+    seen: &'a Observation,
+    /// The processes that may be ended now, by their owner's uid.
+    reclaimable: BTreeMap<u32, Vec<GpuProcess>>,
+    may_signal: bool,
+    signalled: BTreeSet<(ProcessId, Signal)>,
+    events: Vec<What>,
+}
+
+impl<'a> Pass<'a> {
+    fn new(world: &'a World, seen: &'a Observation) -> Self {
+        let owners = Owners::of(&seen.cleanups, world);
+        let mut reclaimable: BTreeMap<u32, Vec<GpuProcess>> = BTreeMap::new();
+        for found in GpuProcess::all(&seen.processes, world) {
+            if found.is_reclaimable() {
+                let owner = owners.owner_of(found.process.user.uid);
+                reclaimable.entry(owner).or_default().push(found);
+            }
+        }
+        let may_signal = !reclaimable.is_empty() && check_enforcing(world).is_ok();
+        Self {
+            world,
+            seen,
+            reclaimable,
+            may_signal,
+            signalled: BTreeSet::new(),
+            events: Vec::new(),
+        }
+    }
+
+    /// `None` once no process is left to deal with.
+    fn next(&mut self, cleanup: &Cleanup) -> Option<Cleanup> {
+        // No process outlives a reboot.
+        if !cleanup.due.is_from_this_boot(&self.world.now) {
+            return None;
+        }
+        match &cleanup.step {
+            Step::Terminate if self.may_signal => self.terminate(cleanup),
+            Step::Report | Step::Terminate => {
+                self.report(cleanup);
+                None
+            }
+            Step::Kill(_) if cleanup.due.has_passed(&self.world.now) => self.kill(cleanup),
+            Step::Kill(_) => self.await_exits(cleanup, Step::Kill),
+            Step::Wait(_) => self.await_exits(cleanup, Step::Wait),
+            Step::CancelPlaceholder => None,
+        }
+    }
+
+    /// The processes that this clean-up covers and that have no right to their GPU.
+    fn processes_remaining(&self, cleanup: &Cleanup) -> Vec<LoggedProcess> {
+        let inventory = &self.world.inventory;
+        let Some(grant) = &cleanup.grant else {
+            let all = self.reclaimable.values().flatten();
+            return all
+                .map(|found| LoggedProcess::of(found, inventory))
+                .collect();
+        };
+        if self.world.is_orphaned(grant) {
+            // What runs under that uid now is someone else's.
+            return Vec::new();
+        }
+        let lent = inventory.resolve_all(&grant.gpus);
+        let mut remaining = Vec::new();
+        for found in self.reclaimable.get(&grant.user.uid).into_iter().flatten() {
+            if found
+                .refused
+                .iter()
+                .any(|held| lent.iter().any(|unit| unit.overlaps(*held)))
+            {
+                remaining.push(LoggedProcess::of(found, inventory));
+            }
+        }
+        remaining
+    }
+
+    fn report(&mut self, cleanup: &Cleanup) {
+        let processes = self.processes_remaining(cleanup);
+        if let Some(grant) = &cleanup.grant
+            && !processes.is_empty()
+        {
+            self.events.push(What::Left {
+                grant: LoggedGrant::of(grant, self.world),
+                processes,
+            });
+        }
+    }
+
+    fn terminate(&mut self, cleanup: &Cleanup) -> Option<Cleanup> {
+        let targets = self.processes_remaining(cleanup);
+        if targets.is_empty() {
+            return None;
+        }
+        for target in &targets {
+            self.signal(target, Signal::Term, cleanup);
+        }
+        Some(Cleanup {
+            step: Step::Kill(targets),
+            due: Deadline::after(self.world.config.grace, &self.world.now),
+            ..cleanup.clone()
+        })
+    }
+
+    /// A new grant, a pause, or closing the GPU during the grace period saves a process.
+    fn kill(&mut self, cleanup: &Cleanup) -> Option<Cleanup> {
+        let remaining = self.processes_remaining(cleanup);
+        let mut dying = Vec::new();
+        for target in cleanup.targets() {
+            let is_remaining = remaining.iter().any(|process| process.id == target.id);
+            if is_remaining && self.may_signal {
+                self.signal(target, Signal::Kill, cleanup);
+                dying.push(target.clone());
+            } else if self.liveness(target) == Liveness::Exiting {
+                dying.push(target.clone());
+            }
+        }
+        if dying.is_empty() {
+            return None;
+        }
+        Some(Cleanup {
+            step: Step::Wait(dying),
+            ..cleanup.clone()
+        })
+    }
+
+    fn await_exits(
+        &self,
+        cleanup: &Cleanup,
+        step: fn(Vec<LoggedProcess>) -> Step,
+    ) -> Option<Cleanup> {
+        let mut targets = cleanup.targets().to_vec();
+        targets.retain(|target| self.liveness(target) != Liveness::Gone);
+        if targets.is_empty() {
+            return None;
+        }
+        Some(Cleanup {
+            step: step(targets),
+            ..cleanup.clone()
+        })
+    }
+
+    fn liveness(&self, target: &LoggedProcess) -> Liveness {
+        let seen = self.seen.liveness.get(&target.id);
+        seen.copied().unwrap_or(Liveness::Running)
+    }
+
+    /// A process that two ended grants cover gets each signal once, since a second SIGTERM makes
+    /// many programs give up saving their work.
+    fn signal(&mut self, target: &LoggedProcess, signal: Signal, cleanup: &Cleanup) {
+        if !self.signalled.insert((target.id, signal)) {
+            return;
+        }
+        self.events.push(What::Kill {
+            process: target.clone(),
+            signal,
+            by: cleanup.by.clone(),
+            reason: cleanup.reason(),
+        });
+    }
+}

@@ -1,0 +1,406 @@
+//! Every change to the records, as one function of the world and a command.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::cleanup::{self, Observation, Step};
+use super::config::Config;
+use super::event::{Event, JobEndCause, LoggedGpu, LoggedGrant, LoggedJob, What};
+use super::expiry;
+use super::inventory::GpuUnit;
+use super::lending::{self, Extension, Request};
+use super::login::Login;
+use super::occupancy::Occupancy;
+use super::processes::check_enforcing;
+use super::records::{Account, Grant, Job, JobKey, ResolvedConfig};
+use super::rules::Rules;
+use super::world::World;
+use crate::error::{Error, Kind, Result};
+
+/// Whoever asks for a clean-up takes its first step. The daemon does so if they have not by then.
+const TAKE_OVER_AFTER: Duration = Duration::from_secs(30);
+
+pub enum Command<'a> {
+    /// Changes nothing. The transaction still brings the kernel in line with the records.
+    Sync,
+    /// Acts on the time that has passed.
+    Expire,
+    Grant(Request),
+    Extend {
+        id: u64,
+        extension: Extension,
+        by: Account,
+    },
+    Revoke {
+        grants: WhichGrants,
+        by: Account,
+        reason: String,
+        reclaim: bool,
+    },
+    /// Ends every process that has no right to its GPU.
+    Reclaim {
+        by: Account,
+    },
+    CleanUp(Observation),
+    /// The placeholders of these clean-ups are no longer in the queue.
+    PlaceholdersGone(Vec<u64>),
+    StartJob(Job),
+    /// Starts a job whose record depends on what others hold. The function must do no I/O.
+    ChooseJob(&'a dyn Fn(&World) -> Result<Job>),
+    EndJob(JobKey),
+    ReviewJobs(JobReview),
+    /// Puts a config in force, with freshly resolved names.
+    Reload {
+        config: Config,
+        resolved: ResolvedConfig,
+    },
+    /// Puts a config in force with the names that are stored, as early boot must.
+    Start {
+        config: Config,
+        text: String,
+        uid_min: Option<u32>,
+    },
+    /// Stores freshly resolved names, unless a reload or a login has come between.
+    Refresh {
+        before: Box<ResolvedConfig>,
+        after: ResolvedConfig,
+    },
+    Login(Login),
+    /// Stops leaving a scheduler's jobs to its own filter.
+    TakeOverEnforcement(&'a str),
+}
+
+pub enum WhichGrants {
+    Id(u64),
+    /// All of one user's. A deleted account has no uid any more, and goes by its recorded name.
+    Of {
+        name: String,
+        uid: Option<u32>,
+    },
+}
+
+/// How the job records differ from what a scheduler says.
+#[derive(Default)]
+pub struct JobReview {
+    /// Records of jobs that are over.
+    pub finished: Vec<Job>,
+    /// Jobs that hold resources here, and that no hook has reported.
+    pub unrecorded: Vec<Job>,
+    /// Each partial record, with the whole one that is to replace it.
+    pub completed: Vec<(Job, Job)>,
+}
+
+impl Command<'_> {
+    /// The config that it puts in force. The stored one then does not matter, even if it is
+    /// unreadable.
+    pub fn new_config(&self) -> Option<&Config> {
+        match self {
+            Self::Reload { config, .. } | Self::Start { config, .. } => Some(config),
+            _ => None,
+        }
+    }
+
+    /// Whether its records are put back if the kernel cannot be made to agree. Other commands take
+    /// rights away or record facts, so their records stay and the daemon tries the kernel again.
+    pub fn is_all_or_nothing(&self) -> bool {
+        matches!(
+            self,
+            Self::Grant(_)
+                | Self::Extend { .. }
+                | Self::StartJob(_)
+                | Self::ChooseJob(_)
+                | Self::Reload { .. }
+        )
+    }
+
+    /// Whether it must fail if the grants cannot be stored in a place that outlasts a reboot.
+    pub fn promises_a_grant(&self) -> bool {
+        matches!(self, Self::Grant(_) | Self::Extend { .. })
+    }
+}
+
+pub struct Decision {
+    /// The world with the new records.
+    pub world: World,
+    /// What the kernel must hold in that world.
+    pub rules: Rules,
+    pub events: Vec<Event>,
+}
+
+pub fn decide(before: &World, command: Command) -> Result<Decision> {
+    let is_new_grant = matches!(command, Command::Grant(_));
+    let mut world = before.clone();
+    let mut happened = Vec::new();
+    for job in std::mem::take(&mut world.abandoned_jobs) {
+        happened.push(job_end(&job, JobEndCause::Ended, &world));
+    }
+    happened.extend(apply(&mut world, command)?);
+    world
+        .jobs
+        .sort_by(|a, b| (a.started, &a.key).cmp(&(b.started, &b.key)));
+    happened.extend(suspension_changes(before, &world));
+
+    let rules = Rules::of(&world);
+    if is_new_grant {
+        rules.check_size()?;
+    }
+    let events = happened
+        .into_iter()
+        .map(|what| Event::new(what, &world.now))
+        .collect();
+    Ok(Decision {
+        world,
+        rules,
+        events,
+    })
+}
+
+fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
+    Ok(match command {
+        Command::Sync => Vec::new(),
+        Command::Expire => expiry::pass_time(world),
+        Command::Grant(request) => vec![grant(world, &request)?],
+        Command::Extend { id, extension, by } => vec![extend(world, id, extension, by)?],
+        Command::Revoke {
+            grants,
+            by,
+            reason,
+            reclaim,
+        } => revoke(world, &grants, &by, &reason, reclaim)?,
+        Command::Reclaim { by } => {
+            check_enforcing(world)?;
+            cleanup::add(
+                world,
+                None,
+                &by.to_string(),
+                Step::Terminate,
+                TAKE_OVER_AFTER,
+            );
+            Vec::new()
+        }
+        Command::CleanUp(seen) => cleanup::advance(world, &seen),
+        Command::PlaceholdersGone(ids) => {
+            world.cleanups.retain(|cleanup| !ids.contains(&cleanup.id));
+            Vec::new()
+        }
+        Command::StartJob(job) => start_job(world, job),
+        Command::ChooseJob(describe) => start_job(world, describe(world)?),
+        Command::EndJob(key) => Vec::from_iter(end_job(world, &key, JobEndCause::Ended)),
+        Command::ReviewJobs(review) => review_jobs(world, review),
+        Command::Reload { config, resolved } => {
+            world.config = config;
+            world.resolved = resolved;
+            vec![What::Reload]
+        }
+        Command::Start {
+            config,
+            text,
+            uid_min,
+        } => {
+            world.config = config;
+            world.resolved.config = text;
+            world.resolved.uid_min = uid_min;
+            Vec::new()
+        }
+        Command::Refresh { before, after } => {
+            if world.resolved == *before {
+                world.resolved = after;
+            }
+            Vec::new()
+        }
+        Command::Login(login) => {
+            login.record(&mut world.resolved);
+            Vec::new()
+        }
+        Command::TakeOverEnforcement(scheduler) => {
+            if let Some(tree) = world.resolved.trees.get_mut(scheduler) {
+                tree.enforced_by_scheduler = None;
+            }
+            Vec::new()
+        }
+    })
+}
+
+fn grant(world: &mut World, request: &Request) -> Result<What> {
+    world.last_grant_id += 1;
+    let grant = lending::grant(request, world.last_grant_id, world)?;
+    let event = What::Grant {
+        grant: LoggedGrant::of(&grant, world),
+    };
+    world.grants.push(grant);
+    Ok(event)
+}
+
+fn extend(world: &mut World, id: u64, extension: Extension, by: Account) -> Result<What> {
+    let longer = lending::extend(id, extension, world)?;
+    let grant = LoggedGrant::of(&longer, world);
+    if let Some(stored) = world.grants.iter_mut().find(|stored| stored.id == id) {
+        *stored = longer;
+    }
+    Ok(What::Extend { grant, by })
+}
+
+impl WhichGrants {
+    fn includes(&self, grant: &Grant) -> bool {
+        match self {
+            Self::Id(id) => grant.id == *id,
+            Self::Of { uid: Some(uid), .. } => grant.user.uid == *uid,
+            Self::Of { name, uid: None } => grant.user.name == *name,
+        }
+    }
+
+    fn none_found(&self) -> Error {
+        match self {
+            Self::Id(id) => lending::unknown_grant(*id),
+            Self::Of { name, .. } => {
+                let message = format!("{} has no grant", crate::text::printable(name));
+                Error::new(Kind::UnknownGrant, message).fix("`gpu-gate grants` lists them")
+            }
+        }
+    }
+}
+
+/// This also takes a grant that only the wall clock says is over, so that it cannot come back.
+fn revoke(
+    world: &mut World,
+    which: &WhichGrants,
+    by: &Account,
+    reason: &str,
+    reclaim: bool,
+) -> Result<Vec<What>> {
+    lending::check_reason(reason)?;
+    if reclaim {
+        check_enforcing(world)?;
+    }
+    let revoked: Vec<Grant> = world
+        .grants
+        .extract_if(.., |grant| which.includes(grant))
+        .collect();
+    if revoked.is_empty() {
+        return Err(which.none_found());
+    }
+    let mut events = Vec::new();
+    for grant in revoked {
+        events.push(What::Revoke {
+            grant: LoggedGrant::of(&grant, world),
+            by: by.clone(),
+            reason: reason.to_owned(),
+        });
+        let step = if reclaim {
+            Step::Terminate
+        } else {
+            Step::Report
+        };
+        cleanup::add(world, Some(grant), &by.to_string(), step, TAKE_OVER_AFTER);
+    }
+    Ok(events)
+}
+
+fn job_end(job: &Job, cause: JobEndCause, world: &World) -> What {
+    What::JobEnd {
+        job: LoggedJob::of(job, &world.inventory),
+        cause,
+    }
+}
+
+fn end_job(world: &mut World, key: &JobKey, cause: JobEndCause) -> Option<What> {
+    let at = world.jobs.iter().position(|job| job.key == *key)?;
+    let job = world.jobs.remove(at);
+    Some(job_end(&job, cause, world))
+}
+
+fn start_job(world: &mut World, job: Job) -> Vec<What> {
+    let mut events = Vec::from_iter(end_job(world, &job.key, JobEndCause::Replaced));
+    events.push(What::JobStart {
+        job: LoggedJob::of(&job, &world.inventory),
+    });
+    world.jobs.push(job);
+    events
+}
+
+/// The scheduler was asked without the lock, so a record that has changed since is left alone.
+fn review_jobs(world: &mut World, review: JobReview) -> Vec<What> {
+    let mut events = Vec::new();
+    for job in review.finished {
+        if world.job(&job.key) == Some(&job) {
+            // No hook was due for a job that never had a step.
+            let cause = if job.from_queue {
+                JobEndCause::Ended
+            } else {
+                JobEndCause::Unreported
+            };
+            events.extend(end_job(world, &job.key, cause));
+        }
+    }
+    for job in review.unrecorded {
+        if world.job(&job.key).is_none() {
+            events.extend(start_job(world, job));
+        }
+    }
+    for (partial, whole) in review.completed {
+        if world.job(&partial.key) == Some(&partial) {
+            events.extend(start_job(world, whole));
+        }
+    }
+    events
+}
+
+/// Each GPU of a grant that a job has taken, with that job.
+fn suspensions(world: &World) -> BTreeMap<(u64, GpuUnit), &Job> {
+    let occupancy = Occupancy::of(world);
+    let mut suspensions = BTreeMap::new();
+    for grant in world.live_grants() {
+        for unit in world.inventory.resolve_all(&grant.gpus) {
+            if let Some(job) = occupancy.suspended_by(grant, unit) {
+                suspensions.insert((grant.id, unit), job);
+            }
+        }
+    }
+    suspensions
+}
+
+/// One event for all the GPUs that one job takes from one grant, or that come back to it.
+fn suspension_changes(before: &World, after: &World) -> Vec<What> {
+    if after.grants.is_empty() {
+        return Vec::new();
+    }
+    let was: BTreeSet<_> = if before.abandoned_jobs.is_empty() {
+        suspensions(before).into_keys().collect()
+    } else {
+        // Their holders have not heard yet that these jobs are over.
+        let mut known = before.clone();
+        known.jobs.append(&mut known.abandoned_jobs);
+        suspensions(&known).into_keys().collect()
+    };
+    let is = suspensions(after);
+
+    let mut events = Vec::new();
+    for grant in after.live_grants() {
+        let mut taken: BTreeMap<&JobKey, (&Job, Vec<LoggedGpu>)> = BTreeMap::new();
+        let mut returned = Vec::new();
+        for unit in after.inventory.resolve_all(&grant.gpus) {
+            match (was.contains(&(grant.id, unit)), is.get(&(grant.id, unit))) {
+                (false, Some(job)) => {
+                    let (_, gpus) = taken.entry(&job.key).or_insert((job, Vec::new()));
+                    gpus.push(LoggedGpu::of(unit, &after.inventory));
+                }
+                (true, None) => returned.push(LoggedGpu::of(unit, &after.inventory)),
+                _ => {}
+            }
+        }
+        for (job, gpus) in taken.into_values() {
+            events.push(What::Suspend {
+                grant: LoggedGrant::of(grant, after),
+                gpus,
+                job: LoggedJob::of(job, &after.inventory),
+            });
+        }
+        if !returned.is_empty() {
+            events.push(What::Unsuspend {
+                grant: LoggedGrant::of(grant, after),
+                gpus: returned,
+            });
+        }
+    }
+    events
+}

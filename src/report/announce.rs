@@ -1,0 +1,261 @@
+//! Events in words: for the journal, and for the terminals of those whom they concern.
+//!
+//! A job's start and end are only in the event log, since its scheduler has a log of its own.
+
+use super::term;
+use crate::host::terminals;
+use crate::policy::event::{Event, ExpiryCause, JobEndCause, LoggedGpu, LoggedGrant, What};
+use crate::text::{self, list, printable};
+
+pub fn announce(events: &[Event]) {
+    events.iter().for_each(write_to_journal);
+    let mut messages = Vec::new();
+    for event in events {
+        // An orphaned grant's uid is someone else's.
+        if let Some((grant, message)) = message_to_holder(event)
+            && !grant.is_orphaned
+        {
+            messages.push((grant.user.uid, message));
+        }
+    }
+    terminals::tell(&messages);
+}
+
+fn term_at(event: &Event, grant: &LoggedGrant) -> String {
+    let now = event.moment();
+    term(grant.end.wall_clock_end(&now), grant.end.seconds_left(&now))
+}
+
+fn because(reason: &str) -> String {
+    if reason.is_empty() {
+        String::new()
+    } else {
+        format!(": {}", printable(reason))
+    }
+}
+
+fn how_it_ended(cause: ExpiryCause) -> &'static str {
+    match cause {
+        ExpiryCause::TimeIsUp => "has expired",
+        ExpiryCause::PlaceholderEnded => "has ended with its placeholder job",
+        ExpiryCause::Unknown => "has ended",
+    }
+}
+
+fn message_to_holder(event: &Event) -> Option<(&LoggedGrant, String)> {
+    Some(match &event.what {
+        What::Grant { grant } => {
+            let message = format!(
+                "{} granted you {} {}. Programs started from now on can use it.",
+                grant.granted_by,
+                text::gpus(&grant.gpus),
+                term_at(event, grant)
+            );
+            (grant, message)
+        }
+        What::Extend { grant, by } => {
+            let gpus = text::gpus(&grant.gpus);
+            (
+                grant,
+                format!(
+                    "{by} extended your grant of {gpus} {}.",
+                    term_at(event, grant)
+                ),
+            )
+        }
+        What::Revoke { grant, by, reason } => {
+            let gpus = text::gpus(&grant.gpus);
+            (
+                grant,
+                format!("{by} ended your grant of {gpus}{}.", because(reason)),
+            )
+        }
+        What::ExpiresSoon { grant } => {
+            let gpus = text::gpus(&grant.gpus);
+            (
+                grant,
+                format!(
+                    "your grant of {gpus} lasts only {}. Save your work.",
+                    term_at(event, grant)
+                ),
+            )
+        }
+        What::Expire { grant, cause } => {
+            let gpus = text::gpus(&grant.gpus);
+            (
+                grant,
+                format!("your grant of {gpus} {}.", how_it_ended(*cause)),
+            )
+        }
+        What::Suspend { grant, gpus, job } => {
+            let gpus = text::gpus(gpus);
+            let message = format!(
+                "{job} has taken {gpus}. Grant {} is suspended there until the job ends, so \
+                 please stop your work on {gpus}.",
+                grant.id
+            );
+            (grant, message)
+        }
+        What::Unsuspend { grant, gpus } => {
+            let gpus = text::gpus(gpus);
+            (
+                grant,
+                format!("you may use {gpus} again, under grant {}.", grant.id),
+            )
+        }
+        What::Left { grant, processes } => {
+            let pids = list(processes.iter().map(|process| process.id.pid));
+            (
+                grant,
+                format!("pid {pids} still has the GPU open. Please stop it."),
+            )
+        }
+        _ => return None,
+    })
+}
+
+/// For the field `GPUS`.
+fn names(gpus: &[LoggedGpu]) -> String {
+    let names = gpus
+        .iter()
+        .map(|gpu| gpu.id.slice_uuid.as_ref().unwrap_or(&gpu.id.gpu).as_str());
+    names.collect::<Vec<_>>().join(",")
+}
+
+fn journal_grant(event: &str, grant: &LoggedGrant, by: &str, reason: &str, what: &str) {
+    tracing::info!(
+        event,
+        grant = grant.id,
+        by,
+        user = %grant.user,
+        uid = grant.user.uid,
+        gpus = names(&grant.gpus),
+        reason = printable(reason),
+        grant_reason = printable(&grant.reason),
+        until = %grant.end.utc,
+        "{grant} of {} {what}{}",
+        text::gpus(&grant.gpus),
+        because(reason)
+    );
+}
+
+fn write_to_journal(event: &Event) {
+    match &event.what {
+        What::Grant { grant } => {
+            let by = grant.granted_by.to_string();
+            let what = format!("made by {by}, {}", term_at(event, grant));
+            journal_grant("grant", grant, &by, &grant.reason, &what);
+        }
+        What::Extend { grant, by } => {
+            let what = format!("extended by {by}, {}", term_at(event, grant));
+            journal_grant("extend", grant, &by.to_string(), &grant.reason, &what);
+        }
+        What::Revoke { grant, by, reason } => {
+            journal_grant(
+                "revoke",
+                grant,
+                &by.to_string(),
+                reason,
+                &format!("revoked by {by}"),
+            );
+        }
+        What::Expire { grant, cause } => {
+            journal_grant(
+                "expire",
+                grant,
+                "gpu-gate",
+                &grant.reason,
+                how_it_ended(*cause),
+            );
+        }
+        What::Suspend { grant, gpus, job } => tracing::info!(
+            event = "suspend",
+            grant = grant.id,
+            user = %grant.user,
+            uid = grant.user.uid,
+            "{grant} is suspended on {} while {job} runs",
+            text::gpus(gpus)
+        ),
+        What::Unsuspend { grant, gpus } => tracing::info!(
+            event = "unsuspend",
+            grant = grant.id,
+            user = %grant.user,
+            uid = grant.user.uid,
+            "{grant} has {} again",
+            text::gpus(gpus)
+        ),
+        What::Left { grant, processes } => {
+            let pids = list(processes.iter().map(|process| process.id.pid));
+            tracing::warn!(
+                event = "left",
+                grant = grant.id,
+                user = %grant.user,
+                pids,
+                "{grant} has ended, but pid {pids} still has its GPU open; \
+                 `gpu-gate reclaim` ends it"
+            );
+        }
+        What::Kill {
+            process,
+            signal,
+            by,
+            reason,
+        } => tracing::warn!(
+            event = "kill",
+            by,
+            user = %process.user,
+            uid = process.user.uid,
+            gpus = names(&process.gpus),
+            reason,
+            pid = process.id.pid,
+            signal = %signal,
+            "sent {signal} to {process} on {}: {reason}",
+            text::gpus(&process.gpus)
+        ),
+        What::JobEnd {
+            job,
+            cause: JobEndCause::Unreported,
+        } => {
+            tracing::warn!("{job} ended without its end hook; its rule is removed");
+        }
+        What::Pause { by, reason } => tracing::warn!(
+            event = "pause",
+            by = %by,
+            gpus = "all",
+            reason = printable(reason),
+            "the gate is paused by {by}"
+        ),
+        What::Resume { by } => {
+            tracing::info!(event = "resume", by = %by, gpus = "all", "the gate is resumed by {by}");
+        }
+        What::Reload => tracing::info!(event = "reload", "the config is reloaded"),
+        What::Rebase { .. }
+        | What::ExpiresSoon { .. }
+        | What::JobStart { .. }
+        | What::JobEnd { .. } => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::fixtures::*;
+
+    #[test]
+    fn the_holder_hears_why_a_grant_was_revoked_and_not_why_it_was_made() {
+        let mut world = world("");
+        lend(&mut world, ALICE, "2");
+        world.grants[0].reason = "a deadline".to_owned();
+        let told = |reason: &str| {
+            let grant = LoggedGrant::of(&world.grants[0], &world);
+            let what = What::Revoke {
+                grant,
+                by: account(0),
+                reason: reason.to_owned(),
+            };
+            message_to_holder(&Event::new(what, &world.now)).unwrap().1
+        };
+        assert_eq!(told("a fan"), "root ended your grant of GPU 2: a fan.");
+        assert_eq!(told(""), "root ended your grant of GPU 2.");
+    }
+}

@@ -1,0 +1,87 @@
+//! The lock under which records and maps change, and the one that shows that `setup` is running.
+
+use std::fs::{File, OpenOptions, Permissions, TryLockError};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{RUNTIME, Store};
+use crate::error::{Cannot, Error, Result};
+use crate::host::{self, disk};
+
+const SETTING_UP: &str = "setting-up";
+
+/// Nothing slow may run while this is held: no NSS, no scheduler, no GPU driver.
+pub struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // Closing is not enough while another thread's child has yet to exec.
+        let _ = self.0.unlock();
+    }
+}
+
+/// Makes the hooks keep records while `setup` waits to attach. It is a lock rather than a flag, so
+/// that it ends with a `setup` that is killed.
+pub struct SettingUp {
+    path: PathBuf,
+    _locked: File,
+}
+
+impl Drop for SettingUp {
+    fn drop(&mut self) {
+        let _ = disk::remove(&self.path);
+    }
+}
+
+impl Store {
+    pub fn lock(&self, timeout: Duration) -> Result<Lock> {
+        let path = self.runtime("lock");
+        disk::make_directory(&self.path(RUNTIME))?;
+        // Whoever can open the file can hold the lock, so only root can open it.
+        let file = OpenOptions::new()
+            .create(true)
+            .truncate(false)
+            .write(true)
+            .mode(0o600)
+            .open(&path)
+            .cannot(|| format!("open {}", path.display()))?;
+        let mut outcome = Err(TryLockError::WouldBlock);
+        host::wait_until(timeout, || {
+            outcome = file.try_lock();
+            !matches!(outcome, Err(TryLockError::WouldBlock))
+        });
+        match outcome {
+            Ok(()) => Ok(Lock(file)),
+            Err(TryLockError::WouldBlock) => {
+                let message = format!("another process has held {} for too long", path.display());
+                let fix =
+                    "find it with `lslocks`; if it is the daemon, `systemctl restart gpu-gate`";
+                Err(Error::failed(message).fix(fix))
+            }
+            Err(TryLockError::Error(error)) => {
+                Err(error).cannot(|| format!("lock {}", path.display()))
+            }
+        }
+    }
+
+    pub fn begin_setup(&self) -> Result<SettingUp> {
+        let path = self.runtime(SETTING_UP);
+        disk::replace(&path, b"", 0o600)?;
+        let locked = File::open(&path).and_then(|file| {
+            file.lock()?;
+            // A job's wrapper must be able to ask, but no user may get in first.
+            file.set_permissions(Permissions::from_mode(0o644))?;
+            Ok(file)
+        });
+        let _locked = locked.cannot(|| format!("lock {}", path.display()))?;
+        Ok(SettingUp { path, _locked })
+    }
+
+    pub(super) fn is_setup_under_way(&self) -> bool {
+        let Ok(file) = File::open(self.runtime(SETTING_UP)) else {
+            return false;
+        };
+        matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock))
+    }
+}
