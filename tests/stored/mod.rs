@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::policy::event::Event;
 use crate::policy::records::{Grants, Job, ResolvedConfig};
 use crate::report::denials::Tally;
 use crate::setup::ledger::Ledger;
@@ -51,4 +52,16 @@ fn format_1_opens_whole() {
     assert_opens_whole::<Ledger>("1/setup.json");
     assert_opens_whole::<Tally>("1/denials.json");
     assert_opens_whole::<Job>("1/job.json");
+}
+
+#[test]
+fn events_of_format_1_open_whole() {
+    for line in include_str!("1/events.jsonl").lines() {
+        let event: Event = serde_json::from_str(line).unwrap();
+        let read = serde_json::to_value(event).unwrap();
+        assert!(
+            is_kept(&serde_json::from_str(line).unwrap(), &read),
+            "{read}"
+        );
+    }
 }
