@@ -90,7 +90,9 @@ pub fn config_file(gate: &Gate, path: &Path) -> Vec<Finding> {
 pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
     let kernel = support::check().map(|()| "has cgroup v2, BTF and the BPF file system".to_owned());
     let mut findings = vec![Finding::of("kernel", kernel)];
-    let world = match gate.world() {
+    let read = gate.world();
+    let is_readable = read.is_ok();
+    let world = match read {
         Ok(world) => world,
         Err(error) => {
             findings.push(Finding::failed("state", error));
@@ -105,7 +107,9 @@ pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
     }
     findings.extend(opens::check(gate, &world, state));
     findings.push(Finding::of("daemon", daemon_and_units()));
-    findings.push(Finding::of("state", records(gate)));
+    if is_readable {
+        findings.push(Finding::of("state", records(gate)));
+    }
     findings.extend(disk_room(gate).map(|warning| Finding::warning("disk", warning)));
     findings.extend(lost_gpus(gate, &world).map(|warning| Finding::warning("gpus", warning)));
     findings.push(pam_line());

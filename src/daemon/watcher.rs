@@ -150,6 +150,9 @@ impl Watcher {
         for event in &events {
             self.plan_for(event);
         }
+        if self.gate.store.needs_upkeep() != Ok(false) {
+            self.upkeep_within(Duration::ZERO);
+        }
         let emit = async {
             let emitter = SignalEmitter::new(bus, crate::bus::OBJECT)?;
             if events.iter().any(|event| event.what.changes_grants()) {

@@ -19,7 +19,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 /// What became of a revocation or a reclaim by the time that its caller is answered.
 pub struct CleanupReport {
     pub revoked: Vec<LoggedGrant>,
-    /// Those that were sent SIGTERM. Each has ended, survived, or been saved during the grace
+    /// Those that were signalled. Each has ended, survived, or been saved during the grace
     /// period.
     pub signalled: Vec<LoggedProcess>,
     pub ended: Vec<LoggedProcess>,
@@ -214,15 +214,13 @@ impl CleanupReport {
             match event.what {
                 What::Revoke { grant, .. } => self.revoked.push(grant),
                 What::Left { processes, .. } => self.left.extend(processes),
-                What::Kill {
-                    process,
-                    signal: Signal::Term,
-                    ..
-                } => self.signalled.push(process),
+                What::Kill { process, .. } => self.signalled.push(process),
                 _ => {}
             }
         }
-        self.left.sort_by_key(|process| process.id);
-        self.left.dedup_by_key(|process| process.id);
+        for processes in [&mut self.left, &mut self.signalled] {
+            processes.sort_by_key(|process| process.id);
+            processes.dedup_by_key(|process| process.id);
+        }
     }
 }

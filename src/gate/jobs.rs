@@ -136,7 +136,12 @@ impl Gate {
         true
     }
 
-    fn change_job(&self, change: &JobChange, world: World, gpus: Result<FoundGpus>) -> Result<()> {
+    fn change_job(
+        &self,
+        change: &JobChange,
+        mut world: World,
+        gpus: Result<FoundGpus>,
+    ) -> Result<()> {
         let error = match self.change_job_under_lock(change, &world, gpus) {
             Ok(()) => return Ok(()),
             Err(error) if error.kind == Kind::LimitExceeded && change.new.is_some() => {
@@ -152,7 +157,15 @@ impl Gate {
             "{error}; changing only the rule of job {}",
             crate::text::printable(&change.key.id)
         );
-        (self.listener)(&self.change_only_this_job(change, world)?);
+        // Their holders must hear of a suspension now, since no later decision will see it begin.
+        if let Some(grants) = self.store.grants().load_if_valid().or_warn().flatten() {
+            world.set_grants(grants);
+        }
+        let events = self.change_only_this_job(change, world)?;
+        // The daemon looks for this when it reads the events.
+        self.store.set_needs_upkeep(true).or_warn();
+        self.log(&events);
+        (self.listener)(&events);
         Ok(())
     }
 
@@ -164,7 +177,9 @@ impl Gate {
     ) -> Result<()> {
         let mut transaction = self.begin(gpus, HOOK_LOCK_TIMEOUT)?;
         if self.affects_no_other_rule(change, world) {
-            transaction.announce(self.change_only_this_job(change, world.clone())?);
+            let events = self.change_only_this_job(change, world.clone())?;
+            self.log(&events);
+            transaction.announce(events);
             return Ok(());
         }
         transaction.commit(change.command()).map(drop)
@@ -227,7 +242,6 @@ impl Gate {
         if !stale.is_empty() {
             self.kernel.remove_job_rules(&stale)?;
         }
-        self.log(&decision.events);
         Ok(decision.events)
     }
 

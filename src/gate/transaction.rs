@@ -113,6 +113,7 @@ impl Transaction<'_> {
 
         let is_all_or_nothing = command.is_all_or_nothing();
         let must_outlast_reboot = command.promises_a_grant();
+        let has_signals_to_send = matches!(command, Command::CleanUp(_));
         let decision = decide(&before, command)?;
         if let Err(error) = self.save(&before, &decision.world, must_outlast_reboot) {
             if is_all_or_nothing {
@@ -131,8 +132,12 @@ impl Transaction<'_> {
             gate.log(&decision.events);
             self.events.extend_from_slice(&decision.events);
         }
-        reconciled?;
-        gate.save_summary(&decision.world, gpus).or_warn();
+        match reconciled {
+            Ok(()) => _ = gate.save_summary(&decision.world, gpus).or_warn(),
+            // They are on record as sent, so the caller must still get them.
+            Err(error) if has_signals_to_send => tracing::warn!("{error}"),
+            Err(error) => return Err(error),
+        }
         Ok(decision)
     }
 

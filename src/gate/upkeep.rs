@@ -36,6 +36,7 @@ impl Gate {
             tracing::warn!("the filter was not attached, and is being attached again");
         }
         self.flush_unsaved_records().or_warn();
+        self.store.set_needs_upkeep(false).or_warn();
         let world = transaction.commit(Command::Expire)?.world;
         let Some((mut checkpoint, stored_cursor)) = checkpoint.or_warn() else {
             return Ok(world);

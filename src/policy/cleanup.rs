@@ -32,7 +32,8 @@ pub enum Step {
     Report,
     /// Send those processes SIGTERM.
     Terminate,
-    /// These have had SIGTERM, and get SIGKILL when the step is due.
+    /// These have had SIGTERM, or have got the GPU from one that has. They get SIGKILL when the step
+    /// is due.
     Kill(Vec<LoggedProcess>),
     /// These have had SIGKILL, and have not gone yet.
     Wait(Vec<LoggedProcess>),
@@ -171,8 +172,8 @@ impl<'a> Pass<'a> {
                 None
             }
             Step::Kill(_) if cleanup.due.has_passed(&self.world.now) => self.kill(cleanup),
-            Step::Kill(_) => self.await_exits(cleanup, Step::Kill),
-            Step::Wait(_) => self.await_exits(cleanup, Step::Wait),
+            Step::Kill(_) => self.await_exits(cleanup, self.targets_and_heirs(cleanup), Step::Kill),
+            Step::Wait(targets) => self.await_exits(cleanup, targets.clone(), Step::Wait),
             Step::CancelPlaceholder => None,
         }
     }
@@ -231,13 +232,32 @@ impl<'a> Pass<'a> {
         })
     }
 
+    /// A child that a target starts during the grace period inherits its GPU. The parent may be
+    /// gone by now, so an heir is known by having the same user and GPU.
+    fn targets_and_heirs(&self, cleanup: &Cleanup) -> Vec<LoggedProcess> {
+        let mut all = cleanup.targets().to_vec();
+        let known: BTreeSet<ProcessId> = all.iter().map(|target| target.id).collect();
+        let mut held = BTreeSet::new();
+        for target in cleanup.targets() {
+            held.extend(target.gpus.iter().map(|gpu| (target.user.uid, &gpu.label)));
+        }
+        for process in self.processes_remaining(cleanup) {
+            let mut gpus = process.gpus.iter();
+            let is_heir = gpus.any(|gpu| held.contains(&(process.user.uid, &gpu.label)));
+            if is_heir && !known.contains(&process.id) {
+                all.push(process);
+            }
+        }
+        all
+    }
+
     /// A new grant, a pause, or closing the GPU during the grace period saves a process.
     fn kill(&mut self, cleanup: &Cleanup) -> Option<Cleanup> {
         let remaining = self.processes_remaining(cleanup);
+        let remaining: BTreeSet<ProcessId> = remaining.iter().map(|process| process.id).collect();
         let mut dying = Vec::new();
-        for target in cleanup.targets() {
-            let is_remaining = remaining.iter().any(|process| process.id == target.id);
-            if is_remaining && self.may_signal {
+        for target in &self.targets_and_heirs(cleanup) {
+            if remaining.contains(&target.id) && self.may_signal {
                 self.signal(target, Signal::Kill, cleanup);
                 dying.push(target.clone());
             } else if self.liveness(target) == Liveness::Exiting {
@@ -256,9 +276,9 @@ impl<'a> Pass<'a> {
     fn await_exits(
         &self,
         cleanup: &Cleanup,
+        mut targets: Vec<LoggedProcess>,
         step: fn(Vec<LoggedProcess>) -> Step,
     ) -> Option<Cleanup> {
-        let mut targets = cleanup.targets().to_vec();
         targets.retain(|target| self.liveness(target) != Liveness::Gone);
         if targets.is_empty() {
             return None;

@@ -159,7 +159,7 @@ fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
     Ok(match command {
         Command::Sync => Vec::new(),
         Command::Expire => expiry::pass_time(world),
-        Command::Grant(request) => vec![grant(world, &request)?],
+        Command::Grant(request) => grant(world, &request)?,
         Command::Extend { id, extension, by } => vec![extend(world, id, extension, by)?],
         Command::Revoke {
             grants,
@@ -221,14 +221,15 @@ fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
     })
 }
 
-fn grant(world: &mut World, request: &Request) -> Result<What> {
+fn grant(world: &mut World, request: &Request) -> Result<Vec<What>> {
     world.last_grant_id += 1;
     let grant = lending::grant(request, world.last_grant_id, world)?;
-    let event = What::Grant {
+    let mut events = expiry::make_room_for(&grant, world);
+    events.push(What::Grant {
         grant: LoggedGrant::of(&grant, world),
-    };
+    });
     world.grants.push(grant);
-    Ok(event)
+    Ok(events)
 }
 
 fn extend(world: &mut World, id: u64, extension: Extension, by: Account) -> Result<What> {

@@ -6,8 +6,9 @@ use jiff::Timestamp;
 
 use super::cleanup::{self, Step};
 use super::config::OnExpiry;
-use super::deadline::Deadline;
+use super::deadline::{CLOCK_SETTLES, Deadline};
 use super::event::{ExpiryCause, LoggedGrant, What};
+use super::inventory::GpuUnit;
 use super::records::Grant;
 use super::time::Now;
 use super::world::World;
@@ -23,15 +24,7 @@ pub fn pass_time(world: &mut World) -> Vec<What> {
     let mut events = Vec::new();
     for mut grant in std::mem::take(&mut world.grants) {
         if let Some(cause) = expiry_cause(&grant, world) {
-            events.push(What::Expire {
-                grant: LoggedGrant::of(&grant, world),
-                cause,
-            });
-            let step = match world.config.on_expiry {
-                OnExpiry::Report => Step::Report,
-                OnExpiry::Terminate => Step::Terminate,
-            };
-            cleanup::add(world, Some(grant), "gpu-gate", step, Duration::ZERO);
+            events.push(expire(grant, cause, world));
             continue;
         }
         // A clock that is earlier than the grant itself is certainly wrong.
@@ -42,6 +35,9 @@ pub fn pass_time(world: &mut World) -> Vec<What> {
             events.push(What::Rebase {
                 grant: LoggedGrant::of(&grant, world),
             });
+        }
+        if !grant.end.is_from_this_boot(&world.now) && world.is_live(&grant) {
+            grant.live_in_boot = Some(world.now.boot_id.clone());
         }
         let is_near = time_to_warning(&grant.end, grant.granted_at, &world.now).is_zero();
         if is_near && !grant.is_warned && world.is_live(&grant) {
@@ -55,9 +51,53 @@ pub fn pass_time(world: &mut World) -> Vec<What> {
     events
 }
 
+/// Expires the grants that are only kept in case the clock is wrong, if they have a GPU of `new`.
+/// Otherwise two grants would hold it once the clock is put right.
+pub fn make_room_for(new: &Grant, world: &mut World) -> Vec<What> {
+    let wanted = world.inventory.resolve_all(&new.gpus);
+    let mut events = Vec::new();
+    for grant in std::mem::take(&mut world.grants) {
+        let is_kept = !grant.end.is_from_this_boot(&world.now) && grant.end.has_passed(&world.now);
+        let is_wanted = |unit: &GpuUnit| wanted.iter().any(|other| other.overlaps(*unit));
+        if is_kept
+            && world
+                .inventory
+                .resolve_all(&grant.gpus)
+                .iter()
+                .any(is_wanted)
+        {
+            events.push(expire(grant, ExpiryCause::TimeIsUp, world));
+        } else {
+            world.grants.push(grant);
+        }
+    }
+    events
+}
+
+/// Adds the clean-up for a grant that has been taken out of the world.
+fn expire(grant: Grant, cause: ExpiryCause, world: &mut World) -> What {
+    let event = What::Expire {
+        grant: LoggedGrant::of(&grant, world),
+        cause,
+    };
+    let step = match world.config.on_expiry {
+        OnExpiry::Report => Step::Report,
+        OnExpiry::Terminate => Step::Terminate,
+    };
+    cleanup::add(world, Some(grant), "gpu-gate", step, Duration::ZERO);
+    event
+}
+
 fn expiry_cause(grant: &Grant, world: &World) -> Option<ExpiryCause> {
     let now = &world.now;
-    let is_clock_trusted = grant.end.is_from_this_boot(now) || now.since_boot >= KEPT_AFTER_BOOT;
+    // A clock that let the grant live at first is not far out, and processes may be using the GPU.
+    let was_live = grant.live_in_boot.as_ref() == Some(&now.boot_id);
+    let doubted_for = if was_live {
+        CLOCK_SETTLES
+    } else {
+        KEPT_AFTER_BOOT
+    };
+    let is_clock_trusted = grant.end.is_from_this_boot(now) || now.since_boot >= doubted_for;
     if is_clock_trusted && grant.end.has_passed(now) {
         Some(ExpiryCause::TimeIsUp)
     } else if world.has_lost_its_placeholder(grant) {

@@ -117,6 +117,7 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
         placeholder: placeholder.map(|job| job.key.clone()),
         placeholder_started: placeholder.map(|job| job.started),
         is_warned: false,
+        live_in_boot: None,
     })
 }
 
@@ -262,6 +263,7 @@ pub fn extend(id: u64, extension: Extension, world: &World) -> Result<Grant> {
     Ok(Grant {
         end: Deadline::after(longer, &world.now),
         is_warned: false,
+        live_in_boot: None,
         ..grant.clone()
     })
 }

@@ -147,6 +147,9 @@ pub struct Grant {
     /// Its holder has been told that the end is near.
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_warned: bool,
+    /// The id of a later boot than its own, in which it was still found to be live.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub live_in_boot: Option<String>,
 }
 
 impl Grant {

@@ -37,10 +37,7 @@ impl GrantOutcome {
         } = granted;
         let mut notes = Vec::new();
         if let Some(job) = &grant.placeholder {
-            notes.push(format!(
-                "Job {} keeps other jobs off them until then.",
-                job.id
-            ));
+            notes.push(format!("Job {} keeps other jobs away until then.", job.id));
             notes.extend(suspended_by_placeholder(grant, world));
         } else if !world.resolved.trees.is_empty()
             && gate
@@ -159,7 +156,7 @@ impl std::fmt::Display for AffectedProcess {
 #[derive(Serialize, Deserialize)]
 pub struct CleanupOutcome {
     pub revoked: Vec<RevokedGrant>,
-    /// How many processes were sent SIGTERM.
+    /// How many processes were signalled.
     pub signalled: usize,
     /// Those of them that are gone.
     pub ended: Vec<AffectedProcess>,

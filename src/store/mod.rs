@@ -33,6 +33,7 @@ pub const CONFIG: &str = "/etc/gpu-gate/config.toml";
 /// Nothing is attached until `setup` has made this file.
 const ENABLED: &str = "enabled";
 /// It is in `/run`, so that pausing works on a full disk and a reboot shuts the gate again.
+const NEEDS_UPKEEP: &str = "needs-upkeep";
 const PAUSED: &str = "paused";
 const SPILL: &str = "spill.";
 
@@ -153,6 +154,15 @@ impl Store {
 
     pub fn set_paused(&self, on: bool) -> Result<()> {
         self.set_flag(&self.runtime(PAUSED), on)
+    }
+
+    /// Whether a hook has changed only its own job's rule, though others may have to change too.
+    pub fn needs_upkeep(&self) -> Result<bool> {
+        Ok(self.stamp(&self.runtime(NEEDS_UPKEEP))?.is_some())
+    }
+
+    pub fn set_needs_upkeep(&self, on: bool) -> Result<()> {
+        self.set_flag(&self.runtime(NEEDS_UPKEEP), on)
     }
 
     fn set_flag(&self, path: &Path, on: bool) -> Result<()> {

@@ -140,3 +140,35 @@ fn grants_that_end_together_share_one_search_of_the_processes() {
         1
     );
 }
+
+#[test]
+fn a_child_that_inherits_the_gpu_during_the_grace_period_is_killed_at_its_end() {
+    for parent_exits in [false, true] {
+        let (rig, _) = in_grace_period();
+        let child = rig.hold(ALICE, 0, Temper::IgnoresTerm);
+        let strangers =
+            [(BOB, 0), (ALICE, 1)].map(|(uid, gpu)| rig.hold(uid, gpu, Temper::Obliging));
+        if parent_exits {
+            rig.fake.state().processes[0].2 = Liveness::Gone;
+        }
+        rig.upkeep();
+        assert_eq!(rig.fake.state().signals.len(), 1);
+        rig.wait(GRACE);
+        rig.upkeep();
+        let signals = rig.fake.state().signals.clone();
+        assert!(signals.contains(&(child, Signal::Kill)), "{signals:?}");
+        assert!(signals.iter().all(|(pid, _)| !strangers.contains(pid)));
+    }
+}
+
+#[test]
+fn a_sigterm_that_is_on_record_is_sent_though_the_kernel_refuses_a_write() {
+    let rig = Rig::new("[grants]\non_expiry = 'terminate'");
+    rig.grant(ALICE, "0").unwrap();
+    let pid = rig.hold(ALICE, 0, Temper::IgnoresTerm);
+    rig.wait(HOUR);
+    let world = rig.gate.upkeep().unwrap();
+    rig.set_fault(Fault::KernelRefusesWrites);
+    let _ = rig.gate.advance_due_cleanups(world);
+    assert_eq!(rig.fake.state().signals, [(pid, Signal::Term)]);
+}

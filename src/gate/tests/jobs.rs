@@ -108,3 +108,17 @@ fn the_log_is_told_of_jobs_that_a_reboot_ended() {
     let logged = rig.logged();
     assert!(logged.len() == 2 && logged[1].is_late, "{logged:?}");
 }
+
+#[test]
+fn a_job_that_starts_without_the_lock_warns_the_holder_and_asks_for_an_upkeep() {
+    let rig = Rig::new("");
+    rig.grant(ALICE, "0").unwrap();
+    let stuck = rig.gate.store.lock(Duration::ZERO).unwrap();
+    rig.start_job("1", BOB, "0").unwrap();
+    drop(stuck);
+    assert_eq!(rig.heard(), ["grant", "job_start", "suspend"]);
+    assert_eq!(rig.gate.store.needs_upkeep(), Ok(true));
+    rig.upkeep();
+    assert_eq!(rig.opens(ALICE), NONE);
+    assert_eq!(rig.gate.store.needs_upkeep(), Ok(false));
+}

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
+use super::machine::Temper;
 use super::rig::*;
 use crate::policy::deadline::CLOCK_SETTLES;
 use crate::policy::expiry::{KEPT_AFTER_BOOT, next_deadline};
-use crate::policy::fixtures::{ALICE, HOUR};
+use crate::policy::fixtures::{ALICE, BOB, HOUR};
 
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 
@@ -90,4 +91,29 @@ fn a_grant_that_ran_out_while_the_host_was_down_gives_nothing_and_is_dropped_lat
     rig.wait(KEPT_AFTER_BOOT);
     rig.upkeep();
     assert_eq!(rig.gate.world().unwrap().grants, []);
+}
+
+#[test]
+fn a_grant_that_runs_out_just_after_a_boot_expires_once_the_clock_has_settled() {
+    let mut rig = with_a_grant();
+    rig.wait(HOUR - CLOCK_SETTLES / 3);
+    rig.reboot();
+    rig.upkeep();
+    assert_eq!(rig.opens(ALICE), [0]);
+    rig.hold(ALICE, 0, Temper::Obliging);
+    rig.wait(CLOCK_SETTLES);
+    rig.upkeep();
+    assert_eq!(rig.heard(), ["expires_soon", "expire", "left"]);
+}
+
+#[test]
+fn a_grant_that_a_wrong_clock_hid_does_not_come_back_on_a_gpu_that_was_granted_again() {
+    let mut rig = with_a_grant();
+    rig.grant(ALICE, "1").unwrap();
+    rig.reboot();
+    rig.fake.state().now.utc += YEAR;
+    rig.grant(BOB, "0").unwrap();
+    rig.fake.state().now.utc -= YEAR;
+    rig.upkeep();
+    assert_eq!((rig.opens(ALICE), rig.opens(BOB)), (vec![1], vec![0]));
 }

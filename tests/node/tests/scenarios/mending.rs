@@ -195,6 +195,55 @@ mod long {
     }
 
     #[test]
+    fn a_daemon_that_cannot_report_is_not_called_down_and_gives_no_all_clear() {
+        let node = Node::shared();
+        // A socket cannot be opened, and only the daemon sees it there.
+        let spoil = format!(
+            "nsenter -m -t {} mount --bind /run/systemd/private /etc/subuid",
+            daemon_pid(&node)
+        );
+        let _spoilt = node.change(&spoil, "systemctl restart gpu-gate");
+        let reclaim = node.user("carol").try_run("gpu-gate reclaim");
+        assert!(!reclaim.success(), "{}", reclaim.stdout);
+        assert_has(&reclaim.stderr, &["/etc/subuid"]);
+        assert_has(&node.run("gpu-gate metrics"), &["gpu_gate_daemon_up 1"]);
+    }
+
+    #[test]
+    fn a_job_that_started_while_the_lock_was_stuck_soon_suspends_a_grant() {
+        let node = Node::shared();
+        let _grant = node.grant("bob", "/dev/nvidia0", "1h");
+        let mut bob = node.user("bob").shell();
+        assert_eq!(bob.opens(), [0]);
+        let stuck = node.change(
+            "systemd-run -q -u stuck flock /run/gpu-gate/lock sleep infinity",
+            "systemctl stop stuck",
+        );
+        node.wait_until("! flock -n /run/gpu-gate/lock true");
+        let mut job = node.user("alice").srun("--gres=gpu:1").shell();
+        assert_eq!(job.opens(), [0]);
+        drop(stuck);
+        wait_for("the suspension", || bob.opens() == NONE);
+        node.run("journalctl -n 1 GPU_GATE_EVENT=suspend | grep 'to bob is suspended'");
+    }
+
+    #[test]
+    fn advice_is_given_once_and_a_revocation_says_what_it_left() {
+        let node = Node::shared();
+        let _revoke = node.revoke_later("alice");
+        node.run("rm -f /run/gpu-gate/once.*");
+        let grant = |gpu| node.run(&format!("gpu-gate grant alice --gpus {gpu} --for 1h"));
+        assert_has(&grant(0), &["--reserve"]);
+        assert!(!grant(1).contains("--reserve"));
+        let mut alice = node.user("alice").shell();
+        alice.run("exec 7</dev/nvidia2");
+        assert_has(
+            &node.run("gpu-gate revoke --user alice"),
+            &["Still running"],
+        );
+    }
+
+    #[test]
     fn status_and_a_dry_run_write_nothing_even_where_mig_is_on() {
         let node = Node::shared();
         let _slices = node.change("gpu-sim mig 1:1:0", "gpu-sim mig");

@@ -2,7 +2,7 @@
 
 use gpu_gate_node::{Guard, Node};
 
-use super::{PATIENCE, ROUNDS, counting_node, numbers, report};
+use super::{PATIENCE, ROUNDS, counting_node, median, numbers, report};
 use crate::support::*;
 
 /// Users, rules, grants and jobs.
@@ -35,6 +35,16 @@ fn cost_in(rounds: usize, node: &Node, command: &str, after: &str) -> Vec<f64> {
          done"
     );
     numbers(node, &script)
+}
+
+/// Instruction counts do not depend on the machine or its load, so a bound on them can be a test.
+#[track_caller]
+fn report_at_most(most: f64, what: &str, ours: &[f64], beside: &[f64]) {
+    report(what, ours, beside);
+    assert!(
+        median(ours) <= most * median(beside),
+        "{what} is over {most}x"
+    );
 }
 
 fn prolog(node: &Node, gpu: u32) -> Vec<f64> {
@@ -93,12 +103,14 @@ fn counted_login_and_prolog_on_a_busy_host() {
     let empty_prolog = prolog(&node, 0);
     let _crowd = prepare_for_crowd(&node);
     crowd(&node, BUSY);
-    report(
+    report_at_most(
+        2.0,
         "a login, busy host / empty host",
         &login(&node),
         &empty_login,
     );
-    report(
+    report_at_most(
+        2.0,
         "a Prolog, busy host / empty host",
         &prolog(&node, 0),
         &empty_prolog,
@@ -193,7 +205,8 @@ fn counted_growth_from_a_busy_host_to_ten_times_its_size() {
     crowd(&node, TEN_TIMES);
     let kib = daemon_kib(&node);
     for ((name, large), (_, small)) in costs_of_everything(&node).iter().zip(&busy) {
-        report(
+        report_at_most(
+            12.0,
             &format!("{name}, ten times the size / busy host"),
             large,
             small,
@@ -230,4 +243,17 @@ fn counted_grant_beside_a_user_who_hoards() {
         }
         assert_has(&node.run("gpu-gate metrics"), &["gpu_gate_daemon_up 1"]);
     }
+}
+
+#[test]
+#[ignore = "a benchmark: make bench"]
+fn counted_parse_of_a_long_config() {
+    let node = counting_node();
+    let [short, long] = [2_000, 20_000].map(|rules| {
+        node.run(&format!(
+            "printf '[[access]]\\ncgroups = \"a/%s\"\\ngpus = \"0\"\\n' {{1..{rules}}} >/tmp/long.toml"
+        ));
+        cost_in(1, &node, "gpu-gate check --config /tmp/long.toml", ":")
+    });
+    report_at_most(12.0, "check --config, 20,000 rules / 2,000", &long, &short);
 }
