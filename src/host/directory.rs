@@ -128,16 +128,30 @@ impl<'a> LocalFirst<'a> {
     }
 }
 
-/// Whether `files` is a database's first source, with no action such as `[SUCCESS=merge]` after it.
-fn files_decide(database: &str, nsswitch: &str) -> bool {
+/// A database's sources and actions, if exactly one line gives them.
+fn sources<'a>(database: &str, nsswitch: &'a str) -> Option<Vec<&'a str>> {
     let mut lines = nsswitch
         .lines()
         .filter_map(|line| line.trim_start().strip_prefix(database)?.strip_prefix(':'));
     let (Some(sources), None) = (lines.next(), lines.next()) else {
-        return false;
+        return None;
     };
-    let mut sources = sources.split_whitespace();
-    sources.next() == Some("files") && !sources.next().is_some_and(|next| next.starts_with('['))
+    Some(sources.split_whitespace().collect())
+}
+
+/// Whether `files` is a database's first source, with no action such as `[SUCCESS=merge]` after it.
+fn files_decide(database: &str, nsswitch: &str) -> bool {
+    match sources(database, nsswitch).as_deref() {
+        Some(["files"]) => true,
+        Some(["files", next, ..]) => !next.starts_with('['),
+        _ => false,
+    }
+}
+
+/// Whether users may come from somewhere other than `/etc/passwd` and systemd.
+pub fn has_remote_users(nsswitch: &str) -> bool {
+    let sources = sources("passwd", nsswitch);
+    !matches!(sources.as_deref(), Some(["files"] | ["files", "systemd"]))
 }
 
 impl Directory for LocalFirst<'_> {
@@ -168,6 +182,14 @@ impl Directory for LocalFirst<'_> {
 mod tests {
     use super::*;
     use crate::host::users::Nss;
+
+    #[test]
+    fn any_source_that_is_not_known_to_be_local_may_have_more_users() {
+        assert!(!has_remote_users("passwd: files systemd\ngroup: files sss"));
+        for nsswitch in ["passwd: files systemd sss", "passwd: compat", ""] {
+            assert!(has_remote_users(nsswitch), "{nsswitch}");
+        }
+    }
 
     #[test]
     fn the_files_answer_only_where_nss_would_ask_them_first_and_stop_there() {

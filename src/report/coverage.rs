@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::advice::{cgroup_rule, user_rule};
 use super::services;
 use crate::error::Error;
-use crate::host::{self, process, users};
+use crate::host::{self, directory, process, users};
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::policy::processes::GpuProcess;
 use crate::policy::records::Account;
@@ -67,8 +67,11 @@ fn exempt_people(world: &World) -> Option<Error> {
     let with_password = names_with_a_password(&shadow);
     let limit = world.first_regular_uid();
     let mut people = Vec::new();
-    // A directory may not list its users, so each uid is asked for. There are at most 999.
-    for uid in 1..limit {
+    // A directory may not list its users, so each uid is asked for. There are at most 999, but each
+    // question reads all of /etc/passwd.
+    let nsswitch = host::read_lossy("/etc/nsswitch.conf").unwrap_or_default();
+    let has_directory = directory::has_remote_users(&nsswitch);
+    for uid in (1..limit).filter(|uid| has_directory || local.contains(uid)) {
         let Some((shell, home)) = users::shell_and_home(uid) else {
             continue;
         };
