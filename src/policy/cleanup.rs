@@ -32,8 +32,8 @@ pub enum Step {
     Report,
     /// Send those processes SIGTERM.
     Terminate,
-    /// These have had SIGTERM, or have got the GPU from one that has. They get SIGKILL when the step
-    /// is due.
+    /// These have had SIGTERM, or have got the GPU from one that has. They get SIGKILL when the
+    /// step is due.
     Kill(Vec<LoggedProcess>),
     /// These have had SIGKILL, and have not gone yet.
     Wait(Vec<LoggedProcess>),

@@ -131,14 +131,7 @@ fn grants_that_end_together_share_one_search_of_the_processes() {
     rig.set_fault(Fault::None);
     rig.upkeep();
     assert_eq!(rig.gate.world().unwrap().cleanups, []);
-    let accesses = &rig.fake.state().accesses;
-    assert_eq!(
-        accesses
-            .iter()
-            .filter(|(_, name)| name == "the processes")
-            .count(),
-        1
-    );
+    assert_eq!(rig.accesses_to("the processes"), 1);
 }
 
 #[test]

@@ -333,13 +333,7 @@ fn reading_the_world_writes_nothing_and_a_grant_reads_the_jobs_once() {
 
     rig.set_fault(Fault::None);
     rig.grant(BOB, "1").unwrap();
-    let accesses = &rig.fake.state().accesses;
-    let times = |end: &str| {
-        accesses
-            .iter()
-            .filter(|(_, name)| name.ends_with(end))
-            .count()
-    };
+    let times = |end| rig.accesses_to(end);
     assert_eq!(
         [times("jobs/slurm.7.json"), times("maps")],
         [1, 2],

@@ -18,13 +18,7 @@ fn a_job_that_concerns_nobody_else_reads_no_other_job_and_no_map() {
     rig.start_job("2", BOB, "2").unwrap();
     assert_eq!(rig.opens_in(BOB, &job_cgroup("2")), [2]);
     assert!(rig.end_job("2"));
-    let accesses = std::mem::take(&mut rig.fake.state().accesses);
-    let times = |end: &str| {
-        accesses
-            .iter()
-            .filter(|(_, name)| name.ends_with(end))
-            .count()
-    };
+    let times = |end| rig.accesses_to(end);
     assert_eq!(
         [times("slurm.1.json"), times("subuid"), times("maps")],
         [0, 0, 2]

@@ -81,6 +81,16 @@ impl Rig {
         state.accesses.clear();
     }
 
+    /// How often something whose name ends like this was read or written since the last fault was
+    /// set.
+    pub fn accesses_to(&self, end: &str) -> usize {
+        let accesses = &self.fake.state().accesses;
+        accesses
+            .iter()
+            .filter(|(_, name)| name.ends_with(end))
+            .count()
+    }
+
     /// A new process, with nothing of the old one's memory.
     pub fn restart(&mut self) {
         self.set_fault(Fault::None);

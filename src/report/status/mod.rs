@@ -1,0 +1,282 @@
+//! Who holds each GPU, and who is using it.
+
+mod notes;
+mod rows;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::rows::Sources;
+use super::{GpuView, GrantView, JobView};
+use crate::filter::Filter;
+use crate::gate::Gate;
+use crate::gpu::nvml::Reading;
+use crate::host::descriptors::Budget;
+use crate::host::{self, process, users};
+use crate::policy::cleanup::Step;
+use crate::policy::config::{Access, Mode};
+use crate::policy::event::LoggedProcess;
+use crate::policy::inventory::NVIDIA_MAJOR;
+use crate::policy::processes::{GpuProcess, Liveness, Spared};
+use crate::policy::world::{Switch, World};
+
+/// Far above what real work has open, and low enough that nobody can make a report take long.
+const BUDGET: Budget = Budget {
+    per_process: 2048,
+    per_user: 16_384,
+    in_all: 131_072,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Enforcing,
+    Audit,
+    Paused,
+    /// Set up and not paused, yet the filter is not attached.
+    Detached,
+    NotSetUp,
+}
+
+impl State {
+    /// Only root can ask the kernel. Others take the records' word.
+    pub fn of(world: &World) -> Self {
+        if world.switch == Switch::NotSetUp {
+            Self::NotSetUp
+        } else if world.switch == Switch::Paused {
+            Self::Paused
+        } else if host::is_root() && !Filter::of_host().is_ok_and(|filter| filter.is_attached()) {
+            Self::Detached
+        } else if world.config.mode == Mode::Audit {
+            Self::Audit
+        } else {
+            Self::Enforcing
+        }
+    }
+
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Enforcing => "enforcing",
+            Self::Audit => "in audit mode: nothing is refused",
+            Self::Paused => "PAUSED: every GPU is open to everyone until `gpu-gate resume`",
+            Self::Detached => "DETACHED: every GPU is open to everyone; see `gpu-gate check`",
+            Self::NotSetUp => "not set up: every GPU is open to everyone",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub host: String,
+    pub state: State,
+    pub daemon_running: bool,
+    /// Each GPU, followed by its slices.
+    pub gpus: Vec<GpuStatus>,
+    pub grants: Vec<GrantView>,
+    pub jobs: Vec<JobView>,
+    /// The config's `[[access]]` rules.
+    #[serde(default)]
+    pub rules: Vec<RuleView>,
+    /// Users with so much open that not all of it was examined. They may have more on a GPU than is
+    /// listed.
+    #[serde(default)]
+    pub partly_examined_users: Vec<String>,
+    /// Refused opens since the filter was loaded.
+    pub denials_total: Option<u64>,
+    /// What is missing, in words.
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuStatus {
+    #[serde(flatten)]
+    pub gpu: GpuView,
+    pub model: String,
+    pub holders: Vec<HolderView>,
+    pub load_percent: Option<u32>,
+    pub memory_used_bytes: Option<u64>,
+    pub memory_total_bytes: Option<u64>,
+    /// Absent if only the daemon could have told, and it is not running.
+    pub processes: Option<Vec<ProcessView>>,
+    /// Held, with no load or no process.
+    pub idle: bool,
+    pub used_without_right: bool,
+    /// The driver lists it, but NVML cannot reach it.
+    #[serde(default)]
+    pub unreachable: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RuleView {
+    /// Where it starts in the config file.
+    pub line: usize,
+    pub users: Vec<String>,
+    pub groups: Vec<String>,
+    pub cgroups: Vec<String>,
+    pub gpus: Vec<GpuView>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HolderView {
+    /// `job` or `grant`.
+    pub kind: String,
+    pub scheduler: Option<String>,
+    pub id: String,
+    pub user: String,
+    pub seconds_left: Option<u64>,
+    pub suspended: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ProcessView {
+    pub pid: u32,
+    pub uid: u32,
+    pub user: String,
+    pub program: String,
+    pub has_right: bool,
+    /// Whether `reclaim` would end it.
+    pub reclaimable: bool,
+    /// Why `reclaim` would not, though it has no right.
+    #[serde(default)]
+    pub spared: Option<Spared>,
+    /// It has been signalled, and cannot finish exiting.
+    #[serde(default)]
+    pub stuck: bool,
+}
+
+/// How a status is gathered.
+pub struct Gathering {
+    pub daemon_running: bool,
+    /// NVML's figures may be this old.
+    pub max_age: Duration,
+    /// Whether to examine every descriptor, however many there are.
+    pub is_thorough: bool,
+}
+
+/// What only root can find out.
+#[derive(Default)]
+struct Usage {
+    readings: Option<Vec<Reading>>,
+    processes: Option<Vec<GpuProcess>>,
+    partly_examined: BTreeSet<u32>,
+    notes: Vec<String>,
+}
+
+impl Usage {
+    /// Also completes the UUIDs in `world`.
+    fn gather(gate: &Gate, world: &mut World, how: &Gathering) -> Self {
+        let mut usage = Self::default();
+        let inventory = &mut world.inventory;
+        if inventory.caps_major.is_some()
+            || inventory
+                .gpus
+                .iter()
+                .any(|gpu| gpu.device.major == NVIDIA_MAJOR)
+        {
+            match gate.ask_nvml(inventory, &world.config, how.max_age) {
+                Ok(readings) => usage.readings = Some(readings),
+                Err(error) => usage
+                    .notes
+                    .push(format!("no load or memory: {}", error.message)),
+            }
+        }
+        let budget = if how.is_thorough {
+            Budget::UNLIMITED
+        } else {
+            BUDGET
+        };
+        match gate.gpu_processes(world, budget) {
+            Ok((processes, skipped)) => {
+                usage.processes = Some(processes);
+                usage.partly_examined = skipped;
+            }
+            Err(error) => usage.notes.push(error.message),
+        }
+        usage
+    }
+}
+
+impl Status {
+    /// Asks NVML and walks `/proc`, so it is not quick. It writes nothing.
+    pub fn gather(gate: &Gate, world: &mut World, how: &Gathering) -> Self {
+        let usage = if host::is_root() {
+            Usage::gather(gate, world, how)
+        } else {
+            Usage::default()
+        };
+        let world = &*world;
+        let sources = Sources::of(world, &usage);
+        let mut status = Self {
+            host: host::name(),
+            state: State::of(world),
+            daemon_running: how.daemon_running,
+            gpus: world
+                .inventory
+                .units()
+                .map(|unit| sources.gpu(unit))
+                .collect(),
+            grants: GrantView::all(world),
+            jobs: JobView::all(world),
+            rules: world
+                .config
+                .access
+                .iter()
+                .map(|rule| RuleView::of(rule, world))
+                .collect(),
+            partly_examined_users: usage
+                .partly_examined
+                .iter()
+                .map(|&uid| users::by_uid(uid).name)
+                .collect(),
+            denials_total: Filter::of_host()
+                .ok()
+                .and_then(|filter| filter.denied_count()),
+            notes: usage.notes.clone(),
+        };
+        status.notes.extend(status.notes_on(world, gate));
+        status
+    }
+}
+
+/// Processes that have been told to go and cannot. `/proc` may no longer show their open files.
+fn stuck_processes(world: &World) -> Vec<&LoggedProcess> {
+    let mut stuck = Vec::new();
+    for cleanup in world
+        .cleanups
+        .iter()
+        .filter(|cleanup| cleanup.due.is_from_this_boot(&world.now))
+    {
+        for target in cleanup.targets() {
+            match (process::liveness(target.id), &cleanup.step) {
+                (Liveness::Exiting, _) | (Liveness::Running, Step::Wait(_)) => stuck.push(target),
+                _ => {}
+            }
+        }
+    }
+    stuck.sort_by_key(|process| process.id);
+    stuck.dedup_by_key(|process| process.id);
+    stuck
+}
+
+impl RuleView {
+    fn of(rule: &Access, world: &World) -> Self {
+        let inventory = &world.inventory;
+        let gpus = match world.resolved.gpu_lists.get(&rule.gpus.text) {
+            Some(ids) => ids.iter().map(|id| GpuView::of_id(id, inventory)).collect(),
+            None => world
+                .access_units(rule)
+                .into_iter()
+                .map(|unit| GpuView::of(unit, inventory))
+                .collect(),
+        };
+        Self {
+            line: rule.line,
+            users: rule.users.clone(),
+            groups: rule.groups.clone(),
+            cgroups: rule.cgroups.iter().map(ToString::to_string).collect(),
+            gpus,
+        }
+    }
+}
