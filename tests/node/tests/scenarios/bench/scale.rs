@@ -9,10 +9,13 @@ use crate::support::*;
 const BUSY: &str = "1000 100 100 200";
 const TEN_TIMES: &str = "10000 1000 1000 2000";
 
-/// Microseconds of CPU that this shell, the daemon, the bus and the journal have used. The pause
-/// lets the daemon see to what has just happened.
+/// Microseconds of CPU that this shell, the daemon, the bus and the journal have used. It first
+/// waits until the daemon is at rest, so that its work counts for the command that caused it.
 const USED: &str = "own=$(cut -d: -f3 /proc/self/cgroup); exec 9<> <(:)
-    used() { local unit name value; read -r -t ${1:-0.6} -u 9 || true; now=0
+    used() { local unit name value=0 last=
+        until [[ $value == \"$last\" ]]; do last=$value; read -r -t 0.3 -u 9 || true
+            read -r name value </sys/fs/cgroup/system.slice/gpu-gate.service/cpu.stat; done
+        now=0
         for unit in $own /system.slice/{gpu-gate,dbus,systemd-journald}.service; do
             read -r name value </sys/fs/cgroup$unit/cpu.stat; now=$((now + value)); done; }";
 
@@ -132,7 +135,7 @@ fn expiry(node: &Node) -> Vec<f64> {
         "{USED}; cd /var/lib/gpu-gate
          sed -E 's/\"secs\": [0-9]+/\"secs\": 1/' grants.json >ended; used; before=$now
          mv ended grants.json; {UPKEEP}
-         until read -r -N 200 start <grants.json; ((${{#start}} < 200)); do used 0.2; done
+         until read -r -N 200 start <grants.json; ((${{#start}} < 200)); do used; done
          used; echo $((now - before))"
     );
     numbers(node, &script)
@@ -204,15 +207,19 @@ fn counted_growth_from_a_busy_host_to_ten_times_its_size() {
     let busy = costs_of_everything(&node);
     crowd(&node, TEN_TIMES);
     let kib = daemon_kib(&node);
+    let mut too_costly = Vec::new();
     for ((name, large), (_, small)) in costs_of_everything(&node).iter().zip(&busy) {
-        report_at_most(
-            12.0,
+        report(
             &format!("{name}, ten times the size / busy host"),
             large,
             small,
         );
+        if median(large) > 12.0 * median(small) {
+            too_costly.push(*name);
+        }
     }
     println!("bench: the daemon at ten times the size: {kib} KiB resident");
+    assert!(too_costly.is_empty(), "over 12x: {too_costly:?}");
 }
 
 #[test]
