@@ -16,6 +16,7 @@ mod gate;
 mod gpu;
 mod hooks;
 mod host;
+mod memory;
 mod policy;
 mod report;
 mod scheduler;

@@ -3,7 +3,7 @@
 use std::fs;
 
 const LAYERS: [&[&str]; 13] = [
-    &["error", "text"],
+    &["error", "memory", "text"],
     &["policy"],
     &["host"],
     &["store"],

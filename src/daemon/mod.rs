@@ -29,6 +29,7 @@ use crate::bus::{NAME, OBJECT};
 use crate::error::{Cannot, Error, Result};
 use crate::gate::Gate;
 use crate::host::{self, journal::OrWarn, systemd};
+use crate::memory;
 
 /// How often names are resolved again, and the kernel is compared with the records.
 const UPKEEP_EVERY: Duration = Duration::from_secs(60);
@@ -80,6 +81,7 @@ fn refresh_forever(gate: &Gate, requests: &mpsc::Receiver<()>) {
     loop {
         gate.refresh().or_warn();
         gate.drop_finished_jobs().or_warn();
+        memory::release_unused();
         // However often it is asked for, it rests in between.
         thread::sleep(SHORTEST_REST);
         let _ = requests.recv_timeout(UPKEEP_EVERY - SHORTEST_REST);

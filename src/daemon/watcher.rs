@@ -20,6 +20,7 @@ use crate::filter::PINS;
 use crate::gate::Gate;
 use crate::host::process::Handle;
 use crate::host::{self, disk, journal::OrWarn};
+use crate::memory;
 use crate::policy::cleanup::Step;
 use crate::policy::event::{Event, What};
 use crate::policy::expiry;
@@ -91,6 +92,7 @@ impl Watcher {
             }
             if host::since_boot() >= self.next_upkeep {
                 self.upkeep();
+                memory::release_unused();
             }
             self.follow_log(bus).or_warn();
             self.wait();

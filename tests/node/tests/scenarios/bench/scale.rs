@@ -123,8 +123,9 @@ fn counted_login_and_prolog_on_a_busy_host() {
         &prolog(&node, 4),
         &empty_prolog,
     );
+    node.run(&format!("{USED}; {UPKEEP}; used"));
     println!(
-        "bench: the daemon on the busy host: {} KiB resident",
+        "bench: the daemon at rest on the busy host: {} KiB resident",
         daemon_kib(&node)
     );
 }
