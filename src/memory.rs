@@ -2,8 +2,8 @@
 
 #![allow(unsafe_code)]
 
-/// glibc keeps what has been freed, so without this the daemon would stay at the size of its largest
-/// transaction.
+/// glibc keeps what has been freed, so without this the daemon would stay at the size of its
+/// largest transaction.
 pub fn release_unused() {
     // SAFETY: malloc_trim takes no pointer, may be called from any thread, and releases only memory
     // that is free.
