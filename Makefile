@@ -118,7 +118,7 @@ test-unit:
 
 # Attaches the filter to a scratch cgroup of this machine, which takes root.
 test-kernel:
-	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture kernel_tests::model kernel_tests::paths kernel_tests::stages
+	$(AS_ROOT) $(CARGO) test --locked --lib -- --ignored --nocapture kernel_tests:: --skip kernel_tests::bench
 
 # Where sudo would ask for a password, this runs without root and says what it skipped.
 test-gpu:

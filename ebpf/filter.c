@@ -6,12 +6,17 @@
 #include "kernel.h"
 
 enum { DENY, ALLOW };
+// The caller is refused this GPU, and has a right to another.
+enum { DENY_HOLDER = 2 };
 
 enum { NVIDIA_MAJOR = 195, LAST_GPU_MINOR = 247, MODESET_MINOR = 254, DRM_MAJOR = 226 };
 enum { FIRST_MIG_CAP = 3, LAST_MIG_CAP = 4322 };
 
 // Rights are numbered as in src/policy/rights.rs.
 enum { WHOLE_GPU_RIGHTS = 256, CAP_RIGHTS = 1024, RIGHT_WORDS = 84 };
+enum { ANY_AMD_GPU = 253, ANY_NVIDIA_GPU = MODESET_MINOR };
+
+enum { FIRST_GREETER_UID = 60578, LAST_GREETER_UID = 60705 };
 
 enum { MAX_DEPTH = 8, PATH_BYTES = 196, NAME_BYTES = 128, MAX_CLIMB = 4096 };
 enum { REPORTS_PER_SECOND = 200 };
@@ -21,6 +26,7 @@ enum { REPORTS_PER_SECOND = 200 };
 struct settings {
 	u32 audit;
 	u32 first_regular_uid;
+	u32 allows_greeters;
 	u32 caps_major; // 0 while the driver is not loaded
 	u32 depth;      // of the deepest cgroup rule; no more of a path needs to be read
 };
@@ -40,7 +46,7 @@ struct cgroup_rule {
 	u32 bound_top; // ...which is this component of the path
 	u32 exempts;   // if set, root and exempt_uid may open everything
 	u32 exempt_uid;
-	u32 padding;
+	u32 only_exempts; // if set, the rule lets exempt_uid in, and does nothing else
 	u64 rights[RIGHT_WORDS];
 };
 
@@ -77,7 +83,7 @@ MAP(cgroups, MAP_LPM_TRIE, struct path_key, struct cgroup_rule, 32768, NO_PREALL
 MAP(devices, MAP_HASH, struct device_key, u32, 8192, NO_PREALLOC); // the right to its whole GPU
 MAP(uids, MAP_LPM_TRIE, struct uid_key, u64, 131072, NO_PREALLOC); // the deadline
 MAP(subuids, MAP_LPM_TRIE, struct subuid_key, u32, 131072, NO_PREALLOC); // the owner
-MAP(denied, MAP_ARRAY, u32, u64, 1, 0);
+MAP(denied, MAP_ARRAY, u32, u64, 2, 0); // refusals of those who hold no GPU, and of holders
 MAP(allowances, MAP_LRU_HASH, u32, struct allowance, 1024, 0);
 
 struct {
@@ -254,6 +260,22 @@ INLINE int user_may(struct caller *caller, u32 uid, struct wanted wanted)
 	return owner && (has_entry(caller, *owner, wanted.whole) || has_entry(caller, *owner, wanted.own));
 }
 
+INLINE int is_system_user(const struct settings *set, u32 uid)
+{
+	if (uid >= FIRST_GREETER_UID && uid <= LAST_GREETER_UID)
+		return set->allows_greeters;
+	return uid < set->first_regular_uid;
+}
+
+INLINE int decide_by_uid(struct caller *caller, const struct settings *set, struct wanted wanted)
+{
+	u32 uid = current_uid_gid();
+
+	if (is_system_user(set, uid) || user_may(caller, uid, wanted))
+		return ALLOW;
+	return user_may(caller, uid, (struct wanted){ ANY_AMD_GPU, ANY_NVIDIA_GPU }) ? DENY_HOLDER : DENY;
+}
+
 INLINE int decide(struct caller *caller, int depth, const struct settings *set, struct wanted wanted)
 {
 	if (depth < 0)
@@ -267,22 +289,26 @@ INLINE int decide(struct caller *caller, int depth, const struct settings *set, 
 
 	struct cgroup_rule *rule = longest_rule(caller, levels, length);
 
-	if (!rule) {
-		u32 uid = current_uid_gid();
+	if (rule && rule->only_exempts && (u32)current_uid_gid() == rule->exempt_uid)
+		return ALLOW;
+	if (!rule || rule->only_exempts)
+		return decide_by_uid(caller, set, wanted);
 
-		return uid < set->first_regular_uid || user_may(caller, uid, wanted);
-	}
+	int refusal = DENY;
+
 	// A rule whose cgroup has been replaced acts as the scheduler's tree around it.
 	if (!is_replaced(rule, caller)) {
 		if (has_right(rule, wanted.whole) || has_right(rule, wanted.own))
 			return ALLOW;
+		if (has_right(rule, ANY_NVIDIA_GPU) || has_right(rule, ANY_AMD_GPU))
+			refusal = DENY_HOLDER;
 		if (rule->bound_id || !rule->exempts)
-			return DENY;
+			return refusal;
 	}
 
 	u32 uid = current_uid_gid();
 
-	return uid == 0 || uid == rule->exempt_uid;
+	return uid == 0 || uid == rule->exempt_uid ? ALLOW : refusal;
 }
 
 // Keeps one user's flood from crowding the others out of the ring. Races only blur the limit.
@@ -301,13 +327,16 @@ INLINE int may_report(struct caller *caller)
 	return 1;
 }
 
-INLINE void report(const struct bpf_cgroup_dev_ctx *ctx, struct caller *caller, int depth, u32 audit)
+INLINE void count_refusal(u32 is_holder)
 {
-	u32 zero = 0;
-	u64 *count = map_lookup(&denied, &zero);
+	u64 *count = map_lookup(&denied, &is_holder);
 
 	if (count)
 		__sync_fetch_and_add(count, 1);
+}
+
+INLINE void report(const struct bpf_cgroup_dev_ctx *ctx, struct caller *caller, int depth, u32 audit)
+{
 	if (!may_report(caller))
 		return;
 
@@ -371,12 +400,17 @@ int gpu_gate(struct bpf_cgroup_dev_ctx *ctx)
 
 	struct caller stack = {}, *caller = &stack;
 	int depth = find_ancestors(caller);
+	int verdict = decide(caller, depth, set, wanted);
 
-	if (decide(caller, depth, set, wanted))
+	if (verdict == ALLOW)
 		return ALLOW;
 	// access(F_OK) asks for nothing, and is how a program finds out quietly what it may open.
-	if (access)
-		report(ctx, caller, depth, set->audit);
+	if (access) {
+		count_refusal(verdict == DENY_HOLDER);
+		// CUDA and NVML try every GPU, so a holder's healthy program is refused all the others.
+		if (verdict == DENY)
+			report(ctx, caller, depth, set->audit);
+	}
 	return set->audit ? ALLOW : DENY;
 }
 

@@ -10,10 +10,10 @@ use crate::error::{Cannot, Result};
 use crate::filter::{Denial, Denials, Filter};
 use crate::gate::Gate;
 use crate::host::journal::OrWarn;
-use crate::host::users::NOBODY;
 use crate::policy::cgroup::unit_of;
 use crate::policy::denials::RefusedOpen;
 use crate::policy::inventory::Inventory;
+use crate::policy::system_users::NOBODY;
 use crate::report::denials::Tally;
 
 use crate::text::printable;

@@ -53,12 +53,20 @@ impl Filter {
     }
 
     /// Every refused open since this version was loaded, also those that were not reported.
-    pub fn denied_count(&self) -> Option<u64> {
-        open::<Array<MapData, u64>>(self, "denied")
-            .ok()?
-            .get(&0, 0)
-            .ok()
+    pub fn denied_counts(&self) -> Option<DeniedCounts> {
+        let counts: Array<MapData, u64> = open(self, "denied").ok()?;
+        Some(DeniedCounts {
+            with_no_gpu: counts.get(&0, 0).ok()?,
+            of_holders: counts.get(&1, 0).ok()?,
+        })
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeniedCounts {
+    pub with_no_gpu: u64,
+    /// Of callers who have a right to another GPU. These are never reported.
+    pub of_holders: u64,
 }
 
 /// Yields what is waiting, and never blocks.

@@ -14,6 +14,7 @@ use crate::policy::rules::CgroupRule;
 pub struct Settings {
     pub audit: u32,
     pub first_regular_uid: u32,
+    pub allows_greeters: u32,
     pub caps_major: u32,
     pub depth: u32,
 }
@@ -25,13 +26,13 @@ pub struct Rule {
     bound_top: u32,
     exempts: u32,
     exempt_uid: u32,
-    padding: u32,
+    only_exempts: u32,
     rights: [u64; RIGHT_WORDS],
 }
 
 // SAFETY: it is `repr(C)`, holds only integers and has no padding.
 unsafe impl Pod for Settings {}
-// SAFETY: likewise, as its padding is a field.
+// SAFETY: likewise.
 unsafe impl Pod for Rule {}
 
 /// `struct denial`
@@ -71,7 +72,7 @@ impl From<&CgroupRule> for Rule {
             bound_top: rule.pattern.depth() as u32 - 1,
             exempts: rule.exempt_uid.is_some().into(),
             exempt_uid: rule.exempt_uid.unwrap_or(0),
-            padding: 0,
+            only_exempts: rule.only_exempts().into(),
             rights,
         }
     }

@@ -46,7 +46,7 @@ fn nanoseconds(deadline: Duration) -> u64 {
 impl From<&Rules> for Contents {
     fn from(rules: &Rules) -> Self {
         Self {
-            first_regular_uid: rules.first_regular_uid,
+            first_regular_uid: rules.system_users.first_regular_uid,
             cgroups: rules
                 .cgroups
                 .iter()
@@ -281,7 +281,8 @@ impl Maps {
 
     fn set_defaults(&mut self, rules: &Rules) -> Outcome {
         self.change_settings([].iter(), |old| Settings {
-            first_regular_uid: rules.first_regular_uid,
+            first_regular_uid: rules.system_users.first_regular_uid,
+            allows_greeters: rules.system_users.has_greeters.into(),
             caps_major: rules.caps_major.unwrap_or(0),
             ..old
         })

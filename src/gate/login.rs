@@ -69,6 +69,7 @@ impl Gate {
             uid_min: all.resolved.uid_min,
             trees: all.resolved.trees.clone(),
             orphans: all.resolved.orphans.clone(),
+            among_greeters: all.resolved.among_greeters.clone(),
             ..ResolvedConfig::default()
         };
         for rule in all

@@ -8,6 +8,7 @@ use crate::host::directory::{Directory, Group, LocalFirst, Presence, parse_passw
 use crate::host::{journal::OrWarn, users};
 use crate::policy::records::Account;
 use crate::policy::subuids::lines_covering;
+use crate::policy::system_users::is_person_among_greeters;
 use crate::policy::world::World;
 use crate::store::CONFIG;
 use crate::text::quoted;
@@ -32,7 +33,12 @@ impl Gate {
             on_missing,
         };
         resolver.find_orphans(world);
-        resolver.find_accounts_among_subuids(world, &passwd);
+        let local: Vec<Account> = parse_passwd(&passwd)
+            .into_iter()
+            .map(|user| user.account)
+            .collect();
+        resolver.find_people_among_greeters(world, &local);
+        resolver.find_accounts_among_subuids(world, local);
         resolver.resolve_users(world);
         resolver.resolve_groups(world);
         resolve_gpu_lists(world);
@@ -108,16 +114,28 @@ impl Resolver<'_> {
         }
     }
 
-    fn find_accounts_among_subuids(&self, world: &mut World, passwd: &str) {
+    fn find_people_among_greeters(&self, world: &mut World, local: &[Account]) {
+        let people = &mut world.resolved.among_greeters;
+        people.retain(|account| self.is_gone(account) != Some(true));
+        people.extend(
+            local
+                .iter()
+                .filter(|account| is_person_among_greeters(account))
+                .cloned(),
+        );
+    }
+
+    fn find_accounts_among_subuids(&self, world: &mut World, local: Vec<Account>) {
         let resolved = &mut world.resolved;
         resolved
             .among_subuids
             .retain(|account| self.is_gone(account) != Some(true));
-        let local = parse_passwd(passwd).into_iter().map(|user| user.account);
         let holders = world.grants.iter().map(|grant| grant.user.clone());
-        resolved
-            .among_subuids
-            .extend(local.chain(holders.filter(|user| !resolved.orphans.contains(user))));
+        resolved.among_subuids.extend(
+            local
+                .into_iter()
+                .chain(holders.filter(|user| !resolved.orphans.contains(user))),
+        );
         let covered = lines_covering(&resolved.among_subuids, &world.subuids);
         resolved.among_subuids = covered
             .into_iter()

@@ -14,9 +14,6 @@ use crate::policy::records::Account;
 use crate::policy::subuids::Subuids;
 use crate::text::{nearest, quoted};
 
-/// An unprivileged uid, with no right to any GPU.
-pub const NOBODY: u32 = 65_534;
-
 const MAX_NAME_BYTES: usize = 256;
 
 /// Some NSS modules report "no such name" as an error.

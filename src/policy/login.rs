@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use super::records::{Account, ResolvedConfig};
+use super::system_users::is_person_among_greeters;
 
 #[derive(Clone, Debug)]
 pub struct Login {
@@ -28,6 +29,8 @@ impl Login {
         resolved.orphans.contains(&self.user)
             || self.predecessors.iter().any(has_rights)
             || (self.is_among_subuids && !resolved.among_subuids.contains(&self.user))
+            || (is_person_among_greeters(&self.user)
+                && !resolved.among_greeters.contains(&self.user))
             || !self.memberships.is_empty()
             || !self.found_users.is_empty()
     }
@@ -41,6 +44,9 @@ impl Login {
         resolved.users.extend(self.found_users);
         if self.is_among_subuids {
             resolved.among_subuids.insert(self.user.clone());
+        }
+        if is_person_among_greeters(&self.user) {
+            resolved.among_greeters.insert(self.user.clone());
         }
         for (group, (gid, is_member)) in self.memberships {
             resolved.group_ids.insert(group.clone(), gid);

@@ -23,6 +23,7 @@ pub mod rules;
 pub mod select;
 pub mod services;
 pub mod subuids;
+pub mod system_users;
 pub mod time;
 pub mod verdict;
 pub mod visible;

@@ -220,6 +220,10 @@ pub struct ResolvedConfig {
     /// Real accounts whose uid lies in someone else's range of subordinate uids.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub among_subuids: BTreeSet<Account>,
+    /// People whose uid is one of those for login screens. While there is any, none of those uids
+    /// is a system user's.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub among_greeters: BTreeSet<Account>,
 }
 
 impl ResolvedConfig {

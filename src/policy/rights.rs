@@ -27,6 +27,10 @@ impl Right {
     /// A right that no rule gives. It has the number of `/dev/nvidiactl`, which is not gated.
     pub const NOBODYS: Self = Self(255);
 
+    /// Opens nothing, and marks the holder of an AMD GPU. The right to [`MODESET`] marks the holder
+    /// of an NVIDIA one.
+    pub const ANY_AMD_GPU: Self = Self(253);
+
     /// Opens one NVIDIA or capability node and nothing else.
     pub fn node(device: Device) -> Self {
         if device.major == NVIDIA_MAJOR {
@@ -58,6 +62,8 @@ impl Right {
         };
         if device.major == NVIDIA_MAJOR {
             rights.push(Self::node(MODESET));
+        } else {
+            rights.push(Self::ANY_AMD_GPU);
         }
         rights
     }

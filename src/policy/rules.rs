@@ -9,12 +9,21 @@ use super::inventory::{Device, GpuUnit, Inventory};
 use super::occupancy::Occupancy;
 use super::records::{Account, Job, JobKey};
 use super::rights::Right;
+use super::system_users::{NOBODY, SystemUsers};
 use super::world::World;
 use crate::error::{Error, Kind, Result};
 
 /// The sizes of the maps in `ebpf/filter.c`.
 pub const MAX_CGROUP_RULES: usize = 32_768;
 pub const MAX_UID_ENTRIES: usize = 131_072;
+
+/// For `docker run --gpus`, NVIDIA's hook looks for the GPUs as [`NOBODY`], in one of these cgroups
+/// of root's. The containers themselves are elsewhere.
+const CONTAINER_RUNTIMES: [&str; 3] = [
+    "system.slice/containerd.service",
+    "system.slice/docker.service",
+    "system.slice/snap.docker.dockerd.service",
+];
 
 /// Where a rule comes from. The kernel does not need it; people do.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +38,8 @@ pub enum Source {
     Grant(u64),
     /// A job whose GPUs its owner's logins share.
     SharedJob(JobKey),
+    /// NVIDIA's container hook, in one of [`CONTAINER_RUNTIMES`].
+    ContainerHook,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,7 +70,7 @@ pub struct UidBlock {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Rules {
     pub audit: bool,
-    pub first_regular_uid: u32,
+    pub system_users: SystemUsers,
     pub caps_major: Option<u32>,
     /// DRM and capability nodes, each with the right to its whole GPU.
     pub devices: BTreeMap<Device, Right>,
@@ -88,7 +99,7 @@ impl Rules {
     pub fn of(world: &World) -> Self {
         let mut rules = Self {
             audit: world.config.mode == Mode::Audit,
-            first_regular_uid: world.first_regular_uid(),
+            system_users: world.system_users(),
             caps_major: world.inventory.caps_major,
             ..Self::default()
         };
@@ -110,6 +121,9 @@ impl Rules {
             rules.devices.insert(node, Right::NOBODYS);
         }
         rules.add_cgroups(world);
+        for runtime in CONTAINER_RUNTIMES {
+            rules.allow_container_hook_in(runtime);
+        }
         rules.add_users(world);
         rules.fit_users(world, MAX_UID_ENTRIES - 1);
         rules
@@ -158,6 +172,17 @@ impl Rules {
             .flat_map(|job| CgroupRule::of_job(job, world));
         self.cgroups
             .extend(jobs.map(|rule| (rule.pattern.key(), rule)));
+    }
+
+    /// Any other rule that covers this cgroup is left to decide there.
+    pub fn allow_container_hook_in(&mut self, cgroup: &str) {
+        if let Ok(pattern) = Pattern::parse(cgroup)
+            && self.cgroup_rule(cgroup).is_none()
+        {
+            let mut rule = CgroupRule::new(&pattern, Source::ContainerHook);
+            rule.exempt_uid = Some(NOBODY);
+            self.cgroups.insert(pattern.key(), rule);
+        }
     }
 
     fn add_users(&mut self, world: &World) {
@@ -271,6 +296,11 @@ impl CgroupRule {
             bound_to: None,
             source,
         }
+    }
+
+    /// Whether it lets `exempt_uid` in, and leaves everyone else to their own rights.
+    pub fn only_exempts(&self) -> bool {
+        self.source == Source::ContainerHook
     }
 
     /// One for each of the job's paths, or none where its scheduler does the enforcing.

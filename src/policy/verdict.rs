@@ -98,8 +98,12 @@ impl Rules {
         }
     }
 
-    /// The longest rule that matches a path.
+    /// The rule that decides alone for a path.
     pub fn cgroup_rule(&self, path: &str) -> Option<&CgroupRule> {
+        self.longest_rule(path).filter(|rule| !rule.only_exempts())
+    }
+
+    fn longest_rule(&self, path: &str) -> Option<&CgroupRule> {
         let key = path_key(path);
         (1..=key.len().min(KEY_BYTES))
             .rev()
@@ -118,10 +122,15 @@ impl Rules {
         let Some(needed) = self.needed(device) else {
             return Verdict::allow(Reason::NotGated);
         };
-        if let Some(rule) = self.cgroup_rule(&opener.cgroup) {
-            return rule.decide(opener, needed);
+        if let Some(rule) = self.longest_rule(&opener.cgroup) {
+            if !rule.only_exempts() {
+                return rule.decide(opener, needed);
+            }
+            if rule.exempt_uid == Some(opener.uid) {
+                return Verdict::allow(Reason::Rule(rule.source.clone()));
+            }
         }
-        if opener.uid < self.first_regular_uid {
+        if self.system_users.contains(opener.uid) {
             return Verdict::allow(Reason::SystemUser);
         }
         for uid in std::iter::once(opener.uid).chain(self.owner_of_subuid(opener.uid)) {

@@ -8,6 +8,7 @@ use super::config::{Access, Config, Mode};
 use super::inventory::{GpuUnit, Inventory};
 use super::records::{Account, Grant, Grants, Job, JobKey, ResolvedConfig};
 use super::subuids::{self, Subuids};
+use super::system_users::SystemUsers;
 use super::time::Now;
 
 /// No uid from here up is a system user's. Hardening guides raise `UID_MIN` on hosts that have
@@ -81,15 +82,15 @@ impl World {
         self.switch != Switch::On || self.config.mode == Mode::Audit
     }
 
-    /// Uids below this may open every GPU outside jobs and cgroup rules.
-    pub fn first_regular_uid(&self) -> u32 {
+    pub fn system_users(&self) -> SystemUsers {
         if !self.config.allow_system_users {
-            return 1;
+            return SystemUsers::ONLY_ROOT;
         }
-        self.resolved
-            .uid_min
-            .unwrap_or(HIGHEST_UID_MIN)
-            .clamp(1, HIGHEST_UID_MIN)
+        let uid_min = self.resolved.uid_min.unwrap_or(HIGHEST_UID_MIN);
+        SystemUsers {
+            first_regular_uid: uid_min.clamp(1, HIGHEST_UID_MIN),
+            has_greeters: self.resolved.among_greeters.is_empty(),
+        }
     }
 
     pub fn job(&self, key: &JobKey) -> Option<&Job> {

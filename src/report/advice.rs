@@ -94,7 +94,7 @@ pub fn disturbed_jobs(world: &World) -> Option<String> {
 /// Every login waits for this, so it does not work out the filter's rules. `world` need hold no
 /// rules or grants but this user's.
 pub fn login_notice(opener: &Opener, world: &World) -> String {
-    if opener.uid < world.first_regular_uid() || world.config.mode == Mode::Audit {
+    if world.system_users().contains(opener.uid) || world.config.mode == Mode::Audit {
         return String::new();
     }
     if let Some(job) = job_around(&opener.cgroup, world) {

@@ -13,6 +13,7 @@ use crate::policy::records::Account;
 use crate::policy::rules::Rules;
 use crate::policy::services::Services;
 use crate::policy::subuids::{self, Subuids};
+use crate::policy::system_users::{GREETER_UIDS, is_person_among_greeters};
 use crate::policy::world::World;
 use crate::scheduler::Scheduler;
 use crate::store::CONFIG;
@@ -36,6 +37,9 @@ pub fn gaps(
 ) -> Vec<Gap> {
     let mut gaps = Vec::new();
     if let Some(warning) = exempt_people(world) {
+        gaps.push(("accounts", warning));
+    }
+    if let Some(warning) = people_among_greeters(world) {
         gaps.push(("accounts", warning));
     }
     for warning in shared_subuids(world) {
@@ -65,12 +69,11 @@ fn exempt_people(world: &World) -> Option<Error> {
         .collect();
     let shadow = host::read_lossy("/etc/shadow").unwrap_or_default();
     let with_password = names_with_a_password(&shadow);
-    let limit = world.first_regular_uid();
+    let limit = world.system_users().first_regular_uid;
     let mut people = Vec::new();
     // A directory may not list its users, so each uid is asked for. There are at most 999, but each
     // question reads all of /etc/passwd.
-    let nsswitch = host::read_lossy("/etc/nsswitch.conf").unwrap_or_default();
-    let has_directory = directory::has_remote_users(&nsswitch);
+    let has_directory = has_directory();
     for uid in (1..limit).filter(|uid| has_directory || local.contains(uid)) {
         let Some((shell, home)) = users::shell_and_home(uid) else {
             continue;
@@ -100,6 +103,30 @@ fn exempt_people(world: &World) -> Option<Error> {
          that needs a GPU:\n{}",
         user_rule("nvidia-persistenced", &BTreeSet::new())
     )))
+}
+
+/// People in a directory who have a login screen's uid, and have not logged in since the setup.
+fn people_among_greeters(world: &World) -> Option<Error> {
+    if !world.system_users().has_greeters || !has_directory() {
+        return None;
+    }
+    let known = GREETER_UIDS.filter(|&uid| users::shell_and_home(uid).is_some());
+    let people: Vec<Account> = known
+        .map(users::by_uid)
+        .filter(is_person_among_greeters)
+        .collect();
+    if people.is_empty() {
+        return None;
+    }
+    let message = format!(
+        "the uids of {} are reserved for login screens, and get every GPU until one of these people logs in",
+        list(people)
+    );
+    Some(Error::failed(message).fix("`su - USER -c true` counts as a login"))
+}
+
+fn has_directory() -> bool {
+    directory::has_remote_users(&host::read_lossy("/etc/nsswitch.conf").unwrap_or_default())
 }
 
 /// A usable hash in `/etc/shadow` starts with `$`.
@@ -225,7 +252,7 @@ fn exempt_services(world: &World, processes: &[GpuProcess]) -> Option<Error> {
     let rules = Rules::of(world);
     let mut exempt = busy_services(processes);
     exempt.retain(|(path, uid), _| {
-        *uid < world.first_regular_uid()
+        world.system_users().contains(*uid)
             && !is_housekeeper(path)
             && rules.cgroup_rule(path).is_none()
     });

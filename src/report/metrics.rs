@@ -136,8 +136,15 @@ pub fn families(status: &Status) -> Vec<Family> {
         ),
         family(
             "denials_total",
-            "Opens that were refused, or in audit mode would have been.",
+            "Opens by callers with no GPU that were refused, or in audit mode would have been.",
             status.denials_total.map(|total| (Labels::new(), total)),
+        ),
+        family(
+            "holder_denials_total",
+            "The same for callers with a right to another GPU. CUDA and NVML try every GPU.",
+            status
+                .holder_denials_total
+                .map(|total| (Labels::new(), total)),
         ),
     ]
 }

@@ -40,7 +40,7 @@ pub struct Answer {
     /// What the filter does, which differs while it is not enforcing.
     pub opens: bool,
     /// `job`, `scheduler_tree`, `left_to_scheduler`, `access`, `grant`, `shared_job`,
-    /// `system_user` or `default`.
+    /// `container_hook`, `system_user` or `default`.
     pub rule: &'static str,
     pub explanation: String,
 }
@@ -222,6 +222,7 @@ fn rule_name(reason: &Reason) -> &'static str {
         Reason::Rule(Source::Access(_)) => "access",
         Reason::Rule(Source::Grant(_)) => "grant",
         Reason::Rule(Source::SharedJob(_)) => "shared_job",
+        Reason::Rule(Source::ContainerHook) => "container_hook",
         Reason::SystemUser | Reason::NotGated => "system_user",
         Reason::NoRule => "default",
     }
@@ -251,6 +252,7 @@ fn explain_rule(source: &Source, allowed: bool, world: &World) -> String {
             Some(grant) => format!("grant {id}, {}", term_of(grant, world)),
             None => format!("grant {id}"),
         },
+        Source::ContainerHook => "NVIDIA's container hook may open every GPU".to_owned(),
         Source::SharedJob(key) => format!("shared from {}", job_name(key, world)),
     }
 }

@@ -2,9 +2,8 @@
 //! else. They need root, so plain `cargo test` ignores them.
 
 mod bench;
+mod denials;
 mod model;
 mod paths;
-mod probe_child;
-mod real_gpu;
 mod scratch;
 mod stages;

@@ -17,10 +17,22 @@ use crate::policy::lending::Request;
 use crate::policy::records::{Job, JobKey};
 use crate::policy::replay::Holders;
 use crate::policy::rules::Rules;
+use crate::policy::system_users::NOBODY;
 use crate::policy::verdict::Opener;
 use crate::policy::world::World;
 
-const UIDS: [u32; 7] = [0, 999, ALICE, BOB, 100_000, 165_536, 3_000_000_000];
+const UIDS: [u32; 10] = [
+    0,
+    999,
+    ALICE,
+    BOB,
+    60_578,
+    60_706,
+    NOBODY,
+    100_000,
+    165_536,
+    3_000_000_000,
+];
 const CALLERS_PER_STEP: usize = 4;
 
 /// Cgroups below the scratch one that jobs and rules name: neighbours, and the longest that fit.
@@ -294,7 +306,8 @@ fn the_kernel_allows_just_what_the_policy_allows() {
             world.now.since_boot = host::since_boot();
             take(step, &mut world, &mut log, &scratch);
             prop_assert_eq!(log.missing_events(&world), []);
-            let rules = Rules::of(&world);
+            let mut rules = Rules::of(&world);
+            rules.allow_container_hook_in(&format!("{}/svc-ab", scratch.cgroup));
             scratch.write(&rules);
             for (place, suffix, uid, in_namespaces) in callers {
                 let below = format!("{place}{suffix}");

@@ -120,14 +120,6 @@ impl Scratch {
         output.stdout.iter().map(|&status| status == b'0').collect()
     }
 
-    pub fn adopt(&self, pid: u32) {
-        fs::write(
-            cgroups::directory(&self.cgroup).join("cgroup.procs"),
-            pid.to_string(),
-        )
-        .unwrap();
-    }
-
     /// A command that runs its arguments in a cgroup below the scratch one. That cgroup is made
     /// if it does not exist.
     pub fn enter(&self, cgroup: &str) -> Command {

@@ -257,7 +257,7 @@ impl Kernel for Fake {
     }
 
     fn write_defaults(&self, _: &Contents, rules: &Rules) -> Result<()> {
-        Fake::write(self, "settings")?.maps.first_regular_uid = rules.first_regular_uid;
+        Fake::write(self, "settings")?.maps.system_users = rules.system_users;
         Ok(())
     }
 

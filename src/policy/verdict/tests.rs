@@ -2,6 +2,7 @@ use super::*;
 use crate::policy::fixtures::*;
 use crate::policy::lending::{self, Request};
 use crate::policy::records::JobKey;
+use crate::policy::system_users::NOBODY;
 use crate::policy::world::World;
 
 const LOGIN: &str = "/user.slice/user-1000.slice/session-1.scope";
@@ -299,4 +300,36 @@ fn a_later_job_with_the_placeholders_id_does_not_keep_the_grant_alive() {
         start(&mut world, "1", owner, "2");
         assert_eq!(opens(&world, ALICE, LOGIN), NONE, "a job of uid {owner}");
     }
+}
+
+#[test]
+fn a_login_screen_is_a_system_user_unless_a_person_has_one_of_those_uids() {
+    let mut world = world("");
+    let seen =
+        |world: &World| [60_577, 60_578, 60_705, 60_706].map(|uid| may(world, uid, LOGIN, 195, 0));
+    assert_eq!(seen(&world), [false, true, true, false]);
+    world.resolved.among_greeters.insert(account(60_600));
+    assert_eq!(seen(&world), [false; 4]);
+    assert_eq!(seen(&self::world("allow_system_users = false")), [false; 4]);
+}
+
+#[test]
+fn the_container_hooks_uid_opens_gpus_in_the_runtimes_cgroup_and_nowhere_else() {
+    const RUNTIME: &str = "/system.slice/containerd.service";
+    let mut world = world("");
+    lend(&mut world, BOB, "1");
+    assert_eq!(opens(&world, NOBODY, RUNTIME), ALL);
+    for elsewhere in [
+        LOGIN,
+        "/system.slice/docker-1.scope",
+        "/system.slice/containerd.service2",
+        "/user.slice/containerd.service",
+    ] {
+        assert_eq!(opens(&world, NOBODY, elsewhere), NONE, "{elsewhere}");
+    }
+    for uid in [0, 999, ALICE, BOB] {
+        assert_eq!(opens(&world, uid, RUNTIME), opens(&world, uid, LOGIN));
+    }
+    let confined = self::world("[[access]]\ncgroups = 'system.slice'\ngpus = '2'");
+    assert_eq!(opens(&confined, NOBODY, RUNTIME), [2]);
 }

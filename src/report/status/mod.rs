@@ -83,8 +83,11 @@ pub struct Status {
     /// listed.
     #[serde(default)]
     pub partly_examined_users: Vec<String>,
-    /// Refused opens since the filter was loaded.
+    /// Refused opens since the filter was loaded, by callers who had no GPU.
     pub denials_total: Option<u64>,
+    /// The same, by callers who had a right to another GPU.
+    #[serde(default)]
+    pub holder_denials_total: Option<u64>,
     /// What is missing, in words.
     pub notes: Vec<String>,
 }
@@ -208,6 +211,9 @@ impl Status {
         };
         let world = &*world;
         let sources = Sources::of(world, &usage);
+        let denied = Filter::of_host()
+            .ok()
+            .and_then(|filter| filter.denied_counts());
         let mut status = Self {
             host: host::name(),
             state: State::of(world),
@@ -230,9 +236,8 @@ impl Status {
                 .iter()
                 .map(|&uid| users::by_uid(uid).name)
                 .collect(),
-            denials_total: Filter::of_host()
-                .ok()
-                .and_then(|filter| filter.denied_count()),
+            denials_total: denied.map(|counts| counts.with_no_gpu),
+            holder_denials_total: denied.map(|counts| counts.of_holders),
             notes: usage.notes.clone(),
         };
         status.notes.extend(status.notes_on(world, gate));
