@@ -123,8 +123,9 @@ test-kernel:
 # Where sudo would ask for a password, this runs without root and says what it skipped.
 test-gpu:
 	tests/tools.sh build
-	$(if $(shell sudo -n true 2>/dev/null && echo yes),$(AS_ROOT)) \
-		$(CARGO) test --locked -p gpu-gate --lib -- --ignored --nocapture real_gpu::on_this_machine
+	$(CARGO) build --locked
+	$(if $(shell sudo -n true 2>/dev/null && echo yes),sudo) \
+		env PATH="$$PATH" LD_LIBRARY_PATH="$${LD_LIBRARY_PATH-}" $(TARGET)/debug/gpu-gate selftest
 
 # The node and the package are prepared side by side, since each leaves a core idle for minutes.
 NODE_STEP := build

@@ -31,7 +31,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: "A process holds GPU {{ $labels.gpu }} on {{ $labels.instance }} with no right"
+          summary: "A process uses GPU {{ $labels.gpu }} on {{ $labels.instance }} with no right"
           description: "`gpu-gate reclaim` lists it."
       - alert: GpuUnreachable
         expr: gpu_gate_gpu_unreachable == 1

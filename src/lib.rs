@@ -20,6 +20,7 @@ mod memory;
 mod policy;
 mod report;
 mod scheduler;
+mod selftest;
 mod setup;
 mod store;
 mod text;

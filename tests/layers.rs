@@ -13,7 +13,7 @@ const LAYERS: [&[&str]; 13] = [
     &["report"],
     &["bus"],
     &["setup", "hooks"],
-    &["check", "daemon"],
+    &["check", "daemon", "selftest"],
     &["cli"],
     &["lib", "main"],
 ];

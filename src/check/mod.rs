@@ -1,11 +1,11 @@
 //! `gpu-gate check`: everything that can be wrong with an installation, each with its fix.
 
+mod gpus;
 mod opens;
 pub mod probe;
 mod schedulers;
 
 use std::path::Path;
-use std::time::Duration;
 
 use serde::Serialize;
 
@@ -14,14 +14,14 @@ use crate::error::{Error, Result};
 use crate::filter::{Filter, support};
 use crate::gate::Gate;
 use crate::gate::config_file::ConfigFile;
-use crate::gpu::nvml;
+use crate::gpu::nvml::Question;
 use crate::host::{disk, systemd};
 use crate::policy::world::{Switch, World};
 use crate::report::{coverage, status::State};
 use crate::scheduler;
 use crate::setup::{UNITS, pam};
 use crate::store::{CONFIG, STATE};
-use crate::text::{self, count, list};
+use crate::text::{count, list};
 
 const SET_UP_AGAIN: &str = "run `gpu-gate setup`";
 
@@ -111,7 +111,15 @@ pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
         findings.push(Finding::of("state", records(gate)));
     }
     findings.extend(disk_room(gate).map(|warning| Finding::warning("disk", warning)));
-    findings.extend(lost_gpus(gate, &world).map(|warning| Finding::warning("gpus", warning)));
+    let mut inventory = world.inventory.clone();
+    let question = Question {
+        is_urgent: true,
+        ..Question::FRESH
+    };
+    let nvml = inventory
+        .has_nvidia_driver()
+        .then(|| gate.ask_nvml(&mut inventory, &world.config, question));
+    findings.extend(gpus::check(&inventory, nvml.as_ref()));
     findings.push(pam_line());
 
     let schedulers = scheduler::in_use(&world.config);
@@ -129,7 +137,7 @@ pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
         let none = Error::failed("no scheduler runs here").fix("start it, or leave out --job");
         findings.push(Finding::failed("job", none));
     }
-    let processes = gate.all_gpu_processes(&world)?;
+    let processes = gate.all_gpu_processes(&world, nvml.and_then(Result::ok).as_ref())?;
     let gaps = coverage::gaps(&world, &schedulers, &processes);
     for (check, warning) in gaps
         .into_iter()
@@ -219,31 +227,6 @@ fn disk_room(gate: &Gate) -> Option<Error> {
             fault.add_hint("until then, a reboot would bring back grants that have been revoked");
     }
     Some(fault)
-}
-
-fn lost_gpus(gate: &Gate, world: &World) -> Option<Error> {
-    const FIX: &str = "see `nvidia-smi` and the kernel's log";
-    let mut inventory = world.inventory.clone();
-    if !inventory.unidentified.is_empty() {
-        let addresses = list(inventory.unidentified.iter().map(|(pci, _)| pci));
-        return Some(
-            Error::failed(format!(
-                "the driver does not say what it has at {addresses}"
-            ))
-            .fix(FIX),
-        );
-    }
-    let readings = gate
-        .ask_nvml(&mut inventory, &world.config, Duration::ZERO)
-        .ok()?;
-    let lost: Vec<_> = inventory
-        .whole_gpus()
-        .filter(|&gpu| nvml::is_unreachable(&readings, gpu, &inventory))
-        .collect();
-    if lost.is_empty() {
-        return None;
-    }
-    Some(Error::failed(format!("NVML cannot reach {}", text::gpus(lost))).fix(FIX))
 }
 
 fn pam_line() -> Finding {

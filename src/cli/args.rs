@@ -15,6 +15,7 @@ use clap::{ArgGroup, Args, Parser, Subcommand};
     max_term_width = 100,
     after_help = "\
 Examples:
+  sudo gpu-gate selftest                        try the filter on this host's GPUs
   sudo gpu-gate setup                           show the plan, ask, and gate this host
   gpu-gate status                               see who has which GPU
   gpu-gate why                                  find out why this shell has none
@@ -153,6 +154,14 @@ Example:
         format: Format,
     },
 
+    /// Try the filter on this machine's NVIDIA GPUs; needs no setup, and changes nothing
+    #[command(after_help = "\
+Examples:
+  sudo gpu-gate selftest
+  sudo gpu-gate selftest --json >report.json
+  sudo env PATH=\"$PATH\" LD_LIBRARY_PATH=\"$LD_LIBRARY_PATH\" gpu-gate selftest")]
+    Selftest(Format),
+
     /// Tell the gate about the jobs of any other scheduler
     #[command(subcommand)]
     Job(JobCommand),
@@ -175,10 +184,20 @@ Example:
     Reload,
     /// Print NVML's readings
     #[command(hide = true)]
-    Nvml,
+    Nvml {
+        /// Store them for the daemon instead
+        #[arg(long)]
+        store: bool,
+    },
     /// Try to open each GPU
     #[command(hide = true)]
     Probe,
+    /// Look for GPUs, for the self-test
+    #[command(hide = true)]
+    SelftestLook { question: String },
+    /// Keep the self-test's cgroup until standard input ends
+    #[command(hide = true)]
+    SelftestKeeper { cgroup: PathBuf },
     /// Write the files of a package below a directory
     #[command(hide = true)]
     InstallFiles { root: PathBuf },
@@ -224,8 +243,8 @@ pub struct Status {
 pub struct Grant {
     /// A name that `getent passwd` knows
     pub user: String,
-    /// nvidia-smi's indexes (0,2 or 0-3), GPU-<uuid>, MIG-<uuid>, /dev/nvidia3, a PCI address,
-    /// or all
+    /// Indexes as in `gpu-gate status` (0,2 or 0-3), GPU-<uuid>, MIG-<uuid>, /dev/nvidia3, a PCI
+    /// address, or all
     #[arg(long, value_name = "LIST", group = "which", allow_hyphen_values = true)]
     pub gpus: Option<String>,
     /// Any this many free GPUs

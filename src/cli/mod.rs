@@ -8,6 +8,7 @@ mod lending;
 mod listings;
 mod packaging;
 mod reclaim;
+mod selftest;
 mod status;
 mod table;
 
@@ -15,7 +16,6 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::Parser;
 
@@ -23,13 +23,14 @@ use self::args::{Cli, Command, JobCommand};
 use crate::check::probe::Probe;
 use crate::error::{Cannot, Error, Result};
 use crate::gate::Gate;
+use crate::gpu::nvml;
 use crate::hooks::{self, generic};
 use crate::host::output::{print_error, print_line, try_print_line};
 use crate::host::{self, command::Program, journal};
 use crate::policy::decision::Command as Change;
 use crate::report::status::{Gathering, Status};
 use crate::setup::{assets::BINARY, placeholders};
-use crate::{bus, daemon, filter, gpu, report, scheduler, setup};
+use crate::{bus, daemon, filter, report, scheduler, setup};
 
 /// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
 pub fn main() -> ExitCode {
@@ -69,6 +70,9 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
             job,
             format,
         } => admin::check(gate, config.as_deref(), job, format),
+        Command::Selftest(format) => selftest::run(format),
+        Command::SelftestLook { question } => selftest::look(&question),
+        Command::SelftestKeeper { cgroup } => crate::selftest::scratch::keep(&cgroup),
         Command::Status(args) => status::status(gate, &args),
         Command::Why { pid, format } => status::why(gate, pid, format),
         Command::Grant(args) => lending::grant(&args),
@@ -86,7 +90,8 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
         Command::Reload => {
             bus::client::reload().map(|warnings| warnings.iter().for_each(print_error))
         }
-        Command::Nvml => gpu::nvml::answer().map(print_line),
+        Command::Nvml { store: true } => nvml::child::read_and_store(&gate.store),
+        Command::Nvml { store: false } => print_json(&nvml::child::read()),
         Command::Probe => crate::text::json(&Probe::run(gate)?)
             .cannot(|| "print the probe's answer")
             .map(print_line),
@@ -160,7 +165,7 @@ fn current_status(gate: &Gate) -> Result<Status> {
     // A daemon that is too busy for a report is not down.
     let how = Gathering {
         daemon_running: bus::client::ping().is_ok(),
-        max_age: Duration::ZERO,
+        nvml: nvml::Question::FRESH,
         is_thorough: false,
     };
     Ok(Status::gather(gate, &mut gate.world()?, &how))

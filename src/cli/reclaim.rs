@@ -1,7 +1,6 @@
 //! `reclaim`: listing the processes that hold a GPU with no right to it, and ending them.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use super::args::Format;
 use super::table::{Table, width, wrap};
@@ -9,6 +8,7 @@ use super::{print_json, print_line};
 use crate::bus::client;
 use crate::error::{Error, Result};
 use crate::gate::Gate;
+use crate::gpu::nvml::Question;
 use crate::host::{self, users};
 use crate::policy::processes::{Spared, check_enforcing};
 use crate::report::GpuView;
@@ -19,8 +19,10 @@ use crate::text::{self, list, printable};
 #[derive(serde::Serialize)]
 struct Listed<'a> {
     #[serde(flatten)]
-    process: &'a ProcessView,
+    process: ProcessView,
     gpus: Vec<&'a GpuView>,
+    /// Those of `gpus` that it does not use.
+    open_only_gpus: Vec<&'a GpuView>,
 }
 
 /// Each process that `is_wanted` on some GPU, with those GPUs.
@@ -35,27 +37,48 @@ fn processes(status: &Status, is_wanted: impl Fn(&ProcessView) -> bool) -> Vec<L
         {
             let listed = found
                 .entry((process.pid, process.has_right))
-                .or_insert(Listed {
-                    process,
+                .or_insert_with(|| Listed {
+                    process: process.clone(),
                     gpus: Vec::new(),
+                    open_only_gpus: Vec::new(),
                 });
             listed.gpus.push(&gpu.gpu);
+            if process.open_only {
+                listed.open_only_gpus.push(&gpu.gpu);
+            } else {
+                listed.process.open_only = false;
+            }
         }
     }
     found.into_values().collect()
 }
 
-pub fn process_table(status: &Status, is_wanted: impl Fn(&ProcessView) -> bool) -> Table<4> {
-    let mut table = Table::new(["PID", "USER", "PROGRAM", "GPUS"]);
-    for Listed { process, gpus } in processes(status, is_wanted) {
+pub fn process_table(status: &Status, is_wanted: impl Fn(&ProcessView) -> bool) -> Table<5> {
+    let mut table = Table::new(["PID", "USER", "PROGRAM", "USES", "ONLY OPEN"]);
+    for Listed {
+        process,
+        gpus,
+        open_only_gpus,
+    } in processes(status, is_wanted)
+    {
+        let used = gpus.iter().filter(|gpu| !open_only_gpus.contains(gpu));
         table.row([
             process.pid.to_string(),
-            process.user.clone(),
-            process.program.clone(),
-            crate::text::gpu_list(gpus.iter().map(|gpu| gpu.label())),
+            process.user,
+            process.program,
+            labels(used),
+            labels(open_only_gpus.iter()),
         ]);
     }
     table
+}
+
+fn labels<'a>(gpus: impl Iterator<Item = &'a &'a GpuView>) -> String {
+    let labels: Vec<String> = gpus.map(|gpu| gpu.label()).collect();
+    if labels.is_empty() {
+        return "-".to_owned();
+    }
+    text::gpu_list(labels)
 }
 
 /// Fails rather than return a status that does not show the processes.
@@ -63,7 +86,7 @@ fn status_with_processes(gate: &Gate) -> Result<Status> {
     let status = if host::is_root() {
         let how = Gathering {
             daemon_running: true,
-            max_age: Duration::ZERO,
+            nvml: Question::THOROUGH,
             is_thorough: true,
         };
         Status::gather(gate, &mut gate.world()?, &how)
@@ -124,7 +147,7 @@ pub fn reclaim(gate: &Gate, yes: bool, format: Format) -> Result<()> {
 fn name_of(listed: &Listed) -> String {
     let ProcessView {
         program, pid, user, ..
-    } = listed.process;
+    } = &listed.process;
     let gpus = text::gpus(listed.gpus.iter().map(|gpu| gpu.label()));
     printable(&format!("{program} (pid {pid}) of {user} on {gpus}"))
 }
@@ -140,6 +163,12 @@ fn describe(status: &Status) -> String {
                 "is spared, since it runs as root. Stop its service or container"
             }
             Some(Spared::RunByScheduler) => "is spared, since a scheduler runs it. Cancel its job",
+            Some(Spared::HoldsAnotherGpu) if listed.process.open_only => {
+                "is spared, since it does no work there and has a right to another GPU"
+            }
+            Some(Spared::HoldsAnotherGpu) => {
+                "is spared, since it has a right to another GPU and NVML does not say which it uses"
+            }
             None => "has been signalled already, and is stuck in the kernel",
         };
         lines.push(wrap(

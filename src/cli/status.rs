@@ -15,7 +15,7 @@ use crate::gate::Gate;
 use crate::host::{process::Process, users};
 use crate::policy::time::show_duration;
 use crate::report::services;
-use crate::report::status::{GpuStatus, HolderView, RuleView, State, Status};
+use crate::report::status::{GpuStatus, HolderView, ProcessView, RuleView, State, Status};
 use crate::report::why::{Answer, Why};
 use crate::text::{self, printable};
 
@@ -75,9 +75,19 @@ fn render(status: &Status, wide: bool) -> String {
             super::reclaim::process_table(status, |_| true).render(width())
         ));
     }
-    if status.gpus.iter().any(|gpu| gpu.used_without_right) {
+    if status.gpus.iter().any(|gpu| gpu.open_without_right) {
         parts.push(note(
             "! marks a process with no right to its GPU: see `gpu-gate reclaim`",
+        ));
+    }
+    let mut processes = status
+        .gpus
+        .iter()
+        .flat_map(|gpu| gpu.processes.iter().flatten());
+    if processes.any(|process| process.open_only) {
+        parts.push(paint(
+            DIM,
+            "( ) marks a process that has its GPU open, but does not use it",
         ));
     }
     for text in &status.notes {
@@ -199,18 +209,11 @@ fn no_holder_cell(gpu: &GpuStatus, all: &[GpuStatus]) -> Cell {
         cell(DIM, "with its GPU")
     } else if overlaps_a_held_unit {
         cell(DIM, "see its slices")
-    } else if is_in_use(gpu) {
+    } else if gpu.in_use {
         cell(DOUBTFUL, "in use")
     } else {
         cell(GOOD, "free")
     }
-}
-
-fn is_in_use(gpu: &GpuStatus) -> bool {
-    // The kernel cuts the name of nvidia-persistenced, which holds every GPU open and uses none.
-    let mut processes = gpu.processes.iter().flatten();
-    processes.any(|process| !process.has_right || process.program != "nvidia-persiste")
-        || gpu.load_percent.is_some_and(|load| load > 0)
 }
 
 fn load_cell(gpu: &GpuStatus) -> Cell {
@@ -237,8 +240,9 @@ fn gibibytes(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 30)
 }
 
-/// Those with no right come first, marked with `!`. The owner is left out only where the HOLDER
-/// column makes it plain: the process has a right, and its owner holds the GPU now.
+/// Those with no right come first, marked with `!`, and those that only have it open come last. The
+/// owner is left out only where the HOLDER column makes it plain: the process has a right, and its
+/// owner holds the GPU now.
 fn processes_cell(gpu: &GpuStatus) -> Cell {
     let Some(processes) = &gpu.processes else {
         return cell(PLAIN, "?");
@@ -249,16 +253,22 @@ fn processes_cell(gpu: &GpuStatus) -> Cell {
         .filter(|holder| !holder.suspended)
         .map(|holder| &holder.user)
         .collect();
+    let mut processes: Vec<&ProcessView> = processes.iter().collect();
+    processes.sort_by_key(|process| (process.open_only, process.has_right));
     let mut words = Vec::new();
-    for process in processes.iter().filter(|process| !process.has_right) {
-        words.push(format!("!{}:{}", process.user, process.program));
-    }
-    for process in processes.iter().filter(|process| process.has_right) {
-        if holders.contains(&process.user) {
-            words.push(process.program.clone());
+    for process in processes {
+        let word = if !process.has_right {
+            format!("!{}:{}", process.user, process.program)
+        } else if holders.contains(&process.user) {
+            process.program.clone()
         } else {
-            words.push(format!("{}:{}", process.user, process.program));
-        }
+            format!("{}:{}", process.user, process.program)
+        };
+        words.push(if process.open_only {
+            format!("({word})")
+        } else {
+            word
+        });
     }
     let style = if gpu.used_without_right { BAD } else { PLAIN };
     (style, words.join(" "))
@@ -383,19 +393,14 @@ mod tests {
     }
 
     #[test]
-    fn a_gpu_with_load_or_a_process_is_not_called_free() {
-        let shown = |gpu: GpuStatus| gpu_table(&[gpu]).render(80);
-        assert!(shown(gpu(0, &[], &[])).contains("free"));
-        let mut persistenced = python("root", true);
-        persistenced["program"] = json!("nvidia-persiste");
-        assert!(shown(gpu(0, &[], &[persistenced])).contains("free"));
-        for busy in [gpu(97, &[], &[]), gpu(0, &[], &[python("root", true)])] {
-            let table = shown(busy);
-            assert!(
-                table.contains("in use") && !table.contains("free"),
-                "{table}"
-            );
-        }
+    fn a_gpu_that_is_only_open_is_free_and_one_in_use_is_not() {
+        let mut monitor = python("root", true);
+        monitor["open_only"] = json!(true);
+        let mut gpu = gpu(0, &[], &[monitor, python("bob", true)]);
+        assert_eq!(processes_cell(&gpu).1, "bob:python (root:python)");
+        assert_eq!(no_holder_cell(&gpu, &[]).1, "free");
+        gpu.in_use = true;
+        assert_eq!(no_holder_cell(&gpu, &[]).1, "in use");
     }
 
     #[test]

@@ -9,7 +9,8 @@ use zruntime::unblock;
 use super::queue::{Asker, Reviewer};
 use crate::error::Result;
 use crate::gate::Gate;
-use crate::host::{self};
+use crate::gpu::nvml::Question;
+use crate::host;
 use crate::policy::world::World;
 use crate::report::status::{Gathering, Status};
 
@@ -98,12 +99,16 @@ impl Reports {
         }
         let began = host::since_boot();
         let (mut world, note) = self.world_with_jobs(request)?;
+        let max_age = if request.is_roots {
+            Duration::ZERO
+        } else {
+            USERS_NVML_MAX_AGE
+        };
         let how = Gathering {
             daemon_running: true,
-            max_age: if request.is_roots {
-                Duration::ZERO
-            } else {
-                USERS_NVML_MAX_AGE
+            nvml: Question {
+                max_age,
+                ..Question::FRESH
             },
             is_thorough: false,
         };

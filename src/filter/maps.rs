@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use aya::Pod;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError};
+use aya::{Ebpf, Pod};
 
 use super::Filter;
 use super::layout::{PATH_KEY_BYTES, Prefix, Rule, Settings, path_prefix, trie_key, uid_key};
-use crate::error::{Cannot, Result};
+use crate::error::{Cannot, Error, Result};
 use crate::policy::cgroup::Pattern;
 use crate::policy::rights::Right;
 use crate::policy::rules::{CgroupRule, MAX_CGROUP_RULES, MAX_UID_ENTRIES, Rules};
@@ -195,6 +195,13 @@ pub(super) fn open<T: TryFrom<Map, Error = MapError>>(filter: &Filter, name: &st
         .cannot(|| format!("open {}", path.display()))
 }
 
+fn take<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> Result<T> {
+    let Some(map) = object.take_map(name) else {
+        return Err(Error::failed(format!("the filter has no map {name}")));
+    };
+    T::try_from(map).cannot(|| format!("open the map {name}"))
+}
+
 impl Maps {
     pub(super) fn open(filter: &Filter) -> Result<Self> {
         Ok(Self {
@@ -203,6 +210,16 @@ impl Maps {
             devices: open(filter, "devices")?,
             uids: open(filter, "uids")?,
             subuids: open(filter, "subuids")?,
+        })
+    }
+
+    pub(super) fn take_from(object: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            settings: take(object, "settings")?,
+            cgroups: take(object, "cgroups")?,
+            devices: take(object, "devices")?,
+            uids: take(object, "uids")?,
+            subuids: take(object, "subuids")?,
         })
     }
 

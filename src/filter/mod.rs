@@ -14,6 +14,7 @@ mod layout;
 mod maps;
 pub mod support;
 mod sys;
+mod trial;
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -26,6 +27,7 @@ use aya::programs::CgroupDevice;
 
 pub use self::denials::{Denial, Denials};
 pub use self::maps::{Contents, Maps};
+pub use self::trial::Trial;
 use crate::error::{Cannot, Error, Result};
 use crate::host;
 use crate::host::disk;

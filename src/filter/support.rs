@@ -13,6 +13,17 @@ const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 
 /// Looks, and changes nothing.
 pub fn check() -> Result<()> {
+    check_kernel()?;
+    if !rustix::fs::statfs("/sys/fs/bpf").is_ok_and(|found| found.f_type as u32 == BPF_FS_MAGIC) {
+        return Err(
+            Error::failed("the BPF file system is not mounted").fix("mount -t bpf bpf /sys/fs/bpf")
+        );
+    }
+    Ok(())
+}
+
+/// As [`check`], for a filter that is not to be pinned.
+pub fn check_kernel() -> Result<()> {
     host::cgroups::root()?;
     if usize::BITS < 64 {
         return Err(
@@ -35,11 +46,6 @@ pub fn check() -> Result<()> {
                 .fix("boot with lockdown=integrity instead"),
         );
     }
-    if !rustix::fs::statfs("/sys/fs/bpf").is_ok_and(|found| found.f_type as u32 == BPF_FS_MAGIC) {
-        return Err(
-            Error::failed("the BPF file system is not mounted").fix("mount -t bpf bpf /sys/fs/bpf")
-        );
-    }
     Ok(())
 }
 
@@ -54,10 +60,7 @@ pub fn try_loading() -> Result<()> {
     else {
         return Ok(());
     };
-    let release = rustix::system::uname()
-        .release()
-        .to_string_lossy()
-        .into_owned();
+    let release = host::kernel_release();
     let mut numbers = release
         .split(|c: char| !c.is_ascii_digit())
         .map(|number| number.parse().unwrap_or(0));

@@ -9,7 +9,7 @@ use crate::host::descriptors::{Budget, Found, Search};
 use crate::policy::cleanup::{Cleanup, Observation, Owners, Step};
 use crate::policy::decision::{Command, Decision};
 use crate::policy::event::{Event, LoggedGrant, LoggedProcess, Signal, What};
-use crate::policy::processes::{GpuProcess, Liveness};
+use crate::policy::processes::Liveness;
 use crate::policy::records::ProcessId;
 use crate::policy::world::World;
 
@@ -32,28 +32,6 @@ pub struct CleanupReport {
 }
 
 impl Gate {
-    /// The processes that have a GPU open, and the uids of any that the budget left unexamined.
-    pub fn gpu_processes(
-        &self,
-        world: &World,
-        budget: Budget,
-    ) -> Result<(Vec<GpuProcess>, BTreeSet<u32>)> {
-        let search = Search {
-            devices: world.inventory.all_nodes(),
-            is_wanted_user: None,
-            budget,
-        };
-        let Found {
-            processes,
-            skipped_users,
-        } = self.machine.find_processes(&search)?;
-        Ok((GpuProcess::all(&processes, world), skipped_users))
-    }
-
-    pub fn all_gpu_processes(&self, world: &World) -> Result<Vec<GpuProcess>> {
-        Ok(self.gpu_processes(world, Budget::UNLIMITED)?.0)
-    }
-
     /// Takes the steps that are due, and notices processes that have gone. Returns the world
     /// afterwards.
     pub fn advance_due_cleanups(&self, world: World) -> Result<World> {
@@ -77,6 +55,7 @@ impl Gate {
             processes: self.search_for(&cleanups, world)?.processes,
             ..Observation::default()
         };
+        self.settle_doubts(&mut seen.processes, world);
         for cleanup in &cleanups {
             for target in cleanup.targets() {
                 // Whoever stored this step may have been killed before sending the signal.

@@ -1,14 +1,11 @@
 //! Putting a config in force, and keeping its names resolved.
 
-use std::time::Duration;
-
 use super::Gate;
 use super::config_file::ConfigFile;
 use super::resolve::OnMissing;
 use super::transaction::LOCK_TIMEOUT;
 use crate::error::{Error, Result};
 use crate::filter::Attached;
-use crate::gpu::nvml;
 use crate::host::journal::OrWarn;
 use crate::policy::config::Config;
 use crate::policy::decision::Command;
@@ -17,14 +14,11 @@ use crate::policy::world::World;
 use crate::store::CONFIG;
 
 impl Gate {
-    /// The world as it would be under a config. This asks NSS, NVML and the schedulers, and writes
-    /// nothing.
+    /// The world as it would be under a config. This asks NSS, NVML and the schedulers, and changes
+    /// no record.
     pub fn preview(&self, file: &ConfigFile) -> Result<World> {
         let mut world = self.world_with(file)?;
-        if nvml::is_needed_for_names(&world.inventory) {
-            // If NVML fails, the names that were known stand.
-            let _ = self.ask_nvml(&mut world.inventory, &world.config, Duration::ZERO);
-        }
+        self.ask_for_names(&mut world.inventory, &world.config);
         world.resolved.gpu_lists.clear();
         self.resolve_names(&mut world, OnMissing::Drop)?;
         self.find_trees(&mut world)?;

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Gate;
 use super::summary::Summary;
 use crate::error::{Error, Result};
-use crate::gpu::nvml::{self, Reading, SliceNames};
+use crate::gpu::nvml::{self, Answer, Question, SliceNames};
 use crate::policy::config::Config;
 use crate::policy::inventory::Inventory;
 
@@ -23,12 +23,14 @@ impl Gate {
     /// If the driver cannot be read, the last transaction's GPUs stand.
     pub(super) fn find_gpus(&self, config: &Config, last: Option<Summary>) -> Result<FoundGpus> {
         let with_amd = config.gate_amd_gpus;
-        let last = last
-            .map(|summary| summary.gpus)
-            .filter(|last| last.with_amd == with_amd);
+        let last = last.map(|summary| summary.gpus);
+        let known = last
+            .as_ref()
+            .map(|last| last.inventory.clone())
+            .unwrap_or_default();
+        let last = last.filter(|last| last.with_amd == with_amd);
         let started = self.machine.now()?.since_boot;
-        let known = last.as_ref().map(|last| last.inventory.clone());
-        let mut found = match (self.machine.discover(with_amd, known), last) {
+        let mut found = match (self.machine.discover(&self.store, with_amd, known), last) {
             (Ok(inventory), _) => FoundGpus {
                 inventory,
                 with_amd,
@@ -70,7 +72,7 @@ impl Gate {
     }
 
     fn name_slices(&self, inventory: &mut Inventory) -> Result<()> {
-        if inventory.gpus.iter().any(|gpu| !gpu.slices.is_empty()) {
+        if inventory.has_slices() {
             self.slice_names()?.apply_to(inventory);
         }
         Ok(())
@@ -86,34 +88,52 @@ impl Gate {
             .is_some_and(|summary| summary.gpus.inventory == *inventory)
     }
 
-    /// Asks NVML, and completes `inventory` with the UUIDs that only it can give. Writes nothing.
+    /// Asks NVML, and completes `inventory` with the UUIDs that only it can give.
     pub fn ask_nvml(
         &self,
         inventory: &mut Inventory,
         config: &Config,
-        max_age: Duration,
-    ) -> Result<Vec<Reading>> {
-        let readings = self.machine.ask_nvml(inventory, max_age)?;
+        question: Question,
+    ) -> Result<Answer> {
+        let answer = self.machine.ask_nvml(&self.store, inventory, question)?;
         if inventory.gpus.iter().any(|gpu| gpu.uuid.is_none()) {
             // NVML has opened them, so the driver may show their UUIDs now.
             *inventory = self.inventory(config)?;
         }
         let mut names = self.slice_names()?;
-        names.update(&readings);
+        names.update(&answer.readings);
         names.apply_to(inventory);
-        Ok(readings)
+        Ok(answer)
     }
 
-    /// Stores the slices' UUIDs for later transactions, and returns the GPUs. If NVML fails, what
-    /// was known stands.
+    /// As [`Gate::ask_nvml`], but starts NVML only if a name is missing or the slices have changed.
+    /// If NVML fails, the names that were known stand.
+    pub(super) fn ask_for_names(
+        &self,
+        inventory: &mut Inventory,
+        config: &Config,
+    ) -> Option<Answer> {
+        let max_age = if nvml::are_names_missing(inventory) {
+            Duration::ZERO
+        } else if inventory.has_slices() {
+            Duration::MAX
+        } else {
+            return None;
+        };
+        let question = Question {
+            max_age,
+            ..Question::FRESH
+        };
+        self.ask_nvml(inventory, config, question).ok()
+    }
+
+    /// Stores the slices' UUIDs for later transactions, and returns the GPUs.
     pub fn learn_gpu_names(&self, config: &Config) -> Result<Inventory> {
         let mut inventory = self.inventory(config)?;
-        if nvml::is_needed_for_names(&inventory)
-            && let Ok(readings) = self.ask_nvml(&mut inventory, config, Duration::ZERO)
-        {
+        if let Some(answer) = self.ask_for_names(&mut inventory, config) {
             let known = self.slice_names()?;
             let mut names = known.clone();
-            names.update(&readings);
+            names.update(&answer.readings);
             if names != known {
                 self.store.slice_names().overwrite(&names)?;
             }

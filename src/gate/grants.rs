@@ -1,10 +1,8 @@
 //! Making, extending and revoking grants. Each is stored before it is acknowledged.
 
-use std::time::Duration;
-
 use super::{CleanupReport, Gate};
 use crate::error::{Error, Result};
-use crate::gpu::nvml::{self, Reading};
+use crate::gpu::nvml::{Question, Reading};
 use crate::host::descriptors::{Budget, Search};
 use crate::host::{self, journal::OrWarn};
 use crate::policy::config::Config;
@@ -71,24 +69,24 @@ impl Gate {
         config: &Config,
         processes: &[SeenProcess],
     ) -> Vec<(GpuId, Condition)> {
-        let readings = self.ask_nvml(&mut inventory, config, Duration::ZERO).ok();
+        let answer = self.ask_nvml(&mut inventory, config, Question::FRESH).ok();
         let mut conditions = Vec::new();
         for unit in inventory.whole_gpus() {
-            let readings = readings.as_deref();
-            let condition =
-                if readings.is_some_and(|all| nvml::is_unreachable(all, unit, &inventory)) {
-                    Condition::Unreachable
-                } else {
-                    let device = inventory.gpu(unit).device;
-                    let reading = readings.and_then(|all| nvml::reading_of(all, unit, &inventory));
-                    Condition::Reachable {
-                        has_load: reading.is_some_and(Reading::shows_work),
-                        processes: processes
-                            .iter()
-                            .filter(|seen| seen.devices.contains(&device))
-                            .count(),
-                    }
-                };
+            let answer = answer.as_ref();
+            let condition = if answer.is_some_and(|answer| answer.is_unreachable(unit, &inventory))
+            {
+                Condition::Unreachable
+            } else {
+                let device = inventory.gpu(unit).device;
+                let reading = answer.and_then(|answer| answer.reading_of(unit, &inventory));
+                Condition::Reachable {
+                    has_load: reading.is_some_and(Reading::shows_work),
+                    processes: processes
+                        .iter()
+                        .filter(|seen| seen.devices.contains(&device))
+                        .count(),
+                }
+            };
             conditions.push((inventory.id(unit), condition));
         }
         conditions

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::error::Result;
 use crate::gpu::Discovery;
-use crate::gpu::nvml::{self, Reading};
+use crate::gpu::nvml::{self, Answer, Question};
 use crate::host::descriptors::{self, Found, Search};
 use crate::host::directory::Directory;
 use crate::host::process::{self, Handle};
@@ -16,15 +16,16 @@ use crate::policy::processes::Liveness;
 use crate::policy::records::ProcessId;
 use crate::policy::time::Now;
 use crate::scheduler::{self, Scheduler};
+use crate::store::Store;
 
 pub trait Machine: Send + Sync {
     fn now(&self) -> Result<Now>;
 
     /// See [`Discovery`].
-    fn discover(&self, with_amd: bool, last: Option<Inventory>) -> Result<Inventory>;
+    fn discover(&self, store: &Store, with_amd: bool, last: Inventory) -> Result<Inventory>;
 
     /// See [`nvml::ask`].
-    fn ask_nvml(&self, inventory: &Inventory, max_age: Duration) -> Result<Vec<Reading>>;
+    fn ask_nvml(&self, store: &Store, inventory: &Inventory, question: Question) -> Result<Answer>;
 
     fn directory(&self) -> &dyn Directory;
 
@@ -48,12 +49,14 @@ impl Machine for ThisHost {
         host::now()
     }
 
-    fn discover(&self, with_amd: bool, last: Option<Inventory>) -> Result<Inventory> {
-        Discovery::of_host(with_amd, last).run()
+    fn discover(&self, store: &Store, with_amd: bool, last: Inventory) -> Result<Inventory> {
+        // Before setup, looking must leave nothing behind.
+        let store = store.is_set_up()?.then_some(store);
+        Discovery::of_host(with_amd, last, store).run()
     }
 
-    fn ask_nvml(&self, inventory: &Inventory, max_age: Duration) -> Result<Vec<Reading>> {
-        nvml::ask(inventory, max_age)
+    fn ask_nvml(&self, store: &Store, inventory: &Inventory, question: Question) -> Result<Answer> {
+        nvml::ask(store, inventory, question)
     }
 
     fn directory(&self) -> &dyn Directory {
@@ -65,7 +68,11 @@ impl Machine for ThisHost {
     }
 
     fn find_processes(&self, search: &Search) -> Result<Found> {
-        descriptors::search(search)
+        let mut found = descriptors::search(search)?;
+        found
+            .processes
+            .retain(|process| !nvml::child::is_our_child(process));
+        Ok(found)
     }
 
     fn liveness(&self, process: ProcessId) -> Liveness {

@@ -17,6 +17,7 @@ mod kernel;
 mod load;
 mod login;
 mod machine;
+mod processes;
 mod queue;
 mod resolve;
 mod summary;

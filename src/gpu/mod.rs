@@ -1,79 +1,89 @@
-//! Finding the GPUs. This reads procfs and sysfs only, and opens no device.
+//! Finding the GPUs, and asking NVIDIA's libraries about them. [`Discovery`] reads procfs and sysfs
+//! only, and opens no device.
 
 mod amd;
+pub mod cuda;
+mod driver_files;
 mod nvidia;
 pub mod nvml;
 
 use std::io::ErrorKind;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc;
-use std::time::Duration;
-use std::{fs, io, thread};
+use std::{fs, io};
 
+use self::driver_files::Reader;
 use crate::error::{Cannot, Error, Result};
+use crate::host;
 use crate::policy::inventory::{Device, Inventory, PciAddress};
+use crate::store::Store;
 
-/// NVIDIA's files in procfs call into the driver, which may hang.
-const TIMEOUT: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Debug)]
-pub struct Discovery {
+#[derive(Clone)]
+pub struct Discovery<'a> {
     /// `/`, or a directory that stands in for it.
-    pub root: PathBuf,
-    pub with_amd: bool,
-    /// What was found last time. A GPU whose files cannot be read now stays as it was.
-    pub last: Option<Inventory>,
+    root: PathBuf,
+    with_amd: bool,
+    /// What was found last time. The driver is asked only about the cards that are new since then.
+    last: Inventory,
+    /// Whether to ask also about the cards that had no UUID yet.
+    seeks_uuids: bool,
+    reader: Reader<'a>,
 }
 
-impl Discovery {
-    pub fn of_host(with_amd: bool, last: Option<Inventory>) -> Self {
+impl<'a> Discovery<'a> {
+    /// With no `store`, it writes nothing even if the driver hangs.
+    pub fn of_host(with_amd: bool, last: Inventory, store: Option<&'a Store>) -> Self {
         Self {
             root: "/".into(),
             with_amd,
             last,
+            // Nobody else could store what they found, or remember that the driver hangs.
+            seeks_uuids: host::is_root(),
+            reader: Reader {
+                timeout: driver_files::TIMEOUT,
+                store,
+            },
         }
     }
 
     /// Only a file that is not there means that something is absent. MIG slices have no UUID yet.
-    pub fn run(self) -> Result<Inventory> {
-        static STUCK_THREADS: AtomicUsize = AtomicUsize::new(0);
-        self.run_within(TIMEOUT, &STUCK_THREADS)
-    }
-
-    fn run_within(
-        self,
-        timeout: Duration,
-        stuck_threads: &'static AtomicUsize,
-    ) -> Result<Inventory> {
-        let hung = || Error::failed("the GPU driver does not answer").fix("see the kernel's log");
-        if stuck_threads.load(Ordering::SeqCst) > 0 {
-            return Err(hung());
-        }
-        let (sender, receiver) = mpsc::channel();
-        let reader = thread::Builder::new()
-            .spawn(move || sender.send(self.read()))
-            .cannot(|| "start a thread")?;
-        if let Ok(found) = receiver.recv_timeout(timeout) {
-            return found;
-        }
-        stuck_threads.fetch_add(1, Ordering::SeqCst);
-        thread::spawn(move || {
-            let _ = reader.join();
-            stuck_threads.fetch_sub(1, Ordering::SeqCst);
-        });
-        Err(hung())
-    }
-
-    fn read(&self) -> Result<Inventory> {
-        let mut inventory = nvidia::inventory(&self.root, self.last.as_ref())?;
+    pub fn run(&self) -> Result<Inventory> {
+        let mut inventory = nvidia::inventory(self)?;
         if self.with_amd {
-            inventory
-                .gpus
-                .extend(amd::gpus(&self.root, self.last.as_ref())?);
+            amd::add_gpus(self, &mut inventory)?;
         }
         Ok(inventory)
+    }
+
+    /// Call this before reading the card's files, so that an old answer never gets a new binding.
+    fn card(&self, pci: PciAddress) -> Card {
+        // The kernel makes this link at each bind, and does not reuse its inode number.
+        let link = fs::symlink_metadata(pci_directory(&self.root, pci).join("driver"));
+        let binding = link.ok().map(|link| link.ino());
+        let both = binding.zip(self.last.binding_at(pci));
+        Card {
+            pci,
+            binding,
+            is_known: both.is_some_and(|(now, before)| now == before),
+            is_rebound: both.is_some_and(|(now, before)| now != before),
+        }
+    }
+}
+
+struct Card {
+    pci: PciAddress,
+    binding: Option<u64>,
+    /// What its driver said last time still holds.
+    is_known: bool,
+    /// What its driver said last time no longer holds.
+    is_rebound: bool,
+}
+
+impl Card {
+    fn remember_in(&self, inventory: &mut Inventory) {
+        if let Some(binding) = self.binding {
+            inventory.bindings.push((self.pci, binding));
+        }
     }
 }
 
@@ -101,7 +111,7 @@ fn unless_absent<T>(path: &Path, read: io::Result<T>) -> Result<Option<T>> {
 }
 
 fn read_text(path: &Path) -> Result<Option<String>> {
-    unless_absent(path, crate::host::read_lossy(path))
+    unless_absent(path, host::read_lossy(path))
 }
 
 fn malformed(path: &Path) -> Error {
@@ -126,16 +136,23 @@ fn pci_directory(root: &Path, pci: PciAddress) -> PathBuf {
     root.join(format!("sys/bus/pci/devices/{pci}"))
 }
 
-/// A card's own DRM nodes, each with its name.
-fn drm_nodes(root: &Path, pci: PciAddress) -> Result<Vec<(String, Device)>> {
+/// The DRM nodes of the device with this directory in sysfs, each with its name.
+fn drm_nodes(device: &Path) -> Result<Vec<(String, Device)>> {
     let mut nodes = Vec::new();
-    for (name, directory) in entries(&pci_directory(root, pci).join("drm"))? {
+    for (name, directory) in entries(&device.join("drm"))? {
         let path = directory.join("dev");
         if let Some(number) = read_text(&path)? {
             nodes.push((name, parse_device(&number).ok_or_else(|| malformed(&path))?));
         }
     }
     Ok(nodes)
+}
+
+fn drm_devices(device: &Path) -> Result<Vec<Device>> {
+    Ok(drm_nodes(device)?
+        .into_iter()
+        .map(|(_, node)| node)
+        .collect())
 }
 
 fn parse_device(text: &str) -> Option<Device> {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{drm_nodes, entries, malformed, read_text};
+use super::{Card, Discovery, drm_devices, entries, malformed, pci_directory, read_text};
 use crate::error::Result;
 use crate::policy::inventory::{
     Device, Gpu, Instance, Inventory, MigSlice, NVIDIA_MAJOR, PciAddress,
@@ -31,37 +31,70 @@ pub fn caps_major(root: &Path) -> Result<Option<u32>> {
         .find_map(|line| line.strip_suffix(" nvidia-caps")?.trim().parse().ok()))
 }
 
-/// One GPU that cannot be read must not cost the others. It stays as it is in `last`, unless the
-/// driver has renumbered the GPUs since; or else it is listed as unidentified.
-pub fn inventory(root: &Path, last: Option<&Inventory>) -> Result<Inventory> {
+/// One GPU that cannot be read must not cost the others. It stays as it was, unless the driver may
+/// have renumbered it since; or else it is listed as unidentified.
+pub fn inventory(discovery: &Discovery) -> Result<Inventory> {
+    let Discovery { root, last, .. } = discovery;
     let mut inventory = Inventory {
         caps_major: caps_major(root)?,
         ..Inventory::default()
     };
-    let mut unreadable = Vec::new();
+    let mut cards = Vec::new();
+    let mut to_read = Vec::new();
     for (name, directory) in entries(&root.join("proc/driver/nvidia/gpus"))? {
         let Some(pci) = PciAddress::parse(&name) else {
             continue;
         };
-        match gpu(root, pci, &directory, inventory.caps_major) {
-            Ok(gpu) => inventory.gpus.extend(gpu),
+        let card = discovery.card(pci);
+        let path = directory.join("information");
+        let lacks_uuid = last.gpu_at(pci).is_some_and(|gpu| gpu.uuid.is_none());
+        if !card.is_known || (lacks_uuid && discovery.seeks_uuids) {
+            to_read.push(path.clone());
+        }
+        cards.push((card, path));
+    }
+    let texts = discovery.reader.read(&to_read);
+
+    let mut unreadable = Vec::new();
+    for (card, path) in cards {
+        let described = match texts.get(&path) {
+            Some(text) => parse_information(card.pci, text, &path),
+            None if card.is_known => Ok(last.gpu_at(card.pci).cloned()),
+            // It has just gone.
+            None if !path.exists() => continue,
+            None => Err(malformed(&path)),
+        };
+        match described.and_then(|gpu| add_with_nodes(gpu, root, &mut inventory)) {
+            Ok(()) => card.remember_in(&mut inventory),
             Err(error) => {
                 tracing::warn!("{error}");
-                unreadable.push(pci);
+                unreadable.push(card);
             }
         }
     }
-    let last = last.filter(|last| is_same_numbering(last, &inventory));
-    for pci in unreadable {
-        if let Some(known) = last.and_then(|last| last.gpu_at(pci)) {
-            inventory.gpus.push(known.clone());
-        } else {
-            let nodes = drm_nodes(root, pci)?.into_iter().map(|(_, node)| node);
-            inventory.unidentified.push((pci, nodes.collect()));
+    add_unreadable(&unreadable, discovery, &mut inventory)?;
+    inventory.gpus.sort_by_key(|gpu| gpu.pci);
+    inventory.bindings.sort();
+    Ok(inventory)
+}
+
+fn add_unreadable(cards: &[Card], discovery: &Discovery, inventory: &mut Inventory) -> Result<()> {
+    let is_same = is_same_numbering(&discovery.last, inventory);
+    for card in cards {
+        match discovery.last.gpu_at(card.pci) {
+            Some(known) if is_same && !card.is_rebound => {
+                inventory.gpus.push(known.clone());
+                if card.is_known {
+                    card.remember_in(inventory);
+                }
+            }
+            _ => {
+                let nodes = drm_devices(&pci_directory(&discovery.root, card.pci))?;
+                inventory.unidentified.push((card.pci, nodes));
+            }
         }
     }
-    inventory.gpus.sort_by_key(|gpu| gpu.pci);
-    Ok(inventory)
+    Ok(())
 }
 
 fn is_same_numbering(last: &Inventory, now: &Inventory) -> bool {
@@ -73,42 +106,41 @@ fn is_same_numbering(last: &Inventory, now: &Inventory) -> bool {
     last.caps_major == now.caps_major && !now.gpus.iter().any(has_moved)
 }
 
-/// `None` for one that has just gone, or that the driver is told to leave alone.
-fn gpu(
-    root: &Path,
-    pci: PciAddress,
-    directory: &Path,
-    caps_major: Option<u32>,
-) -> Result<Option<Gpu>> {
-    let path = directory.join("information");
-    let Some(text) = read_text(&path)? else {
-        return Ok(None);
-    };
+/// The GPU without its DRM nodes and slices. `None` for one that the driver is told to leave alone.
+fn parse_information(pci: PciAddress, text: &str, path: &Path) -> Result<Option<Gpu>> {
     let device = Device {
         major: NVIDIA_MAJOR,
-        minor: number(&text, "Device Minor", &path)?,
+        minor: number(text, "Device Minor", path)?,
     };
     // nvidia-smi gives an excluded GPU no index.
-    if !is_nvidia_gpu(device) || field(&text, "GPU Excluded") == Some("Yes") {
+    if !is_nvidia_gpu(device) || field(text, "GPU Excluded") == Some("Yes") {
         return Ok(None);
     }
     // Before it knows the UUID, the driver prints question marks or leaves the line out.
     let uuid =
-        field(&text, "GPU UUID").filter(|uuid| uuid.starts_with("GPU-") && !uuid.contains('?'));
+        field(text, "GPU UUID").filter(|uuid| uuid.starts_with("GPU-") && !uuid.contains('?'));
     Ok(Some(Gpu {
         pci,
         uuid: uuid.map(str::to_owned),
-        model: field(&text, "Model").unwrap_or("unknown").to_owned(),
+        model: field(text, "Model").unwrap_or("unknown").to_owned(),
         device,
-        drm: drm_nodes(root, pci)?
-            .into_iter()
-            .map(|(_, node)| node)
-            .collect(),
-        slices: match caps_major {
-            Some(major) => slices(root, device.minor, major)?,
-            None => Vec::new(),
-        },
+        drm: Vec::new(),
+        slices: Vec::new(),
     }))
+}
+
+/// DRM nodes and slices come and go while the driver stays bound, and their files never block.
+fn add_with_nodes(gpu: Option<Gpu>, root: &Path, inventory: &mut Inventory) -> Result<()> {
+    let Some(mut gpu) = gpu else {
+        return Ok(());
+    };
+    gpu.drm = drm_devices(&pci_directory(root, gpu.pci))?;
+    gpu.slices = match inventory.caps_major {
+        Some(major) => slices(root, gpu.device.minor, major)?,
+        None => Vec::new(),
+    };
+    inventory.gpus.push(gpu);
+    Ok(())
 }
 
 fn slices(root: &Path, gpu_minor: u32, major: u32) -> Result<Vec<MigSlice>> {

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::*;
 use crate::policy::inventory::Instance;
 
@@ -44,11 +46,34 @@ fn host(files: &[(&str, &str)]) -> tempfile::TempDir {
     root
 }
 
-fn discovery(root: &tempfile::TempDir) -> Discovery {
+fn discovery(root: &tempfile::TempDir) -> Discovery<'static> {
     Discovery {
         root: root.path().to_owned(),
         with_amd: false,
-        last: None,
+        last: Inventory::default(),
+        seeks_uuids: true,
+        reader: Reader {
+            timeout: Duration::from_secs(3600),
+            store: None,
+        },
+    }
+}
+
+fn rediscover(root: &tempfile::TempDir, last: &Inventory) -> Inventory {
+    let again = Discovery {
+        last: last.clone(),
+        ..discovery(root)
+    };
+    again.run().unwrap()
+}
+
+/// Gives each of the NVIDIA cards a new link to its driver.
+fn bind(root: &tempfile::TempDir) {
+    for address in ["0000:01:00.0", "0000:3b:00.0", "0000:af:00.0"] {
+        let directory = root.path().join("sys/bus/pci/devices").join(address);
+        fs::create_dir_all(&directory).unwrap();
+        std::os::unix::fs::symlink("nvidia", directory.join("new")).unwrap();
+        fs::rename(directory.join("new"), directory.join("driver")).unwrap();
     }
 }
 
@@ -96,7 +121,7 @@ fn amd_gpus_count_only_if_the_config_says_so() {
         with_amd: true,
         ..discovery(&root)
     };
-    let gpus = with_amd.clone().run().unwrap().gpus;
+    let gpus = with_amd.run().unwrap().gpus;
     assert_eq!(
         (gpus[0].node(), gpus[0].name(), gpus[0].drm.len()),
         (
@@ -127,7 +152,7 @@ fn a_file_that_is_empty_or_unreadable_is_an_error_or_keeps_the_last_answer() {
                 fs::create_dir(&path).unwrap();
             }
             let again = Discovery {
-                last: Some(last.clone()),
+                last: last.clone(),
                 ..discovery(&root)
             };
             match again.run() {
@@ -165,18 +190,103 @@ fn a_gpu_that_has_never_been_readable_keeps_its_nodes_gated_and_costs_the_others
 }
 
 #[test]
-fn a_driver_that_hangs_is_given_up_and_is_asked_again_only_once_it_answers() {
-    static STUCK: AtomicUsize = AtomicUsize::new(0);
+fn the_driver_is_asked_only_about_a_card_that_is_newly_bound_or_has_no_uuid() {
     let root = host(&NVIDIA_HOST);
-    let path = root.path().join(FIRST);
+    bind(&root);
+    let first = discovery(&root).run().unwrap();
+    for (file, _) in &NVIDIA_HOST[1..=3] {
+        let minor = if *file == FIRST { 7 } else { 0 };
+        let text = format!("GPU UUID: \t GPU-new{minor}\nDevice Minor: \t {minor}\n");
+        fs::write(root.path().join(file), text).unwrap();
+    }
+    let names = |found: &Inventory| found.gpus.iter().map(|gpu| gpu.name()).collect::<Vec<_>>();
+    let second = rediscover(&root, &first);
+    assert_eq!(names(&second), ["GPU-7c1e", "GPU-new0"]);
+    bind(&root);
+    assert_eq!(
+        names(&rediscover(&root, &second)),
+        ["GPU-new0", "GPU-new7", "GPU-new0"]
+    );
+}
+
+#[test]
+fn a_card_that_is_bound_anew_and_cannot_be_read_does_not_keep_its_old_minor() {
+    let root = host(&NVIDIA_HOST);
+    bind(&root);
+    let first = discovery(&root).run().unwrap();
+    fs::write(root.path().join(FIRST), "").unwrap();
+    assert_eq!(rediscover(&root, &first), first);
+    bind(&root);
+    let second = rediscover(&root, &first);
+    assert_eq!((second.gpus.len(), second.unidentified.len()), (1, 1));
+    assert_eq!(rediscover(&root, &second), second);
+}
+
+#[test]
+fn a_driver_that_hangs_is_given_up_and_is_not_asked_again_while_that_reader_lives() {
+    let root = host(&NVIDIA_HOST);
+    let store = Store::new(root.path(), "boot");
+    bind(&root);
+    let last = discovery(&root).run().unwrap();
+    let (without_uuid, _) = NVIDIA_HOST[1];
+    let path = root.path().join(without_uuid);
     fs::remove_file(&path).unwrap();
     rustix::fs::mkfifoat(rustix::fs::CWD, &path, 0o600.into()).unwrap();
-    for timeout in [Duration::ZERO, Duration::from_secs(3600)] {
-        let error = discovery(&root).run_within(timeout, &STUCK).unwrap_err();
-        assert_eq!(error.message, "the GPU driver does not answer");
-    }
-    fs::write(&path, NVIDIA_HOST[2].1).unwrap();
-    assert!(crate::host::wait_until(Duration::from_secs(60), || STUCK
-        .load(Ordering::SeqCst)
-        == 0));
+    let within = |timeout| {
+        let mut discovery = discovery(&root);
+        discovery.last = last.clone();
+        discovery.reader = Reader {
+            timeout,
+            store: Some(&store),
+        };
+        discovery.run().unwrap()
+    };
+    assert_eq!(within(Duration::ZERO), last);
+    assert!(store.stuck_reader().load_if_valid().unwrap().is_some());
+
+    let living = host::process::Process::read(std::process::id()).unwrap();
+    store.stuck_reader().overwrite(&living.id).unwrap();
+    assert_eq!(within(Duration::from_secs(3600)), last);
+}
+
+#[test]
+fn an_amd_partition_goes_with_its_card_or_to_nobody() {
+    const TOPOLOGY: &str = "sys/class/kfd/kfd/topology/nodes/2/properties";
+    let root = host(&[
+        ("proc/devices", "Character devices:\n"),
+        ("sys/bus/pci/drivers/amdgpu/0001:c1:02.0/x", ""),
+        (
+            "sys/bus/pci/devices/0001:c1:02.0/drm/renderD128/dev",
+            "226:128\n",
+        ),
+        ("sys/devices/platform/amdgpu_xcp_0/drm/card2/dev", "226:2\n"),
+        (
+            "sys/devices/platform/amdgpu_xcp_0/drm/renderD129/dev",
+            "226:129\n",
+        ),
+        (
+            "sys/devices/platform/amdgpu_xcp.1/drm/renderD130/dev",
+            "226:130\n",
+        ),
+        (
+            "sys/devices/platform/simple-framebuffer.0/drm/card0/dev",
+            "226:0\n",
+        ),
+        (
+            TOPOLOGY,
+            "location_id 49425\ndomain 1\ndrm_render_minor 129\n",
+        ),
+    ]);
+    let mut discovery = discovery(&root);
+    discovery.with_amd = true;
+    let found = discovery.run().unwrap();
+    let minors = |nodes: &[Device]| nodes.iter().map(|node| node.minor).collect::<Vec<_>>();
+    assert_eq!(minors(&found.gpus[0].drm), [128, 2, 129]);
+    assert_eq!(minors(&found.unused_partitions), [130]);
+
+    // As for a caller who may not open that partition.
+    fs::remove_file(root.path().join(TOPOLOGY)).unwrap();
+    fs::create_dir(root.path().join(TOPOLOGY)).unwrap();
+    discovery.last = found.clone();
+    assert_eq!(discovery.run().unwrap(), found);
 }

@@ -14,6 +14,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::process::{Handle, Process};
 use crate::error::{Cannot, Error, Result};
+use crate::policy::records::ProcessId;
 use crate::text::{printable, shorten};
 
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -35,6 +36,14 @@ pub struct Finished {
     pub success: bool,
     pub stdout: String,
     pub stderr: String,
+}
+
+pub enum Attempt {
+    Finished(Finished),
+    /// It has had SIGKILL. One that is stuck in a driver dies only when the driver lets go.
+    TimedOut {
+        process: Option<ProcessId>,
+    },
 }
 
 /// The answer of a program that reports "there is no such thing" by failing.
@@ -152,15 +161,34 @@ impl Program {
     }
 
     /// Runs it to its end, whatever its exit status.
-    pub fn finish(mut self) -> Result<Finished> {
+    pub fn finish(self) -> Result<Finished> {
         let shown = self.shown();
-        let finished = self.capture().cannot(|| format!("run {shown}"))?;
-        finished.ok_or_else(|| {
-            Error::failed(format!(
-                "{shown} did not finish in {} s",
-                self.timeout.as_secs()
-            ))
-        })
+        let seconds = self.timeout.as_secs();
+        match self.attempt()? {
+            Attempt::Finished(finished) => Ok(finished),
+            Attempt::TimedOut { .. } => Err(Error::failed(format!(
+                "{shown} did not finish in {seconds} s"
+            ))),
+        }
+    }
+
+    /// As [`Program::finish`], for a caller to whom running out of time is no error.
+    pub fn attempt(mut self) -> Result<Attempt> {
+        let shown = self.shown();
+        self.capture().cannot(|| format!("run {shown}"))
+    }
+
+    /// Starts it, and leaves it to end by itself. Its output is dropped.
+    pub fn start(mut self, stdin: File) -> Result<Handle> {
+        let shown = self.shown();
+        self.command
+            .stdin(stdin)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let mut child = self.command.spawn().cannot(|| format!("run {shown}"))?;
+        let handle = Handle::open(child.id());
+        std::thread::spawn(move || child.wait());
+        handle.cannot(|| format!("watch {shown}"))
     }
 
     /// Its standard output, if it succeeds.
@@ -180,8 +208,7 @@ impl Program {
         finished.into_stdout(&shown).map(Lookup::Found)
     }
 
-    /// Runs it and collects its output. Returns `None` if it timed out and was killed.
-    fn capture(&mut self) -> io::Result<Option<Finished>> {
+    fn capture(&mut self) -> io::Result<Attempt> {
         // Memory files, unlike pipes, never fill up, and a daemon that inherits one blocks nothing.
         let stdout = memory_file()?;
         let stderr = memory_file()?;
@@ -192,12 +219,12 @@ impl Program {
             .spawn()?;
         if !Handle::open(child.id())?.ends_within(self.timeout) {
             let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
-            // One that is stuck in a driver dies only when the driver lets go.
+            let process = Process::read(child.id()).ok().map(|process| process.id);
             std::thread::spawn(move || child.wait());
-            return Ok(None);
+            return Ok(Attempt::TimedOut { process });
         }
 
-        Ok(Some(Finished {
+        Ok(Attempt::Finished(Finished {
             success: child.wait()?.success(),
             stdout: read_from_start(stdout)?,
             stderr: read_from_start(stderr)?,

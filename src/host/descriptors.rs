@@ -95,6 +95,7 @@ pub fn search(search: &Search) -> Result<Found> {
                 cgroup_ids: cgroups::ids(&process.cgroup),
                 cgroup: process.cgroup,
                 devices,
+                contexts: BTreeMap::new(),
             });
         }
     }

@@ -61,6 +61,13 @@ pub fn name() -> String {
         .into_owned()
 }
 
+pub fn kernel_release() -> String {
+    rustix::system::uname()
+        .release()
+        .to_string_lossy()
+        .into_owned()
+}
+
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }

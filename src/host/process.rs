@@ -102,6 +102,11 @@ pub fn liveness(id: ProcessId) -> Liveness {
     liveness_from(id, read_lossy(format!("/proc/{}/stat", id.pid)))
 }
 
+/// Since boot, and rounded down to a tick of the clock.
+pub fn start_of(id: ProcessId) -> Duration {
+    Duration::from_millis(id.started * 1000 / rustix::param::clock_ticks_per_second())
+}
+
 /// True only if the kernel confirms it.
 pub fn is_running(id: ProcessId) -> bool {
     let stat = read(id.pid, "stat").unwrap_or_default();

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::deadline::Deadline;
 use super::event::{LoggedGrant, LoggedProcess, Signal, What};
-use super::processes::{GpuProcess, Liveness, SeenProcess, check_enforcing};
+use super::processes::{GpuProcess, Liveness, SeenProcess, Spared, check_enforcing};
 use super::records::{Grant, JobKey, ProcessId};
 use super::world::World;
 
@@ -133,6 +133,8 @@ struct Pass<'a> {
     seen: &'a Observation,
     /// The processes that may be ended now, by their owner's uid.
     reclaimable: BTreeMap<u32, Vec<GpuProcess>>,
+    /// Likewise, those that are spared though they may be using a GPU with no right.
+    in_doubt: BTreeMap<u32, Vec<GpuProcess>>,
     may_signal: bool,
     signalled: BTreeSet<(ProcessId, Signal)>,
     events: Vec<What>,
@@ -142,10 +144,13 @@ impl<'a> Pass<'a> {
     fn new(world: &'a World, seen: &'a Observation) -> Self {
         let owners = Owners::of(&seen.cleanups, world);
         let mut reclaimable: BTreeMap<u32, Vec<GpuProcess>> = BTreeMap::new();
+        let mut in_doubt: BTreeMap<u32, Vec<GpuProcess>> = BTreeMap::new();
         for found in GpuProcess::all(&seen.processes, world) {
+            let owner = owners.owner_of(found.process.user.uid);
             if found.is_reclaimable() {
-                let owner = owners.owner_of(found.process.user.uid);
                 reclaimable.entry(owner).or_default().push(found);
+            } else if found.spared == Some(Spared::HoldsAnotherGpu) {
+                in_doubt.entry(owner).or_default().push(found);
             }
         }
         let may_signal = !reclaimable.is_empty() && check_enforcing(world).is_ok();
@@ -153,6 +158,7 @@ impl<'a> Pass<'a> {
             world,
             seen,
             reclaimable,
+            in_doubt,
             may_signal,
             signalled: BTreeSet::new(),
             events: Vec::new(),
@@ -166,9 +172,12 @@ impl<'a> Pass<'a> {
             return None;
         }
         match &cleanup.step {
-            Step::Terminate if self.may_signal => self.terminate(cleanup),
+            Step::Terminate if self.may_signal => {
+                self.report(cleanup, Vec::new());
+                self.terminate(cleanup)
+            }
             Step::Report | Step::Terminate => {
-                self.report(cleanup);
+                self.report(cleanup, self.processes_remaining(cleanup));
                 None
             }
             Step::Kill(_) if cleanup.due.has_passed(&self.world.now) => self.kill(cleanup),
@@ -187,15 +196,20 @@ impl<'a> Pass<'a> {
                 .map(|found| LoggedProcess::of(found, inventory))
                 .collect();
         };
+        self.left_by(grant, &self.reclaimable)
+    }
+
+    fn left_by(&self, grant: &Grant, among: &BTreeMap<u32, Vec<GpuProcess>>) -> Vec<LoggedProcess> {
         if self.world.is_orphaned(grant) {
             // What runs under that uid now is someone else's.
             return Vec::new();
         }
+        let inventory = &self.world.inventory;
         let lent = inventory.resolve_all(&grant.gpus);
         let mut remaining = Vec::new();
-        for found in self.reclaimable.get(&grant.user.uid).into_iter().flatten() {
+        for found in among.get(&grant.user.uid).into_iter().flatten() {
             if found
-                .refused
+                .offences()
                 .iter()
                 .any(|held| lent.iter().any(|unit| unit.overlaps(*held)))
             {
@@ -205,8 +219,11 @@ impl<'a> Pass<'a> {
         remaining
     }
 
-    fn report(&mut self, cleanup: &Cleanup) {
-        let processes = self.processes_remaining(cleanup);
+    /// Reports `processes`, and those in doubt.
+    fn report(&mut self, cleanup: &Cleanup, mut processes: Vec<LoggedProcess>) {
+        if let Some(grant) = &cleanup.grant {
+            processes.extend(self.left_by(grant, &self.in_doubt));
+        }
         if let Some(grant) = &cleanup.grant
             && !processes.is_empty()
         {

@@ -67,6 +67,9 @@ pub struct Config {
     pub max_duration: Duration,
     pub on_expiry: OnExpiry,
     pub grace: Duration,
+    /// Whether a GPU that is open with no right counts as used, whatever NVML says.
+    #[serde(default)]
+    pub open_counts_as_use: bool,
     /// The schedulers with `enforced_by = "scheduler"`.
     pub enforced_by_scheduler: BTreeSet<String>,
     pub slurm: SlurmConfig,
@@ -84,6 +87,7 @@ impl Default for Config {
             max_duration: Duration::from_secs(30 * 86_400),
             on_expiry: OnExpiry::Report,
             grace: Duration::from_secs(30),
+            open_counts_as_use: false,
             enforced_by_scheduler: BTreeSet::new(),
             slurm: SlurmConfig::default(),
         }
@@ -124,6 +128,9 @@ impl Config {
             grace: lines
                 .read("grace", &grants.grace, duration)?
                 .unwrap_or(default.grace),
+            open_counts_as_use: lines
+                .read("open_counts_as_use", &grants.open_counts_as_use, boolean)?
+                .unwrap_or(default.open_counts_as_use),
             enforced_by_scheduler: enforcing_schedulers(&file, &lines)?,
             slurm: SlurmConfig::read(&file.slurm.0, &lines)?,
         })

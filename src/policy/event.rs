@@ -297,9 +297,9 @@ impl LoggedProcess {
             user: found.process.user.clone(),
             program: found.process.name.clone(),
             gpus: found
-                .refused
-                .iter()
-                .map(|&unit| LoggedGpu::of(unit, inventory))
+                .offences()
+                .into_iter()
+                .map(|unit| LoggedGpu::of(unit, inventory))
                 .collect(),
         }
     }

@@ -10,11 +10,13 @@ use super::inventory::{
     DRM_MAJOR, Device, Gpu, Instance, Inventory, MigSlice, NVIDIA_MAJOR, PciAddress,
 };
 use super::lending::{self, Request, Wanted};
-use super::records::{Account, Job, JobKey, ResolvedConfig, Tree};
+use super::processes::SeenProcess;
+use super::records::{Account, Job, JobKey, ProcessId, ResolvedConfig, Tree};
 use super::select::GpuList;
 use super::subuids::Subuids;
 use super::time::Now;
 use super::world::{Switch, World};
+use crate::error::Result;
 
 pub const ALICE: u32 = 1000;
 pub const BOB: u32 = 1001;
@@ -72,7 +74,7 @@ pub fn inventory() -> Inventory {
     Inventory {
         gpus,
         caps_major: Some(CAPS_MAJOR),
-        unidentified: Vec::new(),
+        ..Inventory::default()
     }
 }
 
@@ -129,15 +131,14 @@ pub fn lend(world: &mut World, uid: u32, gpus: &str) {
         .push(lending::grant(&request(uid, gpus), id, world).unwrap());
 }
 
-/// Starts a Slurm job, and returns the cgroup of a task in it.
-pub fn start(world: &mut World, id: &str, uid: u32, gpus: &str) -> String {
-    let units = GpuList::parse(gpus)
-        .unwrap()
-        .resolve(&world.inventory)
-        .unwrap();
-    let cgroup = format!("/{SLURM_TREE}/job_{id}");
-    world.jobs.push(Job {
-        cgroups: vec![Pattern::parse(&cgroup).unwrap()],
+pub fn job_cgroup(id: &str) -> String {
+    format!("/{SLURM_TREE}/job_{id}")
+}
+
+pub fn slurm_job(world: &World, id: &str, uid: u32, gpus: &str) -> Result<Job> {
+    let units = GpuList::parse(gpus)?.resolve(&world.inventory)?;
+    Ok(Job {
+        cgroups: vec![Pattern::parse(&job_cgroup(id))?],
         gpus: units
             .into_iter()
             .map(|unit| world.inventory.id(unit))
@@ -148,6 +149,30 @@ pub fn start(world: &mut World, id: &str, uid: u32, gpus: &str) -> String {
             account(uid),
             world.now.since_boot,
         )
-    });
-    format!("{cgroup}/step_0/user/task_0")
+    })
+}
+
+/// Starts a Slurm job, and returns the cgroup of a task in it.
+pub fn start(world: &mut World, id: &str, uid: u32, gpus: &str) -> String {
+    world.jobs.push(slurm_job(world, id, uid, gpus).unwrap());
+    format!("{}/step_0/user/task_0", job_cgroup(id))
+}
+
+/// A process in a login that has the GPUs with these indexes open.
+pub fn process(uid: u32, gpus: &[usize]) -> SeenProcess {
+    SeenProcess {
+        id: ProcessId {
+            pid: 100,
+            started: 1,
+        },
+        user: account(uid),
+        name: "python".to_owned(),
+        cgroup: "/user.slice/session-1.scope".to_owned(),
+        cgroup_ids: Vec::new(),
+        devices: gpus
+            .iter()
+            .map(|&gpu| inventory().gpus[gpu].device)
+            .collect(),
+        contexts: Default::default(),
+    }
 }

@@ -20,7 +20,8 @@ pub struct Device {
     pub minor: u32,
 }
 
-/// A GPU's position in PCI order: the index that nvidia-smi shows to root. It is not the minor.
+/// A GPU's position in PCI order, which is not its minor. nvidia-smi shows root the same index while
+/// every GPU works.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Index(pub usize);
 
@@ -164,11 +165,32 @@ pub struct Inventory {
     /// GPUs whose driver does not say what they are, each with its DRM nodes. Nobody can be given
     /// one.
     pub unidentified: Vec<(PciAddress, Vec<Device>)>,
+    /// The nodes of AMD partitions that belong to no known card. Nobody can be given one.
+    #[serde(default)]
+    pub unused_partitions: Vec<Device>,
+    /// Each card that its driver has described, with a number that changes when a driver is bound
+    /// to it anew. Until then the driver need not be asked again.
+    #[serde(default)]
+    pub bindings: Vec<(PciAddress, u64)>,
 }
 
 impl Inventory {
     pub fn gpu_at(&self, pci: PciAddress) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.pci == pci)
+    }
+
+    pub fn has_slices(&self) -> bool {
+        self.gpus.iter().any(|gpu| !gpu.slices.is_empty())
+    }
+
+    /// Whether NVIDIA's driver is loaded, and so NVML is worth asking.
+    pub fn has_nvidia_driver(&self) -> bool {
+        self.caps_major.is_some() || self.gpus.iter().any(|gpu| gpu.device.major == NVIDIA_MAJOR)
+    }
+
+    pub fn binding_at(&self, pci: PciAddress) -> Option<u64> {
+        let found = self.bindings.iter().find(|(address, _)| *address == pci);
+        found.map(|(_, binding)| *binding)
     }
 
     /// Every node that belongs to one GPU or slice.
@@ -272,7 +294,15 @@ impl Inventory {
         devices
     }
 
-    /// The path of the node that sets a unit apart from the others.
+    /// The node that sets a unit apart from the others.
+    pub fn own_device(&self, unit: GpuUnit) -> Device {
+        match self.slice(unit) {
+            Some(slice) => slice.caps[1],
+            None => self.gpu(unit).device,
+        }
+    }
+
+    /// The path of that node.
     pub fn own_node(&self, unit: GpuUnit) -> String {
         match self.slice(unit) {
             Some(slice) => format!("/dev/nvidia-caps/nvidia-cap{}", slice.caps[1].minor),

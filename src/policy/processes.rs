@@ -1,8 +1,9 @@
 //! The processes that have a GPU open, and which of them may be ended.
 //!
-//! The filter acts only at open, so a process keeps its GPU after its right has gone.
+//! The filter acts only at open, so a process keeps its GPU after its right has gone. Having
+//! a GPU open is not using it, since CUDA and NVML open every GPU that they can.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +25,35 @@ pub struct SeenProcess {
     pub cgroup: String,
     pub cgroup_ids: Vec<u64>,
     pub devices: BTreeSet<Device>,
+    /// What NVML says it has on each GPU or slice, by that one's own node. The rest is unknown.
+    pub contexts: BTreeMap<Device, Context>,
 }
+
+/// What a process has on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Context {
+    Absent,
+    Graphics,
+    Compute,
+}
+
+/// The driver's own daemons, monitors and display servers, by their names as the kernel cuts them.
+const BYSTANDERS: [&str; 14] = [
+    "nvidia-persiste",
+    "nv-fabricmanage",
+    "nv-hostengine",
+    "dcgm-exporter",
+    "nvidia-smi",
+    "nvtop",
+    "nvitop",
+    "gpustat",
+    "Xorg",
+    "Xwayland",
+    "gnome-shell",
+    "kwin_wayland",
+    "kwin_x11",
+    "systemd-logind",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Liveness {
@@ -40,6 +69,8 @@ pub enum Liveness {
 pub enum Spared {
     RunsAsRoot,
     RunByScheduler,
+    /// It has a right to another of its GPUs, and is not known to use any other.
+    HoldsAnotherGpu,
 }
 
 #[derive(Clone, Debug)]
@@ -48,6 +79,8 @@ pub struct GpuProcess {
     pub units: BTreeSet<GpuUnit>,
     /// Those of `units` that it could not open now.
     pub refused: BTreeSet<GpuUnit>,
+    /// Those of `units` that it uses, or for all we know may be using.
+    pub used: BTreeSet<GpuUnit>,
     pub spared: Option<Spared>,
 }
 
@@ -83,23 +116,87 @@ impl GpuProcess {
         if units.is_empty() {
             return None;
         }
-        let spared = match rules.cgroup_rule(&process.cgroup).map(|rule| &rule.source) {
+        let mut found = Self {
+            process: process.clone(),
+            units,
+            refused,
+            used: BTreeSet::new(),
+            spared: None,
+        };
+        found.used = found
+            .units
+            .iter()
+            .copied()
+            .filter(|&unit| found.uses(unit, world))
+            .collect();
+        found.spared = match rules.cgroup_rule(&process.cgroup).map(|rule| &rule.source) {
             Some(Source::Job(_) | Source::Tree(_) | Source::LeftTo(_)) => {
                 Some(Spared::RunByScheduler)
             }
             _ if process.user.uid == 0 => Some(Spared::RunsAsRoot),
+            _ if found.may_work_only_by_right(world) => Some(Spared::HoldsAnotherGpu),
             _ => None,
         };
-        Some(Self {
-            process: process.clone(),
-            units,
-            refused,
-            spared,
-        })
+        Some(found)
+    }
+
+    fn context_on(&self, unit: GpuUnit, world: &World) -> Option<Context> {
+        self.process
+            .contexts
+            .get(&world.inventory.own_device(unit))
+            .copied()
+    }
+
+    fn uses(&self, unit: GpuUnit, world: &World) -> bool {
+        let is_refused = self.refused.contains(&unit);
+        match self.context_on(unit, world) {
+            _ if is_refused && world.config.open_counts_as_use => true,
+            Some(Context::Absent) => false,
+            Some(Context::Compute) => true,
+            // Anyone can choose a name, so a name excuses nothing that is refused.
+            Some(Context::Graphics) | None => {
+                is_refused || !BYSTANDERS.contains(&self.process.name.as_str())
+            }
+        }
+    }
+
+    /// A slice's parent opens for the holder of any slice, and is no place to work.
+    fn has_a_gpu_by_right(&self) -> bool {
+        let is_rightful =
+            |unit: &GpuUnit| self.refused.iter().all(|refused| !refused.overlaps(*unit));
+        self.units.iter().any(is_rightful)
+    }
+
+    fn may_work_only_by_right(&self, world: &World) -> bool {
+        let has_context = |unit: &GpuUnit| {
+            matches!(
+                self.context_on(*unit, world),
+                Some(Context::Compute | Context::Graphics)
+            )
+        };
+        !world.config.open_counts_as_use
+            && !self.refused.is_empty()
+            && self.has_a_gpu_by_right()
+            && !self.refused.iter().any(has_context)
     }
 
     pub fn is_reclaimable(&self) -> bool {
         !self.refused.is_empty() && self.spared.is_none()
+    }
+
+    /// The GPUs for which it is reported or ended. One that also has a GPU by right answers only
+    /// for what it uses.
+    pub fn offences(&self) -> BTreeSet<GpuUnit> {
+        if self.has_a_gpu_by_right() {
+            self.misused().collect()
+        } else {
+            self.refused.clone()
+        }
+    }
+
+    /// Those that it uses, or may be using, with no right.
+    pub fn misused(&self) -> impl Iterator<Item = GpuUnit> {
+        self.refused.intersection(&self.used).copied()
     }
 }
 
@@ -121,5 +218,77 @@ pub fn check_enforcing(world: &World) -> Result<()> {
         Switch::On => Rules::of(world)
             .check_size()
             .map_err(|error| error.context("no process is ended while rules are left out")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::fixtures::{self, ALICE, lend};
+
+    /// alice's program has GPUs 0 and 1 open, with these contexts. Returns the GPUs that it
+    /// misuses, and whether it would be ended.
+    fn judge(world: &World, contexts: [Option<Context>; 2]) -> (Vec<usize>, bool) {
+        let mut process = fixtures::process(ALICE, &[0, 1]);
+        for (gpu, context) in world.inventory.gpus.iter().zip(contexts) {
+            process
+                .contexts
+                .extend(context.map(|context| (gpu.device, context)));
+        }
+        let found = GpuProcess::all(&[process], world).remove(0);
+        (
+            found.misused().map(|unit| unit.gpu.0).collect(),
+            found.is_reclaimable(),
+        )
+    }
+
+    const WORKS_ON_1: [Option<Context>; 2] = [Some(Context::Absent), Some(Context::Compute)];
+
+    #[test]
+    fn work_on_a_gpu_that_is_still_held_is_ended_only_if_it_is_seen_on_another_too() {
+        let mut world = fixtures::world("");
+        lend(&mut world, ALICE, "1");
+        assert_eq!(judge(&world, WORKS_ON_1), (vec![], false));
+        assert_eq!(judge(&world, [None; 2]), (vec![0], false));
+        for context in [Context::Compute, Context::Graphics] {
+            assert_eq!(judge(&world, [Some(context); 2]), (vec![0], true));
+        }
+        world.config.open_counts_as_use = true;
+        assert_eq!(judge(&world, WORKS_ON_1), (vec![0], true));
+    }
+
+    #[test]
+    fn a_process_with_no_right_at_all_may_be_ended_but_misuses_only_what_it_uses() {
+        let world = fixtures::world("");
+        assert_eq!(judge(&world, WORKS_ON_1), (vec![1], true));
+        assert_eq!(judge(&world, [Some(Context::Absent); 2]), (vec![], true));
+        assert_eq!(judge(&world, [None; 2]), (vec![0, 1], true));
+    }
+
+    #[test]
+    fn a_right_to_another_slice_does_not_spare_work_on_one_that_has_ended() {
+        let mut world = fixtures::world("");
+        lend(&mut world, ALICE, "MIG-b");
+        let mut process = fixtures::process(ALICE, &[3]);
+        process
+            .devices
+            .extend(world.inventory.gpus[3].slices[0].caps);
+        assert!(GpuProcess::all(&[process], &world)[0].is_reclaimable());
+    }
+
+    #[test]
+    fn a_monitors_name_counts_only_where_it_has_a_right_and_no_compute_context() {
+        let mut world = fixtures::world("");
+        lend(&mut world, ALICE, "1,2");
+        let mut process = fixtures::process(ALICE, &[0, 1, 2]);
+        process.name = "nvtop".to_owned();
+        process
+            .contexts
+            .insert(world.inventory.gpus[2].device, Context::Compute);
+        let used = &GpuProcess::all(&[process], &world)[0].used;
+        assert_eq!(
+            used.iter().map(|unit| unit.gpu.0).collect::<Vec<_>>(),
+            [0, 2]
+        );
     }
 }

@@ -117,6 +117,7 @@ impl Rules {
             .unidentified
             .iter()
             .flat_map(|(_, nodes)| nodes)
+            .chain(&world.inventory.unused_partitions)
         {
             rules.devices.insert(node, Right::NOBODYS);
         }

@@ -153,11 +153,7 @@ impl Rules {
         inventory: &Inventory,
         since_boot: Duration,
     ) -> Verdict {
-        let device = match inventory.slice(unit) {
-            Some(slice) => slice.caps[1],
-            None => inventory.gpu(unit).device,
-        };
-        self.decide(opener, device, since_boot)
+        self.decide(opener, inventory.own_device(unit), since_boot)
     }
 }
 

@@ -206,19 +206,22 @@ fn owner_names<'a>(
     names
 }
 
-/// The GPUs that the processes of one uid have open in one system service.
+/// The GPUs that the processes of one uid use in one system service.
 #[derive(Default)]
 struct Usage {
-    open: BTreeSet<usize>,
-    /// Those of `open` that they could not open again.
+    used: BTreeSet<usize>,
+    /// Those that they have open and could not open again.
     refused: BTreeSet<usize>,
 }
 
 impl Usage {
     fn add(&mut self, holder: &GpuProcess) {
-        self.open.extend(holder.units.iter().map(|unit| unit.gpu.0));
-        self.refused
-            .extend(holder.refused.iter().map(|unit| unit.gpu.0));
+        self.used.extend(holder.used.iter().map(|unit| unit.gpu.0));
+        let mut refused: BTreeSet<_> = holder.misused().collect();
+        if refused.is_empty() {
+            refused = holder.offences();
+        }
+        self.refused.extend(refused.iter().map(|unit| unit.gpu.0));
     }
 }
 
@@ -273,7 +276,7 @@ fn exempt_warning(exempt: &BusyServices, services: &Services) -> Option<Error> {
         if let Some(cgroup) = services.cgroup_for_rule(*uid, path) {
             return Some(warning.fix(format!(
                 "to keep one to some GPUs, add a rule like this to {CONFIG}:\n{}",
-                cgroup_rule(&cgroup, &usage.open)
+                cgroup_rule(&cgroup, &usage.used)
             )));
         }
     }
@@ -354,7 +357,7 @@ mod tests {
         let mut busy = BusyServices::new();
         for (unit, uid) in users {
             let usage = Usage {
-                open: [1].into(),
+                used: [1].into(),
                 refused: [1].into(),
             };
             busy.insert((format!("system.slice/{unit}"), *uid), usage);

@@ -126,8 +126,13 @@ pub fn families(status: &Status) -> Vec<Family> {
         ),
         family(
             "gpu_used_without_right",
-            "Whether a process has a GPU open that it could not open now.",
+            "Whether a process uses a GPU that it could not open now.",
             for_each_gpu(status, |gpu| gpu.used_without_right),
+        ),
+        family(
+            "gpu_open_without_right",
+            "Whether a process has a GPU open that it could not open now, in use or not.",
+            for_each_gpu(status, |gpu| gpu.open_without_right),
         ),
         family(
             "gpu_unreachable",

@@ -55,7 +55,7 @@ impl GrantOutcome {
             if found.refused.iter().any(|unit| lent.contains(unit)) {
                 let process = LoggedProcess::of(&found, &world.inventory);
                 notes.push(format!(
-                    "{process} is still on it with no right: see `gpu-gate reclaim`."
+                    "{process} still has it open with no right: see `gpu-gate reclaim`."
                 ));
             }
         }

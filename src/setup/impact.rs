@@ -6,7 +6,7 @@ use crate::host::process::{self, Process};
 use crate::host::users;
 use crate::policy::cgroup::{is_service, unit_of};
 use crate::policy::inventory::MODESET;
-use crate::policy::processes::GpuProcess;
+use crate::policy::processes::{GpuProcess, Spared};
 use crate::policy::rules::Rules;
 use crate::policy::services::Services;
 use crate::policy::world::World;
@@ -24,8 +24,15 @@ struct Group {
 /// One paragraph for each service and each user.
 pub fn describe(world: &World, processes: &[GpuProcess]) -> Vec<String> {
     let mut busy = Vec::new();
-    for holder in processes.iter().filter(|found| found.is_reclaimable()) {
-        let gpus = holder.refused.iter().map(|unit| unit.gpu.0).collect();
+    for holder in processes {
+        let is_affected = match holder.spared {
+            None | Some(Spared::HoldsAnotherGpu) => !holder.offences().is_empty(),
+            Some(Spared::RunsAsRoot | Spared::RunByScheduler) => false,
+        };
+        if !is_affected {
+            continue;
+        }
+        let gpus = holder.misused().map(|unit| unit.gpu.0).collect();
         if let Ok(process) = Process::read(holder.process.id.pid) {
             busy.push((process, gpus));
         }
@@ -36,7 +43,7 @@ pub fn describe(world: &World, processes: &[GpuProcess]) -> Vec<String> {
     paragraphs(&busy, &in_services, &services)
 }
 
-/// `busy` has each process with the GPUs that it holds and would be refused.
+/// `busy` has each process with the GPUs that it uses and would be refused.
 fn paragraphs(
     busy: &[(Process, BTreeSet<usize>)],
     in_services: &[Process],
@@ -84,6 +91,9 @@ fn describe_group(uid: u32, service: Option<&str>, group: &Group) -> String {
         }
         None => user_rule(&user.name, &group.gpus),
     };
+    if group.gpus.is_empty() {
+        return format!("{who}, with GPUs open but none in use. If it needs any:\n{rule}");
+    }
     format!(
         "{who}, on {}. To keep access:\n{rule}",
         text::gpus(&group.gpus)

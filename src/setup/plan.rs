@@ -219,7 +219,7 @@ impl<'a> Plan<'a> {
             && systemd::is_active(UNITS[1]);
         let plan = Self {
             gate,
-            processes: gate.all_gpu_processes(&world)?,
+            processes: gate.preview_gpu_processes(&world)?,
             pending,
             obsolete,
             ledger,

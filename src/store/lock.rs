@@ -1,8 +1,9 @@
-//! The lock under which records and maps change, and the one that shows that `setup` is running.
+//! The lock under which records and maps change, and those that show that `setup` or NVML is
+//! running.
 
 use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{RUNTIME, Store};
@@ -35,17 +36,26 @@ impl Drop for SettingUp {
 }
 
 impl Store {
-    pub fn lock(&self, timeout: Duration) -> Result<Lock> {
-        let path = self.runtime("lock");
+    fn open_lock(&self, path: &Path) -> Result<File> {
         disk::make_directory(&self.path(RUNTIME))?;
         // Whoever can open the file can hold the lock, so only root can open it.
-        let file = OpenOptions::new()
+        OpenOptions::new()
             .create(true)
             .truncate(false)
             .write(true)
             .mode(0o600)
-            .open(&path)
-            .cannot(|| format!("open {}", path.display()))?;
+            .open(path)
+            .cannot(|| format!("open {}", path.display()))
+    }
+
+    /// The child that asks NVML holds a lock on this file for as long as it lives.
+    pub fn open_nvml_lock(&self) -> Result<File> {
+        self.open_lock(&self.runtime("nvml.lock"))
+    }
+
+    pub fn lock(&self, timeout: Duration) -> Result<Lock> {
+        let path = self.runtime("lock");
+        let file = self.open_lock(&path)?;
         let mut outcome = Err(TryLockError::WouldBlock);
         host::wait_until(timeout, || {
             outcome = file.try_lock();

@@ -21,7 +21,7 @@ pub use self::io::Stamp;
 pub use self::lock::Lock;
 use crate::error::Result;
 use crate::host;
-use crate::policy::records::{Grants, ResolvedConfig};
+use crate::policy::records::{Grants, ProcessId, ResolvedConfig};
 use crate::policy::world::Switch;
 
 /// What outlasts a reboot.
@@ -124,6 +124,15 @@ impl Store {
 
     pub fn slice_names<T>(&self) -> Stored<'_, T> {
         self.runtime_file("slices.json")
+    }
+
+    pub fn nvml<T>(&self) -> Stored<'_, T> {
+        self.runtime_file("nvml.json")
+    }
+
+    /// The last process that got stuck while reading one of the driver's files.
+    pub fn stuck_reader(&self) -> Stored<'_, ProcessId> {
+        self.runtime_file("stuck-reader.json")
     }
 
     pub fn summary<T>(&self) -> Stored<'_, T> {

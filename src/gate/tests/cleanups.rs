@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use super::machine::{Fault, Temper};
 use super::rig::*;
+use crate::gpu::nvml::Reading;
 use crate::policy::decision::WhichGrants;
 use crate::policy::event::{LoggedProcess, Signal};
-use crate::policy::fixtures::{ALICE, BOB, HOUR, account};
-use crate::policy::processes::Liveness;
+use crate::policy::fixtures::{ALICE, BOB, HOUR, account, inventory};
+use crate::policy::processes::{Context, Liveness};
 
 const GRACE: Duration = Duration::from_secs(30);
 
@@ -164,4 +165,38 @@ fn a_sigterm_that_is_on_record_is_sent_though_the_kernel_refuses_a_write() {
     rig.set_fault(Fault::KernelRefusesWrites);
     let _ = rig.gate.advance_due_cleanups(world);
     assert_eq!(rig.fake.state().signals, [(pid, Signal::Term)]);
+}
+
+#[test]
+fn when_one_of_two_grants_ends_only_the_work_on_its_gpu_is_ended() {
+    for has_nvml in [true, false] {
+        let rig = Rig::new("");
+        let ending = rig.grant(ALICE, "0").unwrap();
+        rig.grant(ALICE, "1").unwrap();
+        let pids_by_gpu = [(); 2].map(|()| rig.hold_all(ALICE, &[0, 1], Temper::Obliging));
+        let gpus = inventory().gpus;
+        let readings = gpus.iter().zip(pids_by_gpu).map(|(gpu, pid)| Reading {
+            gpu: gpu.name(),
+            contexts: Some([(pid, Context::Compute)].into()),
+            ..Reading::default()
+        });
+        rig.fake.state().readings = has_nvml.then(|| readings.collect());
+        let report = rig.revoke(ending, true).unwrap();
+        let (ended, left) = (pids(&report.ended), pids(&report.left));
+        if has_nvml {
+            assert_eq!((ended, left), (vec![pids_by_gpu[0]], vec![]));
+        } else {
+            assert_eq!((ended, left), (vec![], pids_by_gpu.to_vec()));
+        }
+    }
+}
+
+#[test]
+fn a_process_with_no_other_right_is_ended_without_waiting_for_nvml() {
+    let rig = Rig::new("");
+    let id = rig.grant(ALICE, "0").unwrap();
+    rig.hold(ALICE, 0, Temper::Obliging);
+    rig.fake.state().nvml_questions = 0;
+    assert_eq!(rig.revoke(id, true).unwrap().ended.len(), 1);
+    assert_eq!(rig.fake.state().nvml_questions, 0);
 }

@@ -314,12 +314,12 @@ fn reading_the_world_writes_nothing_and_a_grant_reads_the_jobs_once() {
     let rig = busy_host();
     rig.set_fault(Fault::None);
     let mut world = rig.gate.world().unwrap();
-    rig.gate
-        .gpu_processes(&world, crate::host::descriptors::Budget::UNLIMITED)
-        .unwrap();
-    let _ = rig
-        .gate
-        .ask_nvml(&mut world.inventory, &world.config, Duration::ZERO);
+    rig.gate.all_gpu_processes(&world, None).unwrap();
+    let _ = rig.gate.ask_nvml(
+        &mut world.inventory,
+        &world.config,
+        crate::gpu::nvml::Question::FRESH,
+    );
     rig.gate
         .preview(&crate::gate::config_file::ConfigFile::from_text(String::new()).unwrap())
         .unwrap();

@@ -10,7 +10,7 @@ use super::queue::{FakeQueue, QueueState};
 use crate::error::{Cannot, Error, Result};
 use crate::filter::{Attached, Contents};
 use crate::gate::{Kernel, Machine};
-use crate::gpu::nvml::Reading;
+use crate::gpu::nvml::{Answer, Question, Reading};
 use crate::host::descriptors::{Found, Search};
 use crate::host::directory::{Directory, Group, User};
 use crate::policy::cgroup::Pattern;
@@ -23,7 +23,7 @@ use crate::policy::records::ProcessId;
 use crate::policy::rules::{CgroupRule, Rules};
 use crate::policy::time::Now;
 use crate::scheduler::Scheduler;
-use crate::store::Access;
+use crate::store::{Access, Store};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Fault {
@@ -49,6 +49,9 @@ pub enum Temper {
 pub struct State {
     pub now: Now,
     pub inventory: Inventory,
+    /// `None` while NVML fails.
+    pub readings: Option<Vec<Reading>>,
+    pub nvml_questions: usize,
     pub users: Vec<User>,
     pub groups: BTreeMap<String, Group>,
     pub processes: Vec<(SeenProcess, Temper, Liveness)>,
@@ -75,6 +78,8 @@ impl Fake {
         Self(Arc::new(Mutex::new(State {
             now: fixtures::world("").now,
             inventory: fixtures::inventory(),
+            readings: None,
+            nvml_questions: 0,
             users: users.to_vec(),
             groups: BTreeMap::new(),
             processes: Vec::new(),
@@ -138,12 +143,18 @@ impl Machine for Fake {
         Ok(state.now.clone())
     }
 
-    fn discover(&self, _: bool, _: Option<Inventory>) -> Result<Inventory> {
+    fn discover(&self, _: &Store, _: bool, _: Inventory) -> Result<Inventory> {
         Ok(self.read("the driver")?.inventory.clone())
     }
 
-    fn ask_nvml(&self, _: &Inventory, _: Duration) -> Result<Vec<Reading>> {
-        Err(Error::failed("NVML is not available"))
+    fn ask_nvml(&self, _: &Store, _: &Inventory, _: Question) -> Result<Answer> {
+        let mut state = self.state();
+        state.nvml_questions += 1;
+        let readings = state.readings.clone();
+        Ok(Answer {
+            asked_at: state.now.since_boot,
+            readings: readings.ok_or_else(|| Error::failed("NVML is not available"))?,
+        })
     }
 
     fn directory(&self) -> &dyn Directory {

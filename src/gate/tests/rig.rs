@@ -8,16 +8,15 @@ use super::machine::{Fake, Fault, Temper};
 use crate::error::Result;
 use crate::filter::Attached;
 use crate::gate::{CleanupReport, Gate};
-use crate::policy::cgroup::Pattern;
 use crate::policy::decision::{Command, WhichGrants};
 use crate::policy::event::Event;
-use crate::policy::fixtures::{SLURM_TREE, account, request};
+pub use crate::policy::fixtures::job_cgroup;
+use crate::policy::fixtures::{self, account, request};
 use crate::policy::lending::Request;
-use crate::policy::processes::{Liveness, SeenProcess};
-use crate::policy::records::{Job, JobKey, ProcessId};
+use crate::policy::processes::Liveness;
+use crate::policy::records::{Job, JobKey};
 use crate::policy::replay::Holders;
 use crate::policy::rules::Rules;
-use crate::policy::select::GpuList;
 use crate::policy::verdict::Opener;
 use crate::store::{CONFIG, Store, events::Cursor};
 
@@ -44,10 +43,6 @@ fn gate_on(fake: &Fake, root: &Path) -> Gate {
         Box::new(fake.clone()),
         listener,
     )
-}
-
-pub fn job_cgroup(id: &str) -> String {
-    format!("/{SLURM_TREE}/job_{id}")
 }
 
 impl Rig {
@@ -144,22 +139,8 @@ impl Rig {
     /// As Slurm's Prolog does.
     pub fn start_job(&self, id: &str, uid: u32, gpus: &str) -> Result<Job> {
         self.fake.state().queue.jobs.insert(id.to_owned());
-        self.gate.start_job(&|world| {
-            let units = GpuList::parse(gpus)?.resolve(&world.inventory)?;
-            Ok(Job {
-                cgroups: vec![Pattern::parse(&job_cgroup(id))?],
-                gpus: units
-                    .into_iter()
-                    .map(|unit| world.inventory.id(unit))
-                    .collect(),
-                ..Job::new(
-                    JobKey::new("slurm", id),
-                    "Slurm",
-                    account(uid),
-                    world.now.since_boot,
-                )
-            })
-        })
+        self.gate
+            .start_job(&|world| fixtures::slurm_job(world, id, uid, gpus))
     }
 
     pub fn end_job(&self, id: &str) -> bool {
@@ -168,16 +149,14 @@ impl Rig {
 
     /// Starts a process in a login that has one GPU open, and returns its pid.
     pub fn hold(&self, uid: u32, gpu: usize, temper: Temper) -> u32 {
+        self.hold_all(uid, &[gpu], temper)
+    }
+
+    pub fn hold_all(&self, uid: u32, gpus: &[usize], temper: Temper) -> u32 {
         let mut state = self.fake.state();
         let pid = 100 + state.processes.len() as u32;
-        let process = SeenProcess {
-            id: ProcessId { pid, started: 1 },
-            user: account(uid),
-            name: "python".to_owned(),
-            cgroup: LOGIN.to_owned(),
-            cgroup_ids: Vec::new(),
-            devices: [state.inventory.gpus[gpu].device].into(),
-        };
+        let mut process = fixtures::process(uid, gpus);
+        process.id.pid = pid;
         state.processes.push((process, temper, Liveness::Running));
         pid
     }

@@ -55,6 +55,7 @@ pub struct GrantsKeys {
     pub max_duration: Setting,
     pub on_expiry: Setting,
     pub grace: Setting,
+    pub open_counts_as_use: Setting,
 }
 
 #[derive(Default, Deserialize)]

@@ -12,14 +12,14 @@ use self::rows::Sources;
 use super::{GpuView, GrantView, JobView};
 use crate::filter::Filter;
 use crate::gate::Gate;
-use crate::gpu::nvml::Reading;
+use crate::gpu::nvml::{Answer, Question};
 use crate::host::descriptors::Budget;
 use crate::host::{self, process, users};
 use crate::policy::cleanup::Step;
 use crate::policy::config::{Access, Mode};
 use crate::policy::event::LoggedProcess;
-use crate::policy::inventory::NVIDIA_MAJOR;
 use crate::policy::processes::{GpuProcess, Liveness, Spared};
+use crate::policy::time::show_duration;
 use crate::policy::world::{Switch, World};
 
 /// Far above what real work has open, and low enough that nobody can make a report take long.
@@ -28,6 +28,8 @@ const BUDGET: Budget = Budget {
     per_user: 16_384,
     in_all: 131_072,
 };
+
+const OLD_FIGURES: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -105,7 +107,14 @@ pub struct GpuStatus {
     pub processes: Option<Vec<ProcessView>>,
     /// Held, with no load or no process.
     pub idle: bool,
+    /// It has load, or a process uses it.
+    #[serde(default)]
+    pub in_use: bool,
+    /// A process with no right to it uses it, or may be using it.
     pub used_without_right: bool,
+    /// A process with no right to it has it open, whether or not it uses it.
+    #[serde(default)]
+    pub open_without_right: bool,
     /// The driver lists it, but NVML cannot reach it.
     #[serde(default)]
     pub unreachable: bool,
@@ -139,6 +148,9 @@ pub struct ProcessView {
     pub user: String,
     pub program: String,
     pub has_right: bool,
+    /// It has the GPU open, and does not use it.
+    #[serde(default)]
+    pub open_only: bool,
     /// Whether `reclaim` would end it.
     pub reclaimable: bool,
     /// Why `reclaim` would not, though it has no right.
@@ -152,8 +164,7 @@ pub struct ProcessView {
 /// How a status is gathered.
 pub struct Gathering {
     pub daemon_running: bool,
-    /// NVML's figures may be this old.
-    pub max_age: Duration,
+    pub nvml: Question,
     /// Whether to examine every descriptor, however many there are.
     pub is_thorough: bool,
 }
@@ -161,7 +172,7 @@ pub struct Gathering {
 /// What only root can find out.
 #[derive(Default)]
 struct Usage {
-    readings: Option<Vec<Reading>>,
+    nvml: Option<Answer>,
     processes: Option<Vec<GpuProcess>>,
     partly_examined: BTreeSet<u32>,
     notes: Vec<String>,
@@ -171,15 +182,12 @@ impl Usage {
     /// Also completes the UUIDs in `world`.
     fn gather(gate: &Gate, world: &mut World, how: &Gathering) -> Self {
         let mut usage = Self::default();
-        let inventory = &mut world.inventory;
-        if inventory.caps_major.is_some()
-            || inventory
-                .gpus
-                .iter()
-                .any(|gpu| gpu.device.major == NVIDIA_MAJOR)
-        {
-            match gate.ask_nvml(inventory, &world.config, how.max_age) {
-                Ok(readings) => usage.readings = Some(readings),
+        if world.inventory.has_nvidia_driver() {
+            match gate.ask_nvml(&mut world.inventory, &world.config, how.nvml) {
+                Ok(answer) => {
+                    usage.notes.extend(note_on_age(&answer));
+                    usage.nvml = Some(answer);
+                }
                 Err(error) => usage
                     .notes
                     .push(format!("no load or memory: {}", error.message)),
@@ -190,7 +198,7 @@ impl Usage {
         } else {
             BUDGET
         };
-        match gate.gpu_processes(world, budget) {
+        match gate.gpu_processes(world, budget, usage.nvml.as_ref()) {
             Ok((processes, skipped)) => {
                 usage.processes = Some(processes);
                 usage.partly_examined = skipped;
@@ -201,8 +209,18 @@ impl Usage {
     }
 }
 
+fn note_on_age(answer: &Answer) -> Option<String> {
+    let age = host::since_boot().saturating_sub(answer.asked_at);
+    (age > OLD_FIGURES).then(|| {
+        format!(
+            "NVML is slow, so load, memory and use are up to {} old; see `gpu-gate check`",
+            show_duration(age)
+        )
+    })
+}
+
 impl Status {
-    /// Asks NVML and walks `/proc`, so it is not quick. It writes nothing.
+    /// Asks NVML and walks `/proc`, so it is not quick. It changes no record.
     pub fn gather(gate: &Gate, world: &mut World, how: &Gathering) -> Self {
         let usage = if host::is_root() {
             Usage::gather(gate, world, how)

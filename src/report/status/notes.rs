@@ -34,7 +34,8 @@ impl Status {
             .collect();
         if !lost.is_empty() {
             notes.push(format!(
-                "NVML cannot reach {}; see `nvidia-smi` and the kernel's log",
+                "NVML cannot reach {}; see the kernel's log. nvidia-smi may leave it out, and then \
+                 its indexes differ from these",
                 text::gpus(lost)
             ));
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{GpuStatus, HolderView, ProcessView, Usage, stuck_processes};
-use crate::gpu::nvml;
+use crate::gpu::nvml::Reading;
 use crate::policy::event::LoggedProcess;
 use crate::policy::inventory::GpuUnit;
 use crate::policy::occupancy::Occupancy;
@@ -41,22 +41,26 @@ impl<'a> Sources<'a> {
 
     pub(super) fn gpu(&self, unit: GpuUnit) -> GpuStatus {
         let inventory = &self.world.inventory;
-        let readings = self.usage.readings.as_deref();
-        let reading = readings.and_then(|readings| nvml::reading_of(readings, unit, inventory));
+        let answer = self.usage.nvml.as_ref();
+        let reading = answer.and_then(|answer| answer.reading_of(unit, inventory));
         let load_percent = reading.and_then(|reading| reading.load_percent);
         let holders = self.holders(unit);
         let processes = self.processes(unit);
+        let all = || processes.iter().flatten();
         let has_no_work = match load_percent {
             Some(load) => load == 0,
-            None => processes.as_ref().is_some_and(Vec::is_empty),
+            None => processes.is_some() && all().all(|process| process.open_only),
         };
         GpuStatus {
             gpu: GpuView::of(unit, inventory),
             model: inventory.gpu(unit).model.clone(),
             idle: !holders.is_empty() && has_no_work,
-            used_without_right: processes.iter().flatten().any(|process| !process.has_right),
-            unreachable: readings
-                .is_some_and(|readings| nvml::is_unreachable(readings, unit, inventory)),
+            in_use: all().any(|process| !process.open_only)
+                || load_percent.is_some_and(|load| load > 0)
+                || reading.is_some_and(Reading::has_compute_context),
+            used_without_right: all().any(|process| !process.has_right && !process.open_only),
+            open_without_right: all().any(|process| !process.has_right),
+            unreachable: answer.is_some_and(|answer| answer.is_unreachable(unit, inventory)),
             holders,
             load_percent,
             memory_used_bytes: reading.and_then(|reading| reading.memory_used),
@@ -135,6 +139,7 @@ impl ProcessView {
             user: found.process.user.name.clone(),
             program: found.process.name.clone(),
             has_right,
+            open_only: !found.used.contains(&unit),
             reclaimable: !has_right && found.is_reclaimable(),
             spared: if has_right { None } else { found.spared },
             stuck: false,
@@ -148,6 +153,7 @@ impl ProcessView {
             user: process.user.name.clone(),
             program: process.program.clone(),
             has_right: false,
+            open_only: false,
             reclaimable: false,
             spared: None,
             stuck: true,

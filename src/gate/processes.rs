@@ -1,0 +1,74 @@
+//! Finding the processes that have a GPU open, and what they do with it.
+
+use std::collections::BTreeSet;
+
+use super::Gate;
+use crate::error::Result;
+use crate::gpu::nvml::{Answer, Question};
+use crate::host::descriptors::{Budget, Search};
+use crate::policy::processes::{GpuProcess, SeenProcess, Spared};
+use crate::policy::world::World;
+
+impl Gate {
+    /// Also returns the uids of any that the budget left unexamined.
+    pub fn gpu_processes(
+        &self,
+        world: &World,
+        budget: Budget,
+        answer: Option<&Answer>,
+    ) -> Result<(Vec<GpuProcess>, BTreeSet<u32>)> {
+        let mut found = self.machine.find_processes(&Search {
+            devices: world.inventory.all_nodes(),
+            is_wanted_user: None,
+            budget,
+        })?;
+        if let Some(answer) = answer {
+            answer.add_contexts(&mut found.processes, &world.inventory);
+        }
+        Ok((
+            GpuProcess::all(&found.processes, world),
+            found.skipped_users,
+        ))
+    }
+
+    pub fn all_gpu_processes(
+        &self,
+        world: &World,
+        answer: Option<&Answer>,
+    ) -> Result<Vec<GpuProcess>> {
+        Ok(self.gpu_processes(world, Budget::UNLIMITED, answer)?.0)
+    }
+
+    /// As [`Gate::all_gpu_processes`], and asks NVML itself if there are any.
+    pub fn preview_gpu_processes(&self, world: &World) -> Result<Vec<GpuProcess>> {
+        let found = self.all_gpu_processes(world, None)?;
+        let mut seen: Vec<SeenProcess> = found.into_iter().map(|found| found.process).collect();
+        if !seen.is_empty() {
+            self.ask_for_contexts(&mut seen, world);
+        }
+        Ok(GpuProcess::all(&seen, world))
+    }
+
+    /// NVML may be slow, so it is asked only if a process's fate depends on its answer.
+    pub(super) fn settle_doubts(&self, processes: &mut [SeenProcess], world: &World) {
+        let judged = GpuProcess::all(processes, world);
+        if judged
+            .iter()
+            .any(|found| found.spared == Some(Spared::HoldsAnotherGpu))
+        {
+            self.ask_for_contexts(processes, world);
+        }
+    }
+
+    /// If NVML fails, they stay unknown.
+    fn ask_for_contexts(&self, processes: &mut [SeenProcess], world: &World) {
+        let inventory = &world.inventory;
+        if inventory.has_nvidia_driver()
+            && let Ok(answer) = self
+                .machine
+                .ask_nvml(&self.store, inventory, Question::THOROUGH)
+        {
+            answer.add_contexts(processes, inventory);
+        }
+    }
+}
