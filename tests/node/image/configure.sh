@@ -7,8 +7,17 @@ make -s -C "/lib/modules/$kernel/build" M="$PWD/driver" modules
 install -D -m 644 -t "/lib/modules/$kernel/extra" driver/*.ko
 depmod "$kernel"
 gcc -static -O2 -Wall -Wextra -Werror -s -o /usr/local/bin/gpu-probe gpu-probe.c
+
+# gpu-sim links one of the two NVMLs into the library path.
+mkdir -p /usr/local/lib/nvml/stand-in
 gcc -shared -fPIC -O2 -Wall -Wextra -Werror -s -Wl,-soname,libnvidia-ml.so.1 \
-    -o /usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1 nvml.c
+    -o /usr/local/lib/nvml/stand-in/libnvidia-ml.so.1 nvml/*.c
+if [[ -d nvidia ]]; then
+    install -D -m 644 -t /usr/local/lib/nvml/real nvidia/libnvidia-ml.so.1
+    install -m 644 nvidia/libcuda.so.1 /usr/lib/x86_64-linux-gnu/
+    install nvidia/nvidia-smi /usr/bin/
+fi
+/usr/local/sbin/gpu-sim nvml default
 
 # Every home gets the harness's key, and a root file system for containers that need no registry.
 install -D -m 600 key.pub /root/.ssh/authorized_keys

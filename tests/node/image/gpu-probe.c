@@ -5,7 +5,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
+
+#include "driver/private.h"
+
+#define NO_CONTEXT (-1)
 
 static char *all_gpus[] = {
 	"/dev/nvidia0", "/dev/nvidia1", "/dev/nvidia2", "/dev/nvidia3",
@@ -64,13 +69,19 @@ static int loop(const char *path, const char *limit)
 	return 0;
 }
 
-static int hold(const char *path)
+/* Keeps every path open, with a context of this kind on the first. */
+static int hold(char **paths, int count, int context)
 {
-	if (open(path, O_RDONLY) < 0) {
-		perror(path);
-		return 1;
+	for (int i = 0; i < count; i++) {
+		bool needs_context = i == 0 && context != NO_CONTEXT;
+		int fd = open(paths[i], O_RDONLY);
+
+		if (fd < 0 || (needs_context && ioctl(fd, SIM_MAKE_CONTEXT, (long)context) < 0)) {
+			perror(paths[i]);
+			return 1;
+		}
 	}
-	printf("holding %s as pid %d\n", path, getpid());
+	printf("holding %s as pid %d\n", paths[0], getpid());
 	fflush(stdout);
 	for (;;)
 		pause();
@@ -83,14 +94,18 @@ int main(int argc, char **argv)
 
 	if (argc == 4 && !strcmp(argv[1], "--loop"))
 		return loop(argv[2], argv[3]);
-	if (argc == 3 && !strcmp(argv[1], "--hold"))
-		return hold(argv[2]);
+	if (argc >= 3 && !strcmp(argv[1], "--hold"))
+		return hold(argv + 2, argc - 2, NO_CONTEXT);
+	if (argc >= 3 && !strcmp(argv[1], "--compute"))
+		return hold(argv + 2, argc - 2, SIM_COMPUTE);
+	if (argc >= 3 && !strcmp(argv[1], "--graphics"))
+		return hold(argv + 2, argc - 2, SIM_GRAPHICS);
 	if (argc == first)
 		return probe(all_gpus, sizeof(all_gpus) / sizeof(*all_gpus), !summary);
 	if (argv[first][0] != '-')
 		return probe(argv + first, argc - first, !summary);
 	fputs("usage: gpu-probe [--summary] [PATH...]\n"
 	      "       gpu-probe --loop PATH (TIMES | /STOP-FILE)\n"
-	      "       gpu-probe --hold PATH\n", stderr);
+	      "       gpu-probe (--hold | --compute | --graphics) PATH...\n", stderr);
 	return 2;
 }

@@ -26,7 +26,7 @@ static int probe(struct pci_dev *card, const struct pci_device_id *id)
 	if (!nodes)
 		return -ENOMEM;
 	pci_set_drvdata(card, nodes);
-	return devm_device_add_group(&card->dev, &files) ?: sim_drm_add(nodes, card, THIS_MODULE, true);
+	return devm_device_add_group(&card->dev, &files) ?: sim_drm_add(nodes, &card->dev, THIS_MODULE, true);
 }
 
 static void remove(struct pci_dev *card)

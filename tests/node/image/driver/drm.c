@@ -56,7 +56,8 @@ static void remove_node(struct device *node)
 	device_unregister(node);
 }
 
-static struct device *add_node(struct pci_dev *parent, struct module *driver, const char *stem, int first)
+static struct device *add_node(struct device *parent, struct module *driver, const char *stem,
+			       int first)
 {
 	int minor = ida_alloc_range(&minors, first, first + 63, GFP_KERNEL);
 	struct device *node = minor < 0 ? NULL : kzalloc(sizeof(*node), GFP_KERNEL);
@@ -65,7 +66,7 @@ static struct device *add_node(struct pci_dev *parent, struct module *driver, co
 		return NULL;
 	node->class = &drm_class;
 	node->type = &node_type;
-	node->parent = &parent->dev;
+	node->parent = parent;
 	node->devt = MKDEV(DRM_MAJOR, minor);
 	node->release = free_node;
 	dev_set_name(node, "%s%d", stem, minor);
@@ -77,7 +78,7 @@ static struct device *add_node(struct pci_dev *parent, struct module *driver, co
 	return node;
 }
 
-int sim_drm_add(struct sim_drm *drm, struct pci_dev *parent, struct module *driver, bool renders)
+int sim_drm_add(struct sim_drm *drm, struct device *parent, struct module *driver, bool renders)
 {
 	drm->render = renders ? add_node(parent, driver, "renderD", FIRST_RENDER_MINOR) : NULL;
 	drm->card = add_node(parent, driver, "card", 0);

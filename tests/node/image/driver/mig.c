@@ -63,7 +63,7 @@ static void publish(void)
 	add_capability("config", mig, CAP_CONFIG);
 	add_capability("monitor", mig, CAP_MONITOR);
 	for (gpu = 0; gpu < TABLE_GPUS; gpu++) {
-		if (!sim_gpu_exists(gpu))
+		if (!sim_gpu_with(gpu))
 			continue;
 		mig = add_dir(add_dir(capabilities, "gpu", gpu), "mig", -1);
 		for (gi = 0; gi < GPU_INSTANCES; gi++) {

@@ -19,9 +19,12 @@ static int __init add_nodes(void)
 	unsigned int i;
 	int result = 0;
 
-	for (i = 0; i < SIM_MAX_GPUS && !result; i++)
-		if (sim_gpu_at(i))
-			result = sim_drm_add(&nodes[i], sim_gpu_at(i), THIS_MODULE, true);
+	for (i = 0; i < SIM_MAX_GPUS && !result; i++) {
+		const struct sim_gpu *gpu = sim_gpu_at(i);
+
+		if (gpu)
+			result = sim_drm_add(&nodes[i], &gpu->device->dev, THIS_MODULE, true);
+	}
 	if (result)
 		remove_nodes();
 	return result;

@@ -63,7 +63,8 @@ static int __init board_init(void)
 			continue;
 		pci_bus_add_devices(bus);
 		if (slot->bus == BMC_BUS)
-			WARN_ON(sim_drm_add(&bmc_display, pci_get_slot(bus, 0), THIS_MODULE, false));
+			WARN_ON(sim_drm_add(&bmc_display, &pci_get_slot(bus, 0)->dev, THIS_MODULE,
+					    false));
 	}
 	return 0;
 }
