@@ -22,6 +22,13 @@ int sim_drm_init(void);
 int sim_drm_add(struct sim_drm *drm, struct device *parent, struct module *driver, bool renders);
 void sim_drm_remove(struct sim_drm *drm);
 
+struct sim_kfd_node;
+
+int sim_kfd_init(void);
+void sim_kfd_exit(void);
+struct sim_kfd_node *sim_kfd_add(struct pci_dev *card, unsigned int partition, dev_t render);
+void sim_kfd_remove(struct sim_kfd_node *node);
+
 struct sim_gpu {
 	/* The index is its place in PCI order. */
 	unsigned int index, minor, bus;
