@@ -8,6 +8,8 @@ install -D -m 644 -t "/lib/modules/$kernel/extra" driver/*.ko
 depmod "$kernel"
 gcc -static -O2 -Wall -Wextra -Werror -s -o /usr/local/bin/gpu-probe gpu-probe.c
 
+install container-hook.py /usr/local/bin/nvidia-container-runtime-hook
+
 # gpu-sim links one of the two NVMLs into the library path.
 mkdir -p /usr/local/lib/nvml/stand-in
 gcc -shared -fPIC -O2 -Wall -Wextra -Werror -s -Wl,-soname,libnvidia-ml.so.1 \

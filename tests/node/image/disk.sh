@@ -14,7 +14,7 @@ cp -r --remove-destination "$here/guest/." "$root/"
 
 sources=$root/tmp/sources
 mkdir "$sources"
-cp -r "$here"/{driver,nvml,*.c,configure.sh} "$out/key.pub" "$sources/"
+cp -r "$here"/{driver,nvml,*.c,*.py,configure.sh} "$out/key.pub" "$sources/"
 [[ ! -d $nvidia ]] || cp -r "$nvidia" "$sources/nvidia"
 # The kernel's objtool reads /proc. In a namespace, the mount cannot outlive a failure.
 env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin unshare --mount-proc=/proc --root="$root" \
