@@ -150,3 +150,11 @@ enum result nvmlDeviceGetGraphicsRunningProcesses_v3(struct device *device, unsi
 {
 	return list_processes(device, SIM_GRAPHICS, count, list);
 }
+
+/* Nothing here runs through an MPS server. */
+enum result nvmlDeviceGetMPSComputeRunningProcesses_v3(struct device *device, unsigned int *count,
+						       struct process *list __attribute__((unused)))
+{
+	*count = 0;
+	return device->has_mig ? NOT_SUPPORTED : SUCCESS;
+}
