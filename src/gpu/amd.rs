@@ -98,12 +98,14 @@ fn add_partitions(discovery: &Discovery, inventory: &mut Inventory) -> Result<()
 /// From the topology of ROCm's kernel driver.
 fn cards_by_render_minor(discovery: &Discovery) -> Result<BTreeMap<u32, PciAddress>> {
     let mut cards = BTreeMap::new();
-    let mut is_complete = true;
-    for (_, directory) in entries(&discovery.root.join("sys/class/kfd/kfd/topology/nodes"))? {
-        match read_text(&directory.join("properties")) {
-            Ok(text) => cards.extend(parse_properties(&text.unwrap_or_default())),
-            // The driver shows a partition only to those who may open it.
-            Err(_) => is_complete = false,
+    // The driver shows a partition only to those who may open it, and asking would be a denial.
+    let mut is_complete = discovery.is_root;
+    if discovery.is_root {
+        for (_, directory) in entries(&discovery.root.join("sys/class/kfd/kfd/topology/nodes"))? {
+            match read_text(&directory.join("properties")) {
+                Ok(text) => cards.extend(parse_properties(&text.unwrap_or_default())),
+                Err(_) => is_complete = false,
+            }
         }
     }
     if !is_complete {
@@ -127,7 +129,7 @@ fn parse_properties(text: &str) -> Option<(u32, PciAddress)> {
     };
     // The partition's number stands where the PCI function would.
     let location = number("location_id")?;
-    let (bus, slot) = (location >> 8, (location & 0xff) >> 3);
+    let (bus, slot) = ((location >> 8) & 0xff, (location >> 3) & 0x1f);
     let pci = PciAddress::parse(&format!("{:x}:{bus:x}:{slot:x}.0", number("domain")?))?;
     Some((number("drm_render_minor")?, pci))
 }

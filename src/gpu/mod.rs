@@ -25,8 +25,9 @@ pub struct Discovery<'a> {
     with_amd: bool,
     /// What was found last time. The driver is asked only about the cards that are new since then.
     last: Inventory,
-    /// Whether to ask also about the cards that had no UUID yet.
-    seeks_uuids: bool,
+    /// Nobody else can store what they find or remember that the driver hangs, so others make do
+    /// with what was found last time.
+    is_root: bool,
     reader: Reader<'a>,
 }
 
@@ -37,8 +38,7 @@ impl<'a> Discovery<'a> {
             root: "/".into(),
             with_amd,
             last,
-            // Nobody else could store what they found, or remember that the driver hangs.
-            seeks_uuids: host::is_root(),
+            is_root: host::is_root(),
             reader: Reader {
                 timeout: driver_files::TIMEOUT,
                 store,

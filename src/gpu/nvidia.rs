@@ -48,7 +48,7 @@ pub fn inventory(discovery: &Discovery) -> Result<Inventory> {
         let card = discovery.card(pci);
         let path = directory.join("information");
         let lacks_uuid = last.gpu_at(pci).is_some_and(|gpu| gpu.uuid.is_none());
-        if !card.is_known || (lacks_uuid && discovery.seeks_uuids) {
+        if !card.is_known || (lacks_uuid && discovery.is_root) {
             to_read.push(path.clone());
         }
         cards.push((card, path));

@@ -51,7 +51,7 @@ fn discovery(root: &tempfile::TempDir) -> Discovery<'static> {
         root: root.path().to_owned(),
         with_amd: false,
         last: Inventory::default(),
-        seeks_uuids: true,
+        is_root: true,
         reader: Reader {
             timeout: Duration::from_secs(3600),
             store: None,

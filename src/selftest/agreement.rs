@@ -1,5 +1,6 @@
 //! Whether discovery finds what NVIDIA's own tools find.
 
+use std::path::Path;
 use std::time::Duration;
 
 use super::report::{Outcome, Steps};
@@ -40,23 +41,19 @@ pub fn find_gpus(steps: &mut Steps) -> Inventory {
     };
     let look = |tool| timed(|| Look::new(tool, &Inventory::default(), None).in_child(&[]));
     if inventory.gpus.is_empty() {
-        match look(Tool::Nvml).0 {
-            // NVML loads the driver if it can.
-            Ok(Ok(seen)) if !seen.is_empty() => inventory = discover().unwrap_or_default(),
-            _ => {
-                steps.skip(
-                    "discovery",
-                    "this machine has no NVIDIA GPU with its driver loaded",
-                );
-                return inventory;
-            }
+        // Where there is no driver, NVML would load it.
+        let has_driver = Path::new("/dev/nvidiactl").exists();
+        if has_driver && matches!(look(Tool::Nvml).0, Ok(Ok(seen)) if !seen.is_empty()) {
+            steps.fail(
+                "discovery",
+                "NVML finds GPUs, but /proc/driver/nvidia/gpus lists none",
+            );
+        } else {
+            steps.skip(
+                "discovery",
+                "this machine has no NVIDIA GPU with its driver loaded",
+            );
         }
-    }
-    if inventory.gpus.is_empty() {
-        steps.fail(
-            "discovery",
-            "NVML finds GPUs, but /proc/driver/nvidia/gpus lists none",
-        );
         return inventory;
     }
     let slices = inventory.units().count() - inventory.gpus.len();

@@ -20,6 +20,9 @@ if [[ -d nvidia ]]; then
     install nvidia/nvidia-smi /usr/bin/
 fi
 /usr/local/sbin/gpu-sim nvml default
+mkdir /usr/local/lib/cuda-stand-in
+gcc -shared -fPIC -O2 -Wall -Wextra -Werror -s -o /usr/local/lib/cuda-stand-in/libcuda.so.1 \
+    cuda.c /usr/local/lib/nvml/stand-in/libnvidia-ml.so.1
 
 # Every home gets the harness's key, and a root file system for containers that need no registry.
 install -D -m 600 key.pub /root/.ssh/authorized_keys

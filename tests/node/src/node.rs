@@ -96,6 +96,15 @@ impl Node {
         opened(&self.run("gpu-probe"))
     }
 
+    /// Whether the image has NVIDIA's own nvidia-smi and NVML. If it has not, this says so.
+    pub fn has_nvidia_software(&self) -> bool {
+        let has_it = self.try_run("command -v nvidia-smi").success();
+        if !has_it {
+            println!("this node has no nvidia-smi, and its NVML is our stand-in");
+        }
+        has_it
+    }
+
     /// Waits until a script succeeds.
     #[track_caller]
     pub fn wait_until(&self, script: &str) {

@@ -51,6 +51,22 @@ mod long {
     }
 
     #[test]
+    fn a_login_screen_keeps_its_gpu_until_a_person_turns_out_to_have_such_a_uid() {
+        let node = Node::shared();
+        let opens = |uid: u32| {
+            gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")))
+        };
+        assert_eq!(
+            (opens(60_578), opens(60_577)),
+            (ALL.to_vec(), NONE.to_vec())
+        );
+        let _reload = node.defer("systemctl reload gpu-gate");
+        let _dave = add_user(&node, "dave", "-u 60600");
+        assert_eq!(node.user("dave").opens(), NONE);
+        assert_eq!(opens(60_578), NONE);
+    }
+
+    #[test]
     fn a_new_account_with_a_deleted_ones_uid_has_none_of_its_rights() {
         let node = Node::shared();
         let _dave = add_user(&node, "dave", "-u 1500");

@@ -64,6 +64,22 @@ mod long {
     }
 
     #[test]
+    fn a_cards_compute_partitions_go_with_it() {
+        let node = Node::shared();
+        let _amd = node.change(
+            "modprobe amdgpu partitions=2; udevadm settle",
+            "rmmod amdgpu; udevadm settle",
+        );
+        let mut alice = node.user("alice").shell();
+        let renders = "/dev/dri/render*";
+        assert_eq!(reachable(&mut alice, renders).len(), 4);
+        let _config = configure(&node, GATED);
+        assert_eq!(reachable(&mut alice, NODES), ["card0"]);
+        let _grant = node.grant("alice", "GPU-e25d", "1h");
+        assert_eq!(reachable(&mut alice, renders), ["renderD130", "renderD131"]);
+    }
+
+    #[test]
     fn an_amd_grant_follows_its_gpu_to_other_nodes() {
         let node = Node::shared();
         let _config = configure(&node, GATED);

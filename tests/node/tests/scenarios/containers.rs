@@ -138,6 +138,31 @@ mod long {
     }
 
     #[test]
+    fn nvidias_hook_finds_the_gpus_for_docker_and_its_uid_gains_nothing_elsewhere() {
+        let node = Node::shared();
+        let Some(_docker) = docker(&node) else { return };
+        let run = |flags: &str| {
+            node.try_run(&format!(
+                "docker run --rm --network=none --gpus all --device-cgroup-rule 'c 195:* rw' {flags} probe /gpu-probe"
+            ))
+        };
+        assert_eq!(opened(&run("").text()), ALL);
+        assert_eq!(opened(&run("--user 65534").text()), NONE);
+        for launcher in ["setpriv --reuid=65534", "systemd-run -qP -p User=nobody"] {
+            assert_eq!(opened(&node.run(&format!("{launcher} gpu-probe"))), NONE);
+        }
+        {
+            let _some = configure(&node, &example("containers.md", "docker"));
+            assert_eq!(opened(&run("").text()), [4, 5]);
+        }
+        let _refused = configure(
+            &node,
+            "[[access]]\ncgroups = 'system.slice/containerd.service'\ngpus = 'none'",
+        );
+        assert_has(&run("").refusal(), &["hook"]);
+    }
+
+    #[test]
     fn the_docker_group_gets_past_a_job_unless_a_rule_denies_docker_and_check_warns_of_it() {
         let node = Node::shared();
         let Some(_docker) = docker(&node) else { return };

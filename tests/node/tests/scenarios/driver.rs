@@ -38,6 +38,13 @@ fn a_grant_follows_its_uuid_through_a_reload_even_with_the_daemon_down() {
 mod long {
     use super::*;
 
+    /// The daemon is stopped meanwhile, or its NVML could bring out the UUIDs.
+    fn reload_with_nvml_broken<'a>(node: &'a Node, parameters: &str) -> gpu_gate_node::Guard<'a> {
+        let _daemon = stop_daemon(node);
+        simulate(node, &format!("reload {parameters}"));
+        break_nvml(node, "mismatch")
+    }
+
     #[test]
     fn a_driver_that_loads_after_the_daemon_is_gated_from_the_first_open() {
         let node = Node::shared();
@@ -70,8 +77,7 @@ mod long {
         let _grant = node.grant("alice", "0", "1h");
         let mut alice = node.user("alice").shell();
         for form in ["masked", "omitted"] {
-            let broken = break_nvml(&node, "mismatch");
-            simulate(&node, &format!("reload uuids={form} {RENUMBERED}"));
+            let broken = reload_with_nvml_broken(&node, &format!("uuids={form} {RENUMBERED}"));
             assert_has(&notes(&node), &["no UUID yet", "(missing)"]);
             assert_eq!(alice.opens(), NONE);
             drop(broken);
@@ -85,8 +91,7 @@ mod long {
     fn a_gpu_with_no_uuid_is_lent_by_its_pci_address() {
         let node = Node::shared();
         let _driver = restore_driver_later(&node);
-        let _broken = break_nvml(&node, "mismatch");
-        simulate(&node, "reload uuids=omitted");
+        let _broken = reload_with_nvml_broken(&node, "uuids=omitted");
         let _grant = node.grant("alice", "0", "1h");
         assert_eq!(node.user("alice").opens(), [2]);
         simulate(&node, &format!("reload {RENUMBERED}"));
@@ -154,14 +159,15 @@ mod long {
     #[test]
     fn nvml_that_is_absent_mismatched_or_hung_costs_only_load_and_memory() {
         let node = Node::shared();
-        // The daemon would otherwise leave a hung NVML alone for a while longer.
-        let _forget = node.defer("systemctl restart gpu-gate");
+        let _forget = crate::hardware::forget_nvml_later(&node);
         let library = "/usr/lib/x86_64-linux-gnu/libnvidia-ml.so.1";
         for (fault, cause) in [
             ("absent", "does not load"),
             ("mismatch", "mismatch"),
             ("hang", "no answer"),
         ] {
+            // Or else the last figures would stand in.
+            node.run("rm -f /run/gpu-gate/nvml.json");
             let _broken = match fault {
                 "absent" => node.change(
                     &format!("mv {library} /root/nvml"),
@@ -184,6 +190,11 @@ mod long {
             assert_eq!(first["holders"][0]["user"], "alice");
             assert!(first["load_percent"].is_null() && first["memory_used_bytes"].is_null());
         }
-        node.wait_until("[[ $(</sys/module/nvidia/refcnt) == 0 ]]");
+        gpu_gate_node::wait_for_within(
+            "the hung child to give up",
+            std::time::Duration::from_secs(240),
+            || node.run("cat /sys/module/nvidia/refcnt") == "0",
+        );
+        assert_has(&notes(&node), &["no answer in 120 s"]);
     }
 }

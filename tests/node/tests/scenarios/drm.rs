@@ -25,7 +25,7 @@ fn a_gpus_card_and_render_nodes_follow_it_and_the_bmcs_display_stays_open() {
 
 mod long {
     use super::*;
-    use crate::support::{assert_has, hold, stop_daemon};
+    use crate::support::{assert_has, start_probe, stop_daemon};
 
     #[test]
     fn a_job_opens_the_drm_nodes_of_its_own_gpu() {
@@ -61,7 +61,7 @@ mod long {
         let _drm = load_module(&node, "nvidia-drm");
         let mut alice = node.user("alice").shell();
         let grant = node.grant("alice", "0", "1h");
-        let pid = hold(&mut alice, "/dev/dri/renderD128");
+        let pid = start_probe(&mut alice, "--hold /dev/dri/renderD128");
         let _kill = node.defer(&format!("kill {pid} || true"));
         drop(grant);
         assert_has(&node.run("gpu-gate status"), &["!alice:gpu-probe"]);

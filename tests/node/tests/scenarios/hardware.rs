@@ -5,6 +5,8 @@ use serde_json::Value;
 
 use crate::support::{GRES_CONF, SLURM_CONF};
 
+const PARAMETERS: &str = "/sys/module/nvidia/parameters";
+
 /// Runs `gpu-sim ARGUMENTS`, and waits until udev has seen to what followed.
 pub fn simulate(node: &Node, arguments: &str) {
     node.run(&format!("gpu-sim {arguments}; udevadm settle"));
@@ -23,9 +25,31 @@ pub fn load_module<'a>(node: &'a Node, name: &str) -> Guard<'a> {
     )
 }
 
-/// Has the stand-in NVML act out a `mismatch` or a `hang`.
+/// Has the stand-in NVML act out a `mismatch` or a `hang`. A reload of the driver ends that.
 pub fn break_nvml<'a>(node: &'a Node, fault: &str) -> Guard<'a> {
-    node.write("/run/gpu-sim/nvml", fault)
+    node.change(
+        &format!("gpu-sim nvml stand-in; echo {fault} >/run/gpu-sim/nvml"),
+        "rm /run/gpu-sim/nvml; gpu-sim nvml default",
+    )
+}
+
+/// Sets one of the simulated driver's switches until the guard is dropped.
+pub fn switch<'a>(node: &'a Node, name: &str, value: &str) -> Guard<'a> {
+    let before = parameter(node, name);
+    let path = format!("{PARAMETERS}/{name}");
+    node.change(
+        &format!("echo {value} >{path}"),
+        &format!("echo {before} >{path}"),
+    )
+}
+
+pub fn parameter(node: &Node, name: &str) -> String {
+    node.run(&format!("cat {PARAMETERS}/{name}"))
+}
+
+/// Ends the child that asks NVML, and drops its last answer, which would outlast the test.
+pub fn forget_nvml_later(node: &Node) -> Guard<'_> {
+    node.defer("pkill -KILL -x gpu-gate-nvml || true; flock /run/gpu-gate/nvml.lock rm -f /run/gpu-gate/nvml.json")
 }
 
 /// Runs Slurm with these `count` GPUs until the guards are dropped.

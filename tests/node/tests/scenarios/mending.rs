@@ -131,7 +131,7 @@ mod long {
     fn reclaim_lists_what_it_spares_and_gives_no_all_clear_that_it_cannot_vouch_for() {
         let node = Node::shared();
         let _service = node.change(
-            "systemd-run --unit=box gpu-probe --hold /dev/nvidia2",
+            "systemd-run --unit=box gpu-probe --compute /dev/nvidia2",
             "systemctl stop box",
         );
         node.wait_until(
@@ -163,7 +163,7 @@ mod long {
         );
         let lost = "/sys/module/nvidia/parameters/lost";
         let _lost = node.change(&format!("echo 4 >{lost}"), &format!("echo -1 >{lost}"));
-        let _usage = node.write("/run/gpu-sim/usage/7", "97 40960");
+        let _usage = node.change("gpu-sim usage 7 97 40960", "gpu-sim usage");
         assert_has(
             &node.run("gpu-gate grant alice --count 2 --for 1h"),
             &["may use GPUs 3, 4 until"],

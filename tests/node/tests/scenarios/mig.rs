@@ -121,26 +121,27 @@ mod long {
     }
 
     #[test]
-    fn a_new_slice_in_the_same_place_is_not_the_one_that_was_granted() {
+    fn a_slices_grant_gives_nothing_while_it_is_gone_and_follows_its_uuid_when_it_is_made_again() {
         let node = Node::shared();
         let _slices = partition(&node);
         let mut alice = node.user("alice").shell();
         let old = uuid(&node, "1:1:0");
         let _grant = node.grant("alice", &old, "1h");
         assert_eq!(capabilities(&mut alice), FIRST);
-
-        node.run("gpu-sim mig; gpu-sim mig 1:1:0");
-        let now = status(&node);
-        assert_has(&now["notes"].to_string(), &[&format!("{old} (missing)")]);
-        assert!(
-            gpus_in(&now)
-                .iter()
-                .any(|gpu| gpu["uuid"] == uuid(&node, "1:1:0"))
-        );
-        gpu_gate_node::wait_for("the daemon to follow", || {
-            capabilities(&mut alice).is_empty()
-        });
-        assert_eq!(alice.opens(), NONE);
+        let mut repartition = |commands: &str, expected: &[&str]| {
+            node.run(commands);
+            let now = status(&node);
+            gpu_gate_node::wait_for("the daemon to follow", || {
+                capabilities(&mut alice) == expected
+            });
+            assert_eq!(alice.opens() == NONE, expected.is_empty());
+            now["notes"].to_string()
+        };
+        let missing = format!("{old} (missing)");
+        assert_has(&repartition("gpu-sim mig 1:2:0", &[]), &[&missing]);
+        assert!(!repartition("gpu-sim mig 1:1:0", &FIRST).contains(&missing));
+        let renamed = repartition("echo MIG-0123 >/run/gpu-sim/slices/1:1:0", &[]);
+        assert_has(&renamed, &[&missing]);
     }
 
     #[test]

@@ -93,9 +93,9 @@ mod long {
     fn setup_and_check_name_the_services_that_hold_a_gpu() {
         let node = installed_only();
         let _services = node.change(
-            "systemd-run --unit=ollama -p User=daemon -p Type=exec gpu-probe --hold /dev/nvidia2
+            "systemd-run --unit=ollama -p User=daemon -p Type=exec gpu-probe --compute /dev/nvidia2
              systemd-run --unit=nvidia-persistenced -p Type=exec gpu-probe --hold /dev/nvidia2
-             systemd-run --unit=inference -p User=bob -p Type=exec gpu-probe --hold /dev/nvidia3",
+             systemd-run --unit=inference -p User=bob -p Type=exec gpu-probe --compute /dev/nvidia3",
             "systemctl stop ollama nvidia-persistenced inference; systemctl reset-failed",
         );
         let exempt = [

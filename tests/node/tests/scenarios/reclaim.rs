@@ -149,7 +149,7 @@ mod long {
         let _revoke = node.revoke_later("alice");
         assert_has(
             &node.run("gpu-gate grant alice --gpus 0 --for 1h"),
-            &[&format!("(pid {stubborn}) of bob is still on it")],
+            &[&format!("(pid {stubborn}) of bob still has it open")],
         );
         let listed = listing(&node, "reclaim");
         assert_eq!(

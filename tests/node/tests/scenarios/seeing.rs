@@ -10,10 +10,7 @@ use crate::support::*;
 #[test]
 fn status_shows_a_refused_user_who_has_what_and_who_should_not() {
     let node = Node::shared();
-    let _usage = node.change(
-        "mkdir -p /run/gpu-sim/usage; echo 87 40960 >/run/gpu-sim/usage/0",
-        "rm -r /run/gpu-sim/usage",
-    );
+    let _usage = node.change("gpu-sim usage 0 87 40960", "gpu-sim usage");
     let mut job = node.user("bob").srun("--gres=gpu:1 --time=90").shell();
     hold(&mut job, "/dev/nvidia0");
     let _grant = node.grant("carol", "0", "2h");

@@ -6,7 +6,7 @@ use crate::support::*;
 
 fn gpu_service(node: &Node) -> gpu_gate_node::Guard<'_> {
     node.change(
-        "systemd-run --unit=inference -p User=bob -p Type=exec gpu-probe --hold /dev/nvidia3",
+        "systemd-run --unit=inference -p User=bob -p Type=exec gpu-probe --compute /dev/nvidia3",
         "systemctl stop inference; systemctl reset-failed",
     )
 }

@@ -157,12 +157,18 @@ pub fn assert_has(text: &str, parts: &[&str]) {
     }
 }
 
-/// Opens a device in a shell's background, and returns the pid that holds it.
-pub fn hold(shell: &mut gpu_gate_node::Shell, device: &str) -> String {
+/// Starts `gpu-probe ARGUMENTS` in a shell's background, and returns its pid once it has its GPUs.
+#[track_caller]
+pub fn start_probe(shell: &mut gpu_gate_node::Shell, arguments: &str) -> String {
     shell.run(&format!(
-        "gpu-probe --hold {device} >/dev/null 2>&1 & disown; \
-         until ls -l /proc/$!/fd | grep -q {device}; do kill -0 $! || break; done; echo $!"
+        "read -r said < <(exec gpu-probe {arguments} 2>&1) && [[ $said == holding* ]] && echo ${{said##* }}"
     ))
+}
+
+/// Starts work on a GPU, and returns its pid.
+#[track_caller]
+pub fn hold(shell: &mut gpu_gate_node::Shell, device: &str) -> String {
+    start_probe(shell, &format!("--compute {device}"))
 }
 
 pub fn is_alive(node: &Node, pid: &str) -> bool {

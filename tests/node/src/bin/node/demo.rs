@@ -1,15 +1,13 @@
 //! The story that `make demo` tells. Every command is really run, and its result is checked.
 
-use gpu_gate_node::{ALL, NONE, Node, Shell, opened, wait_for};
+use gpu_gate_node::{Node, Shell, opened, wait_for};
 
-const PROBE: &str = "gpu-probe --summary";
 const NODE: &str = "cargo run -q -p gpu-gate-node --";
 
 pub fn play(stay: bool) {
     println!(
         "This demo runs on a virtual machine with a real kernel, systemd, sshd and Slurm.\n\
-         Its NVIDIA driver is simulated: eight devices with the real numbers, and no GPU behind\n\
-         them. gpu-probe stands in for nvidia-smi, and lists the GPUs that it can open."
+         Its NVIDIA kernel driver is simulated: eight devices with no GPU behind them."
     );
     let node = Node::ungated();
     node.install();
@@ -25,7 +23,7 @@ pub fn play(stay: bool) {
             "\nThe node is still running, with the gate shut.\n  \
              {command} ssh alice    log in (also bob, root, or carol of gpu-admins)\n  \
              {command} down         stop it\n\
-             Try gpu-probe, gpu-gate why, gpu-gate status, or srun --gres=gpu:3 gpu-probe."
+             Try nvidia-smi, gpu-gate why, gpu-gate status, or srun --gres=gpu:3 nvidia-smi."
         );
     } else {
         node.machine().stop();
@@ -35,16 +33,23 @@ pub fn play(stay: bool) {
 
 fn story(node: &Node) {
     let mut alice = node.user("alice").shell();
+    let lister = if node.has_nvidia_software() {
+        println!("nvidia-smi and NVML are NVIDIA's own.");
+        "nvidia-smi -L"
+    } else {
+        println!("gpu-probe stands in for it, and lists the GPUs that it can open.");
+        "gpu-probe --summary"
+    };
 
     say("1. alice logs in. She has asked the queue for nothing, yet every GPU is hers.");
-    assert_eq!(opened(&as_alice(&mut alice, PROBE)), ALL);
+    assert_eq!(gpus_shown(&mut alice, lister), 8);
 
     say("2. The admin has installed the package, and now turns it on.");
     as_root(node, "gpu-gate setup --yes");
     node.gate();
 
     say("3. The kernel now refuses her, even in the shell that she already had open.");
-    assert_eq!(opened(&as_alice(&mut alice, PROBE)), NONE);
+    assert_eq!(gpus_shown(&mut alice, lister), 0);
     show(
         "alice$",
         "gpu-gate why",
@@ -52,32 +57,37 @@ fn story(node: &Node) {
     );
 
     say("4. A Slurm job gets exactly the GPUs that it asked for.");
-    let job = as_alice(&mut alice, &format!("srun -Q --gres=gpu:2 {PROBE}"));
-    assert_eq!(opened(&job).len(), 2);
+    let job = format!("srun -Q --gres=gpu:2 {lister}");
+    assert_eq!(gpus_shown(&mut alice, &job), 2);
     node.wait_until("[[ -z $(squeue -h) ]]");
 
-    say("5. The admin lends her GPU 0, which is /dev/nvidia2: nvidia-smi counts in PCI order.");
+    say("5. The admin lends her GPU 4. It is the only one that she sees, so to her it is GPU 0.");
     let _revoke = node.revoke_later("alice");
     as_root(
         node,
-        "gpu-gate grant alice --gpus 0 --for 15s --reason demo",
+        "gpu-gate grant alice --gpus 4 --for 15s --reason demo",
     );
-    assert_eq!(opened(&as_alice(&mut alice, PROBE)), [2]);
+    assert_eq!(gpus_shown(&mut alice, lister), 1);
     as_root(node, "gpu-gate status");
 
     say("6. The grant ends by itself. Waiting for that...");
     wait_for("the grant to end", || alice.opens().is_empty());
-    assert_eq!(opened(&as_alice(&mut alice, PROBE)), NONE);
+    assert_eq!(gpus_shown(&mut alice, lister), 0);
 }
 
 fn say(text: &str) {
     println!("\n{text}\n");
 }
 
-fn as_alice(shell: &mut Shell, command: &str) -> String {
-    let output = shell.run(command);
+/// Shows one of alice's commands, and returns how many GPUs it lists.
+fn gpus_shown(alice: &mut Shell, command: &str) -> usize {
+    let output = alice.run(command);
     show("alice$", command, &output);
-    output
+    if command.contains("gpu-probe") {
+        opened(&output).len()
+    } else {
+        output.matches("(UUID: GPU-").count()
+    }
 }
 
 fn as_root(node: &Node, command: &str) {
