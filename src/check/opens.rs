@@ -22,7 +22,9 @@ use crate::text::count;
 
 /// No account has this uid, so a right for it gives nobody anything.
 const UNUSED_UID: u32 = u32::MAX - 2;
-const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Without persistence mode, starting eight GPUs can take half a minute.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(120);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
 fn probe_as(uid: u32) -> Result<Probe> {
     let printed = Program::new(BINARY)
@@ -84,7 +86,7 @@ fn allowed_open(gate: &Gate, world: &World) -> Result<String> {
     // Any transaction takes the right away, so a refusal counts only if it is seen three times.
     let mut refused = 0;
     for _ in 0..3 {
-        let lock = gate.store.lock(PROBE_TIMEOUT)?;
+        let lock = gate.store.lock(LOCK_TIMEOUT)?;
         for &right in &rights {
             maps.allow_until(UNUSED_UID, right, host::since_boot() + PROBE_TIMEOUT)?;
         }

@@ -1,6 +1,7 @@
 //! Really opening each GPU, from wherever `check` has put this process.
 
-use std::fs::OpenOptions;
+use std::fs::File;
+use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
 
@@ -24,6 +25,20 @@ pub struct Probe {
     pub visible: Option<String>,
 }
 
+/// All at once, since a GPU may be slow to start and the right that `check` lends is short-lived.
+fn open_all(nodes: &[String]) -> Vec<io::Result<File>> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = nodes
+            .iter()
+            .map(|node| scope.spawn(move || File::open(node)))
+            .collect();
+        let results = threads.into_iter().map(|thread| thread.join());
+        results
+            .map(|result| result.unwrap_or_else(|_| Err(io::Error::other("a thread has failed"))))
+            .collect()
+    })
+}
+
 impl Probe {
     /// Finds the probe's answer in what a job printed. A site's own hooks may print too.
     pub fn parse(printed: &str) -> Result<Self> {
@@ -41,8 +56,10 @@ impl Probe {
             visible: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
             ..Self::default()
         };
-        for unit in allocatable(&world) {
-            match OpenOptions::new().read(true).open(inventory.own_node(unit)) {
+        let units: Vec<GpuUnit> = allocatable(&world).collect();
+        let nodes: Vec<String> = units.iter().map(|&unit| inventory.own_node(unit)).collect();
+        for (unit, opened) in units.into_iter().zip(open_all(&nodes)) {
+            match opened {
                 Ok(_) => probe.opened.push(name(unit)),
                 Err(error) if error.raw_os_error() == Some(libc::EPERM) => {
                     probe.refused.push(name(unit))

@@ -153,4 +153,5 @@ static void __exit sim_exit(void)
 module_init(sim_init);
 module_exit(sim_exit);
 MODULE_DESCRIPTION("Simulated NVIDIA GPUs for gpu-gate's test node");
+MODULE_VERSION(SIM_VERSION);
 MODULE_LICENSE("Dual MIT/GPL");
