@@ -244,11 +244,11 @@ mod long {
     }
 
     #[test]
-    fn status_and_a_dry_run_write_nothing_even_where_mig_is_on() {
+    fn status_and_a_dry_run_store_nothing_but_nvmls_answer_even_where_mig_is_on() {
         let node = Node::shared();
         let _slices = node.change("gpu-sim mig 1:1:0", "gpu-sim mig");
         let _down = stop_daemon(&node);
-        let files = "find /run/gpu-gate /var/lib/gpu-gate -type f -printf '%p %i %T@\\n' | sort";
+        let files = "find /run/gpu-gate /var/lib/gpu-gate -type f ! -name 'nvml.*' -printf '%p %i %T@\\n' | sort";
         let before = node.run(files);
         assert_has(
             &node.run("gpu-gate status"),

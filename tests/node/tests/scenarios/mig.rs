@@ -133,8 +133,8 @@ mod long {
             let now = status(&node);
             gpu_gate_node::wait_for("the daemon to follow", || {
                 capabilities(&mut alice) == expected
+                    && (alice.opens() == NONE) == expected.is_empty()
             });
-            assert_eq!(alice.opens() == NONE, expected.is_empty());
             now["notes"].to_string()
         };
         let missing = format!("{old} (missing)");
