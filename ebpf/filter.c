@@ -46,7 +46,7 @@ struct cgroup_rule {
 	u32 bound_top; // ...which is this component of the path
 	u32 exempts;   // if set, root and exempt_uid may open everything
 	u32 exempt_uid;
-	u32 only_exempts; // if set, the rule lets exempt_uid in, and does nothing else
+	u32 only_exempts; // if set, the rule lets exempt_uid in, though not below its cgroup, and does nothing else
 	u64 rights[RIGHT_WORDS];
 };
 
@@ -289,7 +289,7 @@ INLINE int decide(struct caller *caller, int depth, const struct settings *set, 
 
 	struct cgroup_rule *rule = longest_rule(caller, levels, length);
 
-	if (rule && rule->only_exempts && (u32)current_uid_gid() == rule->exempt_uid)
+	if (rule && rule->only_exempts && depth == rule->bound_top + 1 && (u32)current_uid_gid() == rule->exempt_uid)
 		return ALLOW;
 	if (!rule || rule->only_exempts)
 		return decide_by_uid(caller, set, wanted);

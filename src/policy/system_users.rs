@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::records::Account;
+use super::subuids::Subuids;
 
 /// An unprivileged uid, which has no right to any GPU in a login.
 pub const NOBODY: u32 = 65_534;
@@ -32,4 +33,9 @@ impl SystemUsers {
 pub fn is_person_among_greeters(account: &Account) -> bool {
     let is_greeter = account.name.starts_with("gdm-") || account.name.starts_with("gnome-");
     GREETER_UIDS.contains(&account.uid) && !is_greeter
+}
+
+/// Its owner could take one of those uids in a container.
+pub fn covers_greeters(line: &Subuids) -> bool {
+    line.range.start() <= GREETER_UIDS.end() && GREETER_UIDS.start() <= line.range.end()
 }

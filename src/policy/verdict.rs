@@ -126,7 +126,9 @@ impl Rules {
             if !rule.only_exempts() {
                 return rule.decide(opener, needed);
             }
-            if rule.exempt_uid == Some(opener.uid) {
+            // A runtime may keep containers below its own cgroup.
+            let is_in_that_cgroup = path_key(&opener.cgroup) == rule.pattern.key();
+            if is_in_that_cgroup && rule.exempt_uid == Some(opener.uid) {
                 return Verdict::allow(Reason::Rule(rule.source.clone()));
             }
         }

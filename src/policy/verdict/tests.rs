@@ -308,6 +308,9 @@ fn a_login_screen_is_a_system_user_unless_a_person_has_one_of_those_uids() {
     let seen =
         |world: &World| [60_577, 60_578, 60_705, 60_706].map(|uid| may(world, uid, LOGIN, 195, 0));
     assert_eq!(seen(&world), [false, true, true, false]);
+    let usual = std::mem::replace(&mut world.subuids[0].range, 50_000..=60_578);
+    assert_eq!(seen(&world), [false; 4]);
+    world.subuids[0].range = usual;
     world.resolved.among_greeters.insert(account(60_600));
     assert_eq!(seen(&world), [false; 4]);
     assert_eq!(seen(&self::world("allow_system_users = false")), [false; 4]);
@@ -324,6 +327,7 @@ fn the_container_hooks_uid_opens_gpus_in_the_runtimes_cgroup_and_nowhere_else() 
         "/system.slice/docker-1.scope",
         "/system.slice/containerd.service2",
         "/user.slice/containerd.service",
+        "/system.slice/containerd.service/pod",
     ] {
         assert_eq!(opens(&world, NOBODY, elsewhere), NONE, "{elsewhere}");
     }
