@@ -91,7 +91,10 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
             bus::client::reload().map(|warnings| warnings.iter().for_each(print_error))
         }
         Command::Nvml { store: true } => nvml::child::read_and_store(&gate.store),
-        Command::Nvml { store: false } => print_json(&nvml::child::read()),
+        Command::Nvml { store: false } => {
+            host::process::end_with_parent()?;
+            print_json(&nvml::child::read())
+        }
         Command::Probe => crate::text::json(&Probe::run(gate)?)
             .cannot(|| "print the probe's answer")
             .map(print_line),

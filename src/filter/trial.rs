@@ -4,10 +4,11 @@ use std::fs::File;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 
-use aya::{Ebpf, EbpfLoader};
+use aya::{Ebpf, EbpfError, EbpfLoader};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 use super::{Maps, OBJECT, load_program, sys};
-use crate::error::{Cannot, Result};
+use crate::error::{Cannot, Error, Kind, Result};
 use crate::policy::rules::Rules;
 
 pub struct Trial {
@@ -17,11 +18,28 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// Fails where this process may not use BPF at all.
+    /// Where this process may not use BPF at all, the error is [`Kind::NotAuthorized`].
     pub fn create_maps() -> Result<Self> {
-        let mut object = EbpfLoader::new()
-            .load(OBJECT)
-            .cannot(|| "create the filter's maps")?;
+        // Before Linux 5.11, maps count as locked memory.
+        let _ = setrlimit(
+            Resource::Memlock,
+            Rlimit {
+                current: None,
+                maximum: None,
+            },
+        );
+        let loaded = EbpfLoader::new().load(OBJECT);
+        let is_forbidden = matches!(loaded, Err(EbpfError::MapError(_)));
+        let mut object = loaded
+            .cannot(|| "create the filter's maps")
+            .map_err(|error| Error {
+                kind: if is_forbidden {
+                    Kind::NotAuthorized
+                } else {
+                    Kind::Failed
+                },
+                ..error
+            })?;
         Ok(Self {
             maps: Maps::take_from(&mut object)?,
             object,

@@ -1,10 +1,12 @@
 //! Whether discovery finds what NVIDIA's own tools find.
 
+use std::fs::File;
+use std::io::ErrorKind;
 use std::path::Path;
 use std::time::Duration;
 
 use super::report::{Outcome, Steps};
-use super::tools::{Listing, Look, Seen, Tool, run_child};
+use super::tools::{Listing, Look, Seen, Tool, answer_of, run_child};
 use crate::error::Result;
 use crate::gpu::Discovery;
 use crate::gpu::nvml::{Answer, Reading};
@@ -88,13 +90,39 @@ fn compare_listing(
         Ok(Ok(seen)) if seen.is_empty() => {
             steps.skip(&step, "it finds no GPU that this process may open")
         }
-        Ok(Ok(seen)) => steps.judge(&step, compare(&seen, inventory), took),
+        Ok(Ok(seen)) => steps.judge(
+            &step,
+            check_unlisted(&seen, inventory).and_then(|()| compare(&seen, inventory)),
+            took,
+        ),
         Ok(Err(reason)) => steps.skip(&step, reason),
         Err(error) => steps.fail(&step, error),
     }
 }
 
-/// In a container or a job, procfs lists more GPUs than the tools do.
+/// In a container or a job, procfs lists more GPUs than the tools do. But one that this process has
+/// a node for and is not refused is faulty.
+fn check_unlisted(listed: &[Seen], inventory: &Inventory) -> Result<(), String> {
+    for unit in inventory.whole_gpus() {
+        let gpu = inventory.gpu(unit);
+        if listed.iter().any(|seen| seen.name == gpu.name()) {
+            continue;
+        }
+        if let Err(error) = File::open(gpu.node())
+            && !matches!(
+                error.kind(),
+                ErrorKind::NotFound | ErrorKind::PermissionDenied
+            )
+        {
+            return Err(format!(
+                "it does not list {}, which does not open: {error}",
+                inventory.describe(unit)
+            ));
+        }
+    }
+    Ok(())
+}
+
 fn compare(listed: &[Seen], inventory: &Inventory) -> Result<String, String> {
     let mut indexes = Vec::new();
     for Seen { name, pci, minor } in listed {
@@ -129,7 +157,8 @@ fn compare(listed: &[Seen], inventory: &Inventory) -> Result<String, String> {
 /// What the daemon would get from NVML.
 fn check_readings(inventory: &Inventory, steps: &mut Steps) {
     const STEP: &str = "readings";
-    let (answer, took) = timed(|| run_child::<Result<Vec<Reading>, String>>(&["nvml"], &[]));
+    let (answer, took) =
+        timed(|| answer_of::<Result<Vec<Reading>, String>>(&run_child(&["nvml"], &[])?));
     match answer {
         Ok(Ok(readings)) if readings.is_empty() => {
             steps.skip(STEP, "NVML finds no GPU that this process may open")

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::report::{Outcome, Steps};
 use super::scratch::Scratch;
 use super::tools::{Listing, Look, Tool, UID};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::filter::{Trial, support};
 use crate::host;
 use crate::policy::config::Config;
@@ -36,11 +36,15 @@ pub fn run(inventory: &Inventory, steps: &mut Steps) {
         return steps.fail("filter", error);
     }
     // In a container, root may lack the right to either.
-    let (mut filter, scratch) =
-        match Trial::create_maps().and_then(|filter| Ok((filter, Scratch::make()?))) {
-            Ok(both) => both,
-            Err(error) => return steps.skip("filter", error),
-        };
+    let mut filter = match Trial::create_maps() {
+        Ok(filter) => filter,
+        Err(error) if error.kind == Kind::NotAuthorized => return steps.skip("filter", error),
+        Err(error) => return steps.fail("filter", error),
+    };
+    let scratch = match Scratch::make() {
+        Ok(scratch) => scratch,
+        Err(error) => return steps.skip("filter", error),
+    };
     let mut test = Test {
         inventory,
         scratch: &scratch,

@@ -4,7 +4,9 @@
 use std::fmt::{self, Display};
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use nix::unistd::{Gid, Uid, setgid, setgroups, setuid};
@@ -16,7 +18,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Cannot, Error, Result};
 use crate::gpu::{cuda, nvml::library};
-use crate::host::command::{Attempt, Program};
+use crate::host::command::{Attempt, Finished, Program};
+use crate::host::process;
 use crate::policy::inventory::{Inventory, PciAddress};
 
 /// A system account, so that a gate on this host lets it pass. The trial's rules exempt only root.
@@ -94,7 +97,12 @@ impl Look {
     /// An error means that the child crashed or hung.
     pub fn in_child(&self, variables: &[(&str, &str)]) -> Result<Listing> {
         let look = serde_json::to_string(self).cannot(|| "encode the question")?;
-        run_child(&["selftest-look", &look], variables)
+        let child = run_child(&["selftest-look", &look], variables)?;
+        match answer_of(&child) {
+            // The child has become that program.
+            Err(_) if self.tool == Tool::NvidiaSmi => Ok(read_nvidia_smi(&child)),
+            answer => answer,
+        }
     }
 
     /// The child's work.
@@ -103,10 +111,12 @@ impl Look {
             fs::write(cgroup.join("cgroup.procs"), "0").cannot(|| "enter the scratch cgroup")?;
             self.drop_privileges()?;
         }
+        // After the change of user, which would undo it.
+        process::end_with_parent()?;
         Ok(match self.tool {
             Tool::Open => Ok(self.by_open()),
             Tool::Nvml => by_nvml().map_err(library::describe),
-            Tool::NvidiaSmi => by_nvidia_smi(),
+            Tool::NvidiaSmi => Err(become_nvidia_smi()),
             Tool::Cuda => cuda::list().map(|uuids| uuids.into_iter().map(Seen::named).collect()),
         })
     }
@@ -139,20 +149,21 @@ impl Look {
     }
 }
 
-/// Runs one of this program's hidden commands, which prints JSON.
-pub fn run_child<T: DeserializeOwned>(arguments: &[&str], variables: &[(&str, &str)]) -> Result<T> {
-    let mut program = with_callers_paths("/proc/self/exe").args(arguments);
+/// Runs one of this program's hidden commands.
+pub fn run_child(arguments: &[&str], variables: &[(&str, &str)]) -> Result<Finished> {
+    let mut program = Program::new("/proc/self/exe")
+        .args(arguments)
+        .timeout(TIMEOUT);
+    for name in INHERITED {
+        if let Some(value) = std::env::var_os(name) {
+            program = program.env(name, value);
+        }
+    }
     for (name, value) in variables {
         program = program.env(name, value);
     }
     match program.attempt()? {
-        Attempt::Finished(child) if child.success => {
-            serde_json::from_str(&child.stdout).cannot(|| "read its answer")
-        }
-        Attempt::Finished(child) if child.complaint().is_empty() => {
-            Err(Error::failed("it crashed"))
-        }
-        Attempt::Finished(child) => Err(Error::failed(child.complaint())),
+        Attempt::Finished(child) => Ok(child),
         Attempt::TimedOut { .. } => Err(Error::failed(format!(
             "no answer in {} s",
             TIMEOUT.as_secs()
@@ -160,14 +171,12 @@ pub fn run_child<T: DeserializeOwned>(arguments: &[&str], variables: &[(&str, &s
     }
 }
 
-fn with_callers_paths(name: &str) -> Program {
-    let mut program = Program::new(name).timeout(TIMEOUT);
-    for name in INHERITED {
-        if let Some(value) = std::env::var_os(name) {
-            program = program.env(name, value);
-        }
+pub fn answer_of<T: DeserializeOwned>(child: &Finished) -> Result<T> {
+    match child.complaint() {
+        _ if child.success => serde_json::from_str(&child.stdout).cannot(|| "read its answer"),
+        complaint if complaint.is_empty() => Err(Error::failed("it crashed")),
+        complaint => Err(Error::failed(complaint)),
     }
-    program
 }
 
 fn by_nvml() -> Result<Vec<Seen>, NvmlError> {
@@ -186,12 +195,15 @@ fn by_nvml() -> Result<Vec<Seen>, NvmlError> {
     Ok(all)
 }
 
-fn by_nvidia_smi() -> Listing {
-    let program = with_callers_paths("nvidia-smi")
-        .args(["--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"]);
-    let Ok(finished) = program.finish() else {
-        return Err("nvidia-smi is not in PATH, or does not run".to_owned());
-    };
+/// Returns only if it cannot.
+fn become_nvidia_smi() -> String {
+    let error = Command::new("nvidia-smi")
+        .args(["--query-gpu=uuid,pci.bus_id", "--format=csv,noheader"])
+        .exec();
+    format!("cannot run nvidia-smi from PATH: {error}")
+}
+
+fn read_nvidia_smi(finished: &Finished) -> Listing {
     let mut all = Vec::new();
     for (uuid, pci) in finished
         .stdout

@@ -106,6 +106,13 @@ mod long {
                 &["FAILED discovery"],
             );
         }
+        {
+            let _lost = switch(&node, "lost", "3");
+            assert_has(
+                &node.try_run("gpu-gate selftest").stdout,
+                &["FAILED nvml it does not list GPU 1"],
+            );
+        }
         let _driver = restore_driver_later(&node);
         simulate(&node, "reload gpus=1");
         let report = node.json(&format!("{WITH_CUDA} gpu-gate selftest --json"));
@@ -123,6 +130,12 @@ mod long {
     fn it_cleans_up_whatever_signal_ends_it() {
         let node = Node::shared();
         let before = node.run(TRACES);
+        {
+            let _hung = crate::hardware::break_nvml(&node, "hang");
+            node.run("gpu-gate selftest >/dev/null 2>&1 & until pgrep -P $! -f selftest-look; do sleep 0.1; done
+                      until ls -l /proc/$(pgrep -P $! -f selftest-look)/fd | grep nvidiactl; do sleep 0.1; done; kill $!");
+            gpu_gate_node::wait_for("root's child to go", || node.run(TRACES) == before);
+        }
         for signal in ["INT", "KILL"] {
             // The slow start keeps a process in the scratch cgroup when the signal comes.
             let _off = switch(&node, "persistence", "0");
