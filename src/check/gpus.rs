@@ -2,7 +2,7 @@
 
 use super::Finding;
 use crate::error::{Error, Result};
-use crate::gpu::nvml::{Answer, PERSISTENCE_ADVICE};
+use crate::gpu::nvml::{self, Answer, PERSISTENCE_ADVICE};
 use crate::policy::inventory::Inventory;
 use crate::text::{self, list};
 
@@ -21,6 +21,7 @@ pub fn check(inventory: &Inventory, nvml: Option<&Result<Answer>>) -> Vec<Findin
             warnings.extend(lost(inventory, answer));
             warnings.extend(not_persistent(inventory, answer));
         }
+        Some(Err(error)) if nvml::is_late(error) => warnings.push(error.clone().context("the figures in `status` are old or missing")),
         Some(Err(error)) => warnings.push(
             error.clone().add_hint("until it answers, `status` has no figures, and cannot tell a GPU in use from one that is only open"),
         ),

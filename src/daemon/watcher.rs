@@ -110,7 +110,11 @@ impl Watcher {
             self.next_upkeep = host::since_boot() + RETRY_AFTER;
             return;
         };
-        let next = expiry::next_deadline(&world).unwrap_or(UPKEEP_EVERY);
+        let next = match expiry::next_deadline(&world) {
+            // A clean-up has been put off until NVML answers.
+            Some(Duration::ZERO) => Duration::from_secs(1),
+            next => next.unwrap_or(UPKEEP_EVERY),
+        };
         self.next_upkeep = world.now.since_boot + next.min(UPKEEP_EVERY);
         for process in awaited_processes(&world) {
             self.await_end_of(process);

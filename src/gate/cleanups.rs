@@ -5,16 +5,25 @@ use std::time::Duration;
 
 use super::Gate;
 use crate::error::{Error, Result};
+use crate::gpu::nvml::{self, Question};
 use crate::host::descriptors::{Budget, Found, Search};
 use crate::policy::cleanup::{Cleanup, Observation, Owners, Step};
 use crate::policy::decision::{Command, Decision};
 use crate::policy::event::{Event, LoggedGrant, LoggedProcess, Signal, What};
-use crate::policy::processes::Liveness;
+use crate::policy::processes::{GpuProcess, Liveness, SeenProcess, Spared};
 use crate::policy::records::ProcessId;
 use crate::policy::world::World;
 
 /// A process that is still there this long after SIGKILL is stuck in the kernel.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What to do while NVML has yet to say which GPUs a process uses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Doubts {
+    WaitForNvml,
+    /// Go on with the other clean-ups, and come back to this one.
+    PutOff,
+}
 
 /// What became of a revocation or a reclaim by the time that its caller is answered.
 pub struct CleanupReport {
@@ -46,16 +55,20 @@ impl Gate {
         if due.is_empty() {
             return Ok(world);
         }
-        Ok(self.advance(due, &world)?.world)
+        Ok(self.advance(due, &world, Doubts::PutOff)?.world)
     }
 
     /// One search of `/proc` and one transaction serve any number of clean-ups.
-    fn advance(&self, cleanups: Vec<Cleanup>, world: &World) -> Result<Decision> {
+    fn advance(
+        &self,
+        mut cleanups: Vec<Cleanup>,
+        world: &World,
+        doubts: Doubts,
+    ) -> Result<Decision> {
         let mut seen = Observation {
-            processes: self.search_for(&cleanups, world)?.processes,
+            processes: self.observe(&mut cleanups, world, doubts)?,
             ..Observation::default()
         };
-        self.settle_doubts(&mut seen.processes, world);
         for cleanup in &cleanups {
             for target in cleanup.targets() {
                 // Whoever stored this step may have been killed before sending the signal.
@@ -79,6 +92,58 @@ impl Gate {
             }
         }
         Ok(decision)
+    }
+
+    /// NVML may be slow, so it is asked only if a process's fate depends on its answer. The
+    /// clean-ups that are put off for it are taken out of `cleanups`.
+    fn observe(
+        &self,
+        cleanups: &mut Vec<Cleanup>,
+        world: &World,
+        doubts: Doubts,
+    ) -> Result<Vec<SeenProcess>> {
+        let processes = self.search_for(cleanups, world)?.processes;
+        let owners = Owners::of(cleanups, world);
+        let mut judged = GpuProcess::all(&processes, world);
+        judged.retain(|found| found.spared == Some(Spared::HoldsAnotherGpu));
+        if judged.is_empty() {
+            return Ok(processes);
+        }
+        let doubted: BTreeSet<u32> = judged
+            .iter()
+            .map(|found| owners.owner_of(found.process.user.uid))
+            .collect();
+        // For how long a step that depends on the answer has been due.
+        let time_overdue = |cleanup: &Cleanup| {
+            let is_doubted = cleanup
+                .grant
+                .as_ref()
+                .is_none_or(|grant| doubted.contains(&grant.user.uid));
+            let decides = matches!(cleanup.step, Step::Report | Step::Terminate | Step::Kill(_));
+            let time = world.now.since_boot.checked_sub(cleanup.due.since_boot);
+            time.filter(|_| is_doubted && decides)
+        };
+        let question = match (doubts, cleanups.iter().filter_map(time_overdue).min()) {
+            (Doubts::WaitForNvml, _) => Question::THOROUGH,
+            (Doubts::PutOff, Some(time)) => Question {
+                max_age: time.min(nvml::child::LONGEST_LIFE),
+                is_urgent: true,
+                ..Question::FRESH
+            },
+            (Doubts::PutOff, None) => Question::FRESH,
+        };
+        let answer = self.ask_for_contexts(world, question);
+        if doubts == Doubts::PutOff && answer.as_ref().is_err_and(nvml::is_late) {
+            cleanups.retain(|cleanup| {
+                time_overdue(cleanup).is_none_or(|time| time > nvml::child::LONGEST_LIFE)
+            });
+        }
+        // A process may have closed its GPU during the wait.
+        let mut processes = self.search_for(cleanups, world)?.processes;
+        if let Ok(answer) = answer {
+            answer.add_contexts(&mut processes, &world.inventory);
+        }
+        Ok(processes)
     }
 
     /// Examines only the processes of those whose grants have ended, so nobody else can slow it.
@@ -143,7 +208,7 @@ impl Gate {
                 has_waited_after_kill = true;
             }
             self.wait_for_next_step(&ours, &report.world);
-            match self.advance(ours, &report.world) {
+            match self.advance(ours, &report.world, Doubts::WaitForNvml) {
                 Ok(decision) => {
                     report.world = decision.world;
                     report.note(decision.events);

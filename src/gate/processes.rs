@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::Gate;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::gpu::nvml::{Answer, Question};
 use crate::host::descriptors::{Budget, Search};
-use crate::policy::processes::{GpuProcess, SeenProcess, Spared};
+use crate::policy::processes::{GpuProcess, SeenProcess};
 use crate::policy::world::World;
 
 impl Gate {
@@ -43,32 +43,19 @@ impl Gate {
     pub fn preview_gpu_processes(&self, world: &World) -> Result<Vec<GpuProcess>> {
         let found = self.all_gpu_processes(world, None)?;
         let mut seen: Vec<SeenProcess> = found.into_iter().map(|found| found.process).collect();
-        if !seen.is_empty() {
-            self.ask_for_contexts(&mut seen, world);
+        if !seen.is_empty()
+            && let Ok(answer) = self.ask_for_contexts(world, Question::THOROUGH)
+        {
+            answer.add_contexts(&mut seen, &world.inventory);
         }
         Ok(GpuProcess::all(&seen, world))
     }
 
-    /// NVML may be slow, so it is asked only if a process's fate depends on its answer.
-    pub(super) fn settle_doubts(&self, processes: &mut [SeenProcess], world: &World) {
-        let judged = GpuProcess::all(processes, world);
-        if judged
-            .iter()
-            .any(|found| found.spared == Some(Spared::HoldsAnotherGpu))
-        {
-            self.ask_for_contexts(processes, world);
+    pub(super) fn ask_for_contexts(&self, world: &World, question: Question) -> Result<Answer> {
+        if !world.inventory.has_nvidia_driver() {
+            return Err(Error::failed("this host has no NVIDIA driver"));
         }
-    }
-
-    /// If NVML fails, they stay unknown.
-    fn ask_for_contexts(&self, processes: &mut [SeenProcess], world: &World) {
-        let inventory = &world.inventory;
-        if inventory.has_nvidia_driver()
-            && let Ok(answer) = self
-                .machine
-                .ask_nvml(&self.store, inventory, Question::THOROUGH)
-        {
-            answer.add_contexts(processes, inventory);
-        }
+        self.machine
+            .ask_nvml(&self.store, &world.inventory, question)
     }
 }

@@ -107,6 +107,12 @@ pub fn start_of(id: ProcessId) -> Duration {
     Duration::from_millis(id.started * 1000 / rustix::param::clock_ticks_per_second())
 }
 
+/// For a child whose answer is of use only to the process that waits for it.
+pub fn end_with_parent() -> Result<()> {
+    rustix::process::set_parent_process_death_signal(Some(Signal::KILL))
+        .cannot(|| "tie this process to its parent")
+}
+
 /// True only if the kernel confirms it.
 pub fn is_running(id: ProcessId) -> bool {
     let stat = read(id.pid, "stat").unwrap_or_default();

@@ -8,7 +8,7 @@ use super::config::{Access, Config, Mode};
 use super::inventory::{GpuUnit, Inventory};
 use super::records::{Account, Grant, Grants, Job, JobKey, ResolvedConfig};
 use super::subuids::{self, Subuids};
-use super::system_users::SystemUsers;
+use super::system_users::{SystemUsers, covers_greeters};
 use super::time::Now;
 
 /// No uid from here up is a system user's. Hardening guides raise `UID_MIN` on hosts that have
@@ -89,7 +89,8 @@ impl World {
         let uid_min = self.resolved.uid_min.unwrap_or(HIGHEST_UID_MIN);
         SystemUsers {
             first_regular_uid: uid_min.clamp(1, HIGHEST_UID_MIN),
-            has_greeters: self.resolved.among_greeters.is_empty(),
+            has_greeters: self.resolved.among_greeters.is_empty()
+                && !self.subuids.iter().any(covers_greeters),
         }
     }
 

@@ -200,3 +200,27 @@ fn a_process_with_no_other_right_is_ended_without_waiting_for_nvml() {
     assert_eq!(rig.revoke(id, true).unwrap().ended.len(), 1);
     assert_eq!(rig.fake.state().nvml_questions, 0);
 }
+
+#[test]
+fn a_slow_nvml_puts_off_only_the_clean_up_that_needs_its_answer() {
+    let rig = Rig::new("[grants]\non_expiry = 'terminate'");
+    rig.grant(ALICE, "0").unwrap();
+    rig.grant(BOB, "2").unwrap();
+    let hers = rig.hold_all(ALICE, &[0, 1], Temper::Obliging);
+    let his = rig.hold(BOB, 2, Temper::Obliging);
+    rig.wait(HOUR / 2);
+    rig.grant(ALICE, "1").unwrap();
+    rig.wait(HOUR / 2);
+    rig.fake.state().is_nvml_late = true;
+    rig.upkeep();
+    assert_eq!(rig.fake.state().signals, [(his, Signal::Term)]);
+
+    rig.fake.state().is_nvml_late = false;
+    rig.fake.state().readings = Some(vec![Reading {
+        gpu: inventory().gpus[0].name(),
+        contexts: Some([(hers, Context::Compute)].into()),
+        ..Reading::default()
+    }]);
+    rig.upkeep();
+    assert_eq!(rig.fake.state().signals[1..], [(hers, Signal::Term)]);
+}

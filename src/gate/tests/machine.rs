@@ -51,6 +51,7 @@ pub struct State {
     pub inventory: Inventory,
     /// `None` while NVML fails.
     pub readings: Option<Vec<Reading>>,
+    pub is_nvml_late: bool,
     pub nvml_questions: usize,
     pub users: Vec<User>,
     pub groups: BTreeMap<String, Group>,
@@ -79,6 +80,7 @@ impl Fake {
             now: fixtures::world("").now,
             inventory: fixtures::inventory(),
             readings: None,
+            is_nvml_late: false,
             nvml_questions: 0,
             users: users.to_vec(),
             groups: BTreeMap::new(),
@@ -150,6 +152,12 @@ impl Machine for Fake {
     fn ask_nvml(&self, _: &Store, _: &Inventory, _: Question) -> Result<Answer> {
         let mut state = self.state();
         state.nvml_questions += 1;
+        if state.is_nvml_late {
+            return Err(Error::new(
+                crate::error::Kind::LimitExceeded,
+                "no answer yet",
+            ));
+        }
         let readings = state.readings.clone();
         Ok(Answer {
             asked_at: state.now.since_boot,

@@ -18,7 +18,7 @@ use crate::policy::processes::SeenProcess;
 use crate::policy::rights::is_nvidia_gpu;
 use crate::store::Store;
 
-const LONGEST_LIFE: Duration = Duration::from_secs(120);
+pub const LONGEST_LIFE: Duration = Duration::from_secs(120);
 const NAME: &std::ffi::CStr = c"gpu-gate-nvml";
 const CRASHED: &str = "it crashed";
 
@@ -40,10 +40,7 @@ pub fn ask(store: &Store, inventory: &Inventory, question: Question) -> Result<A
     if let Some(answer) = record.sufficient(&call, question) {
         return answer;
     }
-    // A child that is slow already is not waited for again.
-    let waiting_since = record
-        .running
-        .map_or(call.started, |running| running.started);
+    let waiting_since = record.waiting_since(&call);
     let lock = store.open_nvml_lock()?;
     let has_lock = host::wait_until(time_left(waiting_since, question), || {
         lock.try_lock().is_ok()

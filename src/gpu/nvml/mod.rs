@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::child::ask;
 pub use self::names::{SliceNames, are_names_missing};
+pub use self::record::is_late;
 use crate::policy::inventory::{GpuUnit, Instance, Inventory};
 use crate::policy::processes::{Context, SeenProcess};
 use crate::policy::rights::is_nvidia_gpu;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, PERSISTENCE_ADVICE, Question, Reading};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::policy::inventory::Device;
 
 const SLOW: Duration = Question::FRESH.patience;
@@ -47,7 +47,13 @@ pub fn unavailable(cause: &str) -> Error {
 }
 
 pub fn too_slow(patience: Duration) -> Error {
-    unavailable(&format!("no answer in {} s", patience.as_secs())).fix(PERSISTENCE_ADVICE)
+    let message = format!("NVML gave no answer in {} s", patience.as_secs());
+    Error::new(Kind::LimitExceeded, message).fix(PERSISTENCE_ADVICE)
+}
+
+/// Whether an error of `ask` means that an answer may yet come.
+pub fn is_late(error: &Error) -> bool {
+    error.kind == Kind::LimitExceeded
 }
 
 impl Outcome {
@@ -91,6 +97,16 @@ impl Record {
         (is_fresh || (may_rest && is_resting)).then(|| last.answer())
     }
 
+    /// From when a wait for the lock counts. A child that is slow already is not waited for again,
+    /// and neither is one that has given up and cannot exit.
+    pub fn waiting_since(&self, call: &Asking) -> Duration {
+        match (&self.running, &self.last) {
+            (Some(running), _) => running.started,
+            (None, Some(last)) if last.slow_failures > 0 => last.asking.started,
+            _ => call.started,
+        }
+    }
+
     /// For a caller who cannot wait for the child that is running.
     pub fn stand_in(&self, call: &Asking, question: Question) -> Result<Answer> {
         match self.last_for(call) {
@@ -101,6 +117,7 @@ impl Record {
             {
                 last.answer()
             }
+            Some(last) if self.running.is_none() && last.slow_failures > 0 => last.answer(),
             _ => Err(too_slow(question.patience)),
         }
     }
@@ -189,6 +206,11 @@ mod tests {
             rests.push((next_start(&record, 120, Question::THOROUGH) - 120) / 60);
         }
         assert_eq!(rests, [1, 2, 4, 8, 16, 32, 32]);
+        // As when that child is stuck in the driver, and keeps the lock.
+        assert_eq!(record.waiting_since(&at(9000)), Duration::ZERO);
+        assert!(!is_late(
+            &record.stand_in(&at(9000), Question::FRESH).unwrap_err()
+        ));
         run(&mut record, 200, 201, true);
         run(&mut record, 300, 420, false);
         assert_eq!(next_start(&record, 420, Question::FRESH), 480);
