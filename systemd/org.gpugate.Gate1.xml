@@ -43,6 +43,28 @@
       <arg name="options" type="a{sv}" direction="in"/>
       <arg name="json" type="s" direction="out"/>
     </method>
+    <method name="Borrow">
+      <arg name="gpus" type="as" direction="in"/>
+      <arg name="seconds" type="t" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="Run">
+      <arg name="gpus" type="as" direction="in"/>
+      <arg name="seconds" type="t" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="Withdraw">
+      <arg name="ticket" type="t" direction="in"/>
+    </method>
+    <method name="Release">
+      <arg name="ids" type="at" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="ListWaiters">
+      <arg name="waiters" type="aa{sv}" direction="out"/>
+    </method>
     <method name="ListGrants">
       <arg name="grants" type="aa{sv}" direction="out"/>
     </method>
@@ -61,5 +83,6 @@
     </method>
     <signal name="GrantsChanged"/>
     <signal name="JobsChanged"/>
+    <signal name="WaitersChanged"/>
   </interface>
 </node>

@@ -11,8 +11,10 @@ use super::wire::{Dictionary, error_from_bus};
 use super::{INTERNAL, NAME, OBJECT};
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::host::systemd;
+use crate::policy::borrow;
 use crate::policy::lending::Extension;
 use crate::policy::processes::not_set_up;
+use crate::report::borrowing::Progress;
 use crate::report::denials::Summary;
 use crate::report::outcome::{CleanupOutcome, GrantOutcome};
 use crate::report::status::Status;
@@ -126,6 +128,28 @@ pub fn revoke(options: &Options, grace: Duration) -> Result<CleanupOutcome> {
 
 pub fn reclaim(grace: Duration) -> Result<CleanupOutcome> {
     call_for_json("ReclaimJson", &(Options::new(),), CHANGE_TIMEOUT + grace)
+}
+
+pub fn ask_for_gpus(
+    kind: borrow::Kind,
+    gpus: &[String],
+    length: Option<Duration>,
+    options: &Options,
+) -> Result<Progress> {
+    let method = match kind {
+        borrow::Kind::Borrow => "Borrow",
+        borrow::Kind::Run => "Run",
+    };
+    let seconds = length.map_or(0, |length| length.as_secs());
+    call_for_json(method, &(gpus, seconds, options), CHANGE_TIMEOUT)
+}
+
+pub fn withdraw(ticket: u64) -> Result<()> {
+    call(NAME, "Withdraw", &ticket, REPORT_TIMEOUT)
+}
+
+pub fn release(ids: &[u64], grace: Duration) -> Result<CleanupOutcome> {
+    call_for_json("Release", &(ids,), CHANGE_TIMEOUT + grace)
 }
 
 pub fn status() -> Result<Status> {

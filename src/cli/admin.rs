@@ -20,7 +20,7 @@ pub fn setup(gate: &Gate, args: &Setup) -> Result<()> {
     if args.undo {
         return undo(gate, args);
     }
-    let plan = Plan::make(gate, args.audit)?;
+    let plan = Plan::make(gate, args.audit, args.borrow)?;
     if plan.is_empty() {
         print_line("The gate is set up already; there is nothing to change.");
     } else {
@@ -41,6 +41,7 @@ pub fn setup(gate: &Gate, args: &Setup) -> Result<()> {
             "\nThe gate is set up in audit mode. `gpu-gate denials` shows who would be refused."
         }
     });
+    print_line(wrap(&plan.closing_words(), 0));
     if plan.mode() == Mode::Enforce {
         show_notes(advice::unconfined_jobs(&gate.world()?));
     }

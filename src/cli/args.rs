@@ -1,5 +1,6 @@
 //! The commands and their flags. The man pages and completions are made from this too.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
@@ -19,6 +20,7 @@ Examples:
   sudo gpu-gate setup                           show the plan, ask, and gate this host
   gpu-gate status                               see who has which GPU
   gpu-gate why                                  find out why this shell has none
+  gpu-gate run -- python train.py               take one, where the admin allows that
   sudo gpu-gate grant alice --gpus 0 --for 2h   let a user have one
 
 Exit status: 0 done, 1 refused or failed, 2 wrong usage."
@@ -42,6 +44,7 @@ pub enum Command {
 Examples:
   gpu-gate setup --dry-run    see every change as a diff
   gpu-gate setup --audit      refuse nothing, and record who would be refused
+  gpu-gate setup --borrow     let people take GPUs for themselves
   gpu-gate setup --yes        enforce, without asking
   gpu-gate setup --undo       take it all out again")]
     Setup(Setup),
@@ -77,6 +80,29 @@ Examples:
         #[command(flatten)]
         format: Format,
     },
+
+    /// Run a command on GPUs of its own, waiting for them if need be
+    #[command(after_help = "\
+Examples:
+  gpu-gate run -- python train.py
+  gpu-gate run -n 2 --for 8h -- torchrun --nproc-per-node 2 train.py")]
+    Run(Run),
+
+    /// Take GPUs for all your programs for a while, waiting for them if need be
+    #[command(
+        after_help = "Examples:\n  gpu-gate borrow\n  gpu-gate borrow -n 2 --for 3h --no-wait"
+    )]
+    Borrow(Borrow),
+
+    /// Give back GPUs that you have borrowed or were granted
+    Release {
+        /// As `gpu-gate grants` shows them; by default all of yours
+        #[arg(value_name = "ID")]
+        ids: Vec<u64>,
+    },
+
+    /// List who is waiting for GPUs
+    Queue(Format),
 
     /// Let a user have GPUs for a while
     #[command(after_help = "\
@@ -220,6 +246,9 @@ pub struct Setup {
     /// Refuse nothing, and record who would be refused
     #[arg(long, conflicts_with = "undo")]
     pub audit: bool,
+    /// Let everyone borrow GPUs, by adding a rule to the config
+    #[arg(long, conflicts_with = "undo")]
+    pub borrow: bool,
     /// Take out everything that setup put in
     #[arg(long)]
     pub undo: bool,
@@ -238,6 +267,68 @@ pub struct Status {
 }
 
 #[derive(Args)]
+pub struct Wish {
+    /// How many GPUs; by default 1
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub count: Option<u32>,
+    /// These very GPUs, as `gpu-gate status` numbers them: 0,2 or 0-3
+    #[arg(long, value_name = "LIST", conflicts_with_all = ["count", "partition", "account"], allow_hyphen_values = true)]
+    pub gpu_ids: Option<String>,
+    #[arg(long, hide = true, value_parser = refuse_gpus)]
+    gpus: Option<String>,
+    /// For this long: 90m, 3h or 2d; by default 2h to borrow, and the host's limit to run
+    #[arg(long = "for", value_name = "DURATION", allow_hyphen_values = true)]
+    pub length: Option<String>,
+    /// Why; every user of this host can read it
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true
+    )]
+    pub reason: String,
+    /// Fail if the GPUs cannot be had at once
+    #[arg(long)]
+    pub no_wait: bool,
+    /// Give up after waiting this long
+    #[arg(
+        long,
+        value_name = "DURATION",
+        conflicts_with = "no_wait",
+        allow_hyphen_values = true
+    )]
+    pub wait: Option<String>,
+    /// Under Slurm, the partition
+    #[arg(long, value_name = "NAME")]
+    pub partition: Option<String>,
+    /// Under Slurm, the account to charge
+    #[arg(long, value_name = "NAME")]
+    pub account: Option<String>,
+}
+
+/// In other tools `--gpus 2` is a count, and in `grant` it is GPU 2.
+fn refuse_gpus(_: &str) -> Result<String, &'static str> {
+    Err("say --count for how many GPUs, or --gpu-ids for which")
+}
+
+#[derive(Args)]
+pub struct Borrow {
+    #[command(flatten)]
+    pub wish: Wish,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub wish: Wish,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
 #[command(group(ArgGroup::new("which").required(true)))]
 #[command(group(ArgGroup::new("term").required(true)))]
 pub struct Grant {
@@ -245,7 +336,13 @@ pub struct Grant {
     pub user: String,
     /// Indexes as in `gpu-gate status` (0,2 or 0-3), GPU-<uuid>, MIG-<uuid>, /dev/nvidia3, a PCI
     /// address, or all
-    #[arg(long, value_name = "LIST", group = "which", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        visible_alias = "gpu-ids",
+        value_name = "LIST",
+        group = "which",
+        allow_hyphen_values = true
+    )]
     pub gpus: Option<String>,
     /// Any this many free GPUs
     #[arg(long, value_name = "N", group = "which")]

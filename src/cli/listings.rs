@@ -1,4 +1,4 @@
-//! `grants`, `jobs`, `denials` and `metrics`. All of them work while the daemon is down.
+//! `grants`, `queue`, `jobs`, `denials` and `metrics`. All of them work while the daemon is down.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -15,6 +15,7 @@ use crate::gate::Gate;
 use crate::host::disk;
 use crate::policy::denials::Tally;
 use crate::policy::time::{parse_duration, show_duration};
+use crate::report::borrowing::WaiterView;
 use crate::report::denials::Summary;
 use crate::report::{GpuView, GrantView, JobView, metrics};
 use crate::store::CONFIG;
@@ -89,6 +90,47 @@ fn grant_row(grant: &GrantView) -> [String; 7] {
         duration(grant.seconds_left),
         grant.granted_by.clone(),
         grant.reason.clone(),
+    ]
+}
+
+pub fn queue(gate: &Gate, format: Format) -> Result<()> {
+    show(
+        &WaiterView::all(&gate.world()?),
+        format,
+        "Nobody is waiting.",
+        WAITER_HEADINGS,
+        waiter_row,
+    )
+}
+
+pub const WAITER_HEADINGS: [&str; 7] = [
+    "PLACE",
+    "USER",
+    "WANTS",
+    "FOR",
+    "WAITED",
+    "STARTS IN",
+    "REASON",
+];
+
+pub fn waiter_row(waiter: &WaiterView) -> [String; 7] {
+    let wants = match waiter.gpus.as_slice() {
+        [] => text::count(waiter.count, "GPU"),
+        gpus => text::gpus(gpus.iter().map(GpuView::label)),
+    };
+    let start = match (&waiter.limit, waiter.starts_in_seconds) {
+        (Some(_), _) => "at own limit".to_owned(),
+        (None, Some(0) | None) => "?".to_owned(),
+        (None, Some(seconds)) => duration(seconds),
+    };
+    [
+        waiter.place.to_string(),
+        waiter.user.clone(),
+        wants,
+        waiter.seconds.map_or("-".to_owned(), duration),
+        duration(waiter.seconds_waited),
+        start,
+        waiter.reason.clone(),
     ]
 }
 

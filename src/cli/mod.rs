@@ -4,6 +4,7 @@
 
 mod admin;
 mod args;
+mod borrowing;
 mod lending;
 mod listings;
 mod packaging;
@@ -11,6 +12,7 @@ mod reclaim;
 mod selftest;
 mod status;
 mod table;
+mod waiting;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -75,6 +77,10 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
         Command::SelftestKeeper { cgroup } => crate::selftest::scratch::keep(&cgroup),
         Command::Status(args) => status::status(gate, &args),
         Command::Why { pid, format } => status::why(gate, pid, format),
+        Command::Run(args) => borrowing::run(gate, &args),
+        Command::Borrow(args) => borrowing::borrow(gate, &args),
+        Command::Release { ids } => borrowing::release(gate, &ids),
+        Command::Queue(format) => listings::queue(gate, format),
         Command::Grant(args) => lending::grant(&args),
         Command::Extend(args) => lending::extend(&args),
         Command::Revoke(args) => lending::revoke(gate, &args),

@@ -8,12 +8,15 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
 use super::args::{self, Format};
+use super::listings::{WAITER_HEADINGS, waiter_row};
 use super::table::{BAD, BOLD, Cell, DIM, DOUBTFUL, GOOD, PLAIN, Table, paint, width, wrap};
 use super::{print_json, print_line, try_print_line};
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::gate::Gate;
 use crate::host::{process::Process, users};
+use crate::policy::borrow;
 use crate::policy::time::show_duration;
+use crate::report::borrowing::WaiterView;
 use crate::report::services;
 use crate::report::status::{GpuStatus, HolderView, ProcessView, RuleView, State, Status};
 use crate::report::why::{Answer, Why};
@@ -22,6 +25,7 @@ use crate::text::{self, printable};
 const REDRAW_EVERY: Duration = Duration::from_secs(2);
 /// Without `--wide`, so that the GPUs stay on the screen.
 const MOST_RULES_SHOWN: usize = 10;
+const MOST_WAITERS_SHOWN: usize = 10;
 
 pub fn status(gate: &Gate, args: &args::Status) -> Result<()> {
     loop {
@@ -66,6 +70,9 @@ fn render(status: &Status, wide: bool) -> String {
         let names = name_table(&status.gpus, wide);
         parts.push(format!("\n{}", names.render(usize::MAX)));
     }
+    if !status.waiters.is_empty() {
+        parts.push(format!("\n{}", waiting_list(&status.waiters)));
+    }
     if !status.rules.is_empty() {
         parts.push(format!("\n{}", rule_list(&status.rules, wide)));
     }
@@ -94,6 +101,19 @@ fn render(status: &Status, wide: bool) -> String {
         parts.push(note(text));
     }
     parts.join("\n")
+}
+
+fn waiting_list(waiters: &[WaiterView]) -> String {
+    let mut table = Table::new(WAITER_HEADINGS);
+    for waiter in waiters.iter().take(MOST_WAITERS_SHOWN) {
+        table.row(waiter_row(waiter));
+    }
+    let mut list = table.render(width());
+    if waiters.len() > MOST_WAITERS_SHOWN {
+        let more = waiters.len() - MOST_WAITERS_SHOWN;
+        list.push_str(&format!("\nand {more} more: see `gpu-gate queue`"));
+    }
+    list
 }
 
 /// Who has which GPUs by a rule of the config.
@@ -185,7 +205,9 @@ fn model_cell(gpu: &GpuStatus) -> Cell {
 
 /// The HOLDER and LEFT columns.
 fn holder_cells(holder: &HolderView) -> [Cell; 2] {
-    let who = format!("{} {} {}", holder.user, holder.kind, holder.id);
+    let is_run = holder.scheduler.as_deref() == Some(borrow::RUN);
+    let kind = if is_run { borrow::RUN } else { &holder.kind };
+    let who = format!("{} {kind} {}", holder.user, holder.id);
     if holder.suspended {
         return [(DIM, who), cell(DIM, "waits")];
     }
@@ -217,6 +239,12 @@ fn no_holder_cell(gpu: &GpuStatus, all: &[GpuStatus]) -> Cell {
 }
 
 fn load_cell(gpu: &GpuStatus) -> Cell {
+    if let Some(seconds) = gpu.idle_seconds.filter(|&seconds| seconds > 0) {
+        return (
+            DOUBTFUL,
+            format!("idle {}", show_duration(Duration::from_secs(seconds))),
+        );
+    }
     if gpu.idle {
         return cell(DOUBTFUL, "idle");
     }

@@ -8,17 +8,21 @@ use zbus::object_server::SignalEmitter;
 use zbus::{Connection, interface};
 use zruntime::unblock;
 
-use super::authorizer::Authorizer;
+use super::authorizer::{Authorizer, Call};
+use super::borrowers::{self, Borrower};
 use super::changes::{Admin, GRANT_OPTIONS};
 use super::denials::Log;
+use super::lender::Lender;
 use super::queue::Reviewer;
 use super::reports::{Reports, Request};
 use crate::bus::wire::{BusError, Dictionary, Options, dictionaries};
 use crate::error::{Cannot, Result};
-use crate::gate::Gate;
+use crate::gate::{Gate, Granted};
 use crate::host::users;
+use crate::policy::borrow::Kind;
 use crate::policy::decision::WhichGrants;
 use crate::policy::lending::Extension;
+use crate::report::borrowing::WaiterView;
 use crate::report::outcome::{CleanupOutcome, GrantOutcome};
 use crate::report::{GrantView, JobView};
 
@@ -26,6 +30,7 @@ pub struct GateInterface {
     pub gate: &'static Gate,
     pub authorizer: Arc<Authorizer>,
     pub denials: Arc<Log>,
+    pub lender: Arc<Lender>,
     pub queue: Arc<Reviewer>,
     pub reports: Arc<Reports>,
 }
@@ -61,6 +66,63 @@ impl GateInterface {
             })
         });
         Ok(changed.await?)
+    }
+
+    /// An admin may extend any grant, and anyone else what they have borrowed.
+    async fn extend_for_caller(
+        &self,
+        id: u64,
+        extension: Extension,
+        bus: &Connection,
+        header: &Header<'_>,
+    ) -> Result<Granted> {
+        let gate = self.gate;
+        let refusal = match self.authorizer.admin(bus, header).await {
+            Ok(call) => {
+                let person = call.person();
+                return unblock(move || gate.extend(id, extension, users::by_uid(person))).await;
+            }
+            Err(refusal) => refusal,
+        };
+        let (Extension::By(length) | Extension::To(length)) = extension;
+        let details = [
+            ("kind", "extend".to_owned()),
+            ("seconds", length.as_secs().to_string()),
+        ];
+        let call = self.authorizer.borrower(bus, header, &details).await?;
+        let uid = call.uid;
+        unblock(move || {
+            if gate.world()?.config.borrow.is_empty() {
+                return Err(refusal);
+            }
+            gate.extend_own(id, extension, users::by_uid(uid))
+        })
+        .await
+    }
+
+    async fn request_gpus(
+        &self,
+        request: Result<borrowers::Request>,
+        bus: &Connection,
+        header: &Header<'_>,
+    ) -> Result<String, BusError> {
+        let request = request?;
+        let call = self
+            .authorizer
+            .borrower(bus, header, &request.details())
+            .await?;
+        let borrower = self.borrower(&call);
+        let bus = bus.clone();
+        Ok(unblock(move || json(&borrower.ask(request, &bus)?)).await?)
+    }
+
+    fn borrower(&self, call: &Call) -> Borrower {
+        Borrower {
+            gate: self.gate,
+            lender: self.lender.clone(),
+            uid: call.uid,
+            pid: call.pid,
+        }
     }
 }
 
@@ -111,11 +173,9 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<(), BusError> {
-        self.change(bus, &header, move |admin| {
-            let extension = Extension::By(Duration::from_secs(seconds));
-            admin.gate.extend(id, extension, admin.account).map(drop)
-        })
-        .await
+        let extension = Extension::By(Duration::from_secs(seconds));
+        self.extend_for_caller(id, extension, bus, &header).await?;
+        Ok(())
     }
 
     #[zbus(out_args("signalled"))]
@@ -179,21 +239,14 @@ impl GateInterface {
         #[zbus(connection)] bus: &Connection,
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
-        self.change(bus, &header, move |admin| {
-            let length = Duration::from_secs(seconds);
-            let from_now = Options::new(options, &["from_now"])?.flag("from_now")?;
-            let extension = if from_now {
-                Extension::To(length)
-            } else {
-                Extension::By(length)
-            };
-            json(&GrantOutcome::of_extension(&admin.gate.extend(
-                id,
-                extension,
-                admin.account,
-            )?))
-        })
-        .await
+        let length = Duration::from_secs(seconds);
+        let extension = if Options::new(options, &["from_now"])?.flag("from_now")? {
+            Extension::To(length)
+        } else {
+            Extension::By(length)
+        };
+        let granted = self.extend_for_caller(id, extension, bus, &header).await?;
+        Ok(json(&GrantOutcome::of_extension(&granted))?)
     }
 
     #[zbus(out_args("json"))]
@@ -209,6 +262,74 @@ impl GateInterface {
                 &admin.gate.reclaim(admin.account)?,
                 admin.gate,
             ))
+        })
+        .await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn borrow(
+        &self,
+        gpus: Vec<String>,
+        seconds: u64,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let request = borrowers::Request::new(Kind::Borrow, &gpus, seconds, options);
+        self.request_gpus(request, bus, &header).await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn run(
+        &self,
+        gpus: Vec<String>,
+        seconds: u64,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let request = borrowers::Request::new(Kind::Run, &gpus, seconds, options);
+        self.request_gpus(request, bus, &header).await
+    }
+
+    async fn withdraw(
+        &self,
+        ticket: u64,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<(), BusError> {
+        let call = self.authorizer.anyone(bus, &header).await?;
+        let borrower = self.borrower(&call);
+        let bus = bus.clone();
+        Ok(unblock(move || borrower.withdraw(ticket, &bus)).await?)
+    }
+
+    #[zbus(out_args("json"))]
+    async fn release(
+        &self,
+        ids: Vec<u64>,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let call = self.authorizer.anyone(bus, &header).await?;
+        let borrower = self.borrower(&call);
+        let outcome = unblock(move || borrower.release(ids)).await?;
+        if !outcome.notes.is_empty() {
+            // A job may be left that could not be cancelled just now.
+            self.queue.request();
+        }
+        Ok(json(&outcome)?)
+    }
+
+    #[zbus(out_args("waiters"))]
+    async fn list_waiters(
+        &self,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<Vec<Dictionary>, BusError> {
+        let gate = self.gate;
+        self.report(bus, &header, |_, _| {
+            dictionaries(&WaiterView::all(&gate.world()?))
         })
         .await
     }
@@ -287,4 +408,7 @@ impl GateInterface {
 
     #[zbus(signal)]
     pub async fn jobs_changed(emitter: &SignalEmitter<'_>) -> zbus::Result<()>;
+
+    #[zbus(signal)]
+    pub async fn waiters_changed(emitter: &SignalEmitter<'_>) -> zbus::Result<()>;
 }

@@ -4,14 +4,16 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Mutex;
 
 use zbus::Connection;
-use zbus::fdo::ConnectionCredentials;
+use zbus::fdo::{self, ConnectionCredentials};
 use zbus::message::{Flags, Header};
 use zbus_polkit::policykit1::{AuthorityProxy, CheckAuthorizationFlags, Subject};
 
+use crate::bus::TOO_MANY_CALLS;
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::host::lock;
 
-const ACTION: &str = "org.gpugate.Gate1.manage";
+const MANAGE: &str = "org.gpugate.Gate1.manage";
+const BORROW: &str = "org.gpugate.Gate1.borrow";
 /// Calls in progress. root has no limit.
 const CALLS_PER_USER: usize = 64;
 const CALLS_IN_ALL: usize = 256;
@@ -83,7 +85,7 @@ impl Authorizer {
                     .get(&uid)
                     .is_some_and(|&count| count >= CALLS_PER_USER))
         {
-            return Err(Error::new(Kind::LimitExceeded, "too many calls at once")
+            return Err(Error::new(Kind::LimitExceeded, TOO_MANY_CALLS)
                 .fix("wait for the earlier ones to return"));
         }
         *in_progress.entry(uid).or_default() += 1;
@@ -112,25 +114,9 @@ impl Authorizer {
             Error::new(Kind::NotAuthorized, why)
                 .fix("use sudo, or ask an admin to add you to the group gpu-admins")
         };
-        let subject = Subject::new_for_message_header(header).cannot(|| "identify the caller")?;
-        let may_ask = header
-            .primary()
-            .flags()
-            .contains(Flags::ALLOW_INTERACTIVE_AUTH);
-        let flags = if may_ask {
-            CheckAuthorizationFlags::ALLOW_USER_INTERACTION
-        } else {
-            CheckAuthorizationFlags::empty()
-        };
-        let ask = async {
-            AuthorityProxy::new(bus)
-                .await?
-                .check_authorization(&subject, ACTION, &HashMap::new(), flags, "")
-                .await
-        };
-        match ask.await {
-            Ok(answer) if answer.is_authorized => Ok(call),
-            Ok(_) => Err(refuse(
+        match ask_polkit(bus, header, MANAGE, &HashMap::new()).await {
+            Ok(true) => Ok(call),
+            Ok(false) => Err(refuse(
                 "not authorized: only root and members of gpu-admins may grant or reclaim GPUs"
                     .to_owned(),
             )),
@@ -139,6 +125,57 @@ impl Authorizer {
             ))),
         }
     }
+
+    /// The config says who may borrow. polkit, where there is one, may narrow that.
+    pub async fn borrower(
+        &self,
+        bus: &Connection,
+        header: &Header<'_>,
+        details: &[(&str, String)],
+    ) -> Result<Call<'_>> {
+        let call = self.anyone(bus, header).await?;
+        let details = details
+            .iter()
+            .map(|(key, value)| (*key, value.as_str()))
+            .collect();
+        match ask_polkit(bus, header, BORROW, &details).await {
+            Ok(true) => Ok(call),
+            Err(zbus::Error::FDO(error)) if matches!(*error, fdo::Error::ServiceUnknown(_)) => {
+                Ok(call)
+            }
+            Ok(false) => Err(Error::new(
+                Kind::NotAuthorized,
+                "not authorized: a polkit rule of this site refuses that request",
+            )
+            .fix("ask an admin")),
+            Err(error) => Err(Error::failed(format!("polkit did not answer ({error})"))
+                .fix("ask an admin to see `systemctl status polkit`")),
+        }
+    }
+}
+
+async fn ask_polkit(
+    bus: &Connection,
+    header: &Header<'_>,
+    action: &str,
+    details: &HashMap<&str, &str>,
+) -> zbus::Result<bool> {
+    let subject = Subject::new_for_message_header(header)
+        .map_err(|error| zbus::Error::Failure(error.to_string()))?;
+    let may_ask = header
+        .primary()
+        .flags()
+        .contains(Flags::ALLOW_INTERACTIVE_AUTH);
+    let flags = if may_ask {
+        CheckAuthorizationFlags::ALLOW_USER_INTERACTION
+    } else {
+        CheckAuthorizationFlags::empty()
+    };
+    let authority = AuthorityProxy::new(bus).await?;
+    let answer = authority
+        .check_authorization(&subject, action, details, flags, "")
+        .await?;
+    Ok(answer.is_authorized)
 }
 
 impl Call<'_> {

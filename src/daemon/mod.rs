@@ -6,9 +6,12 @@
 
 mod api;
 mod authorizer;
+mod borrowers;
 mod changes;
 mod denials;
 mod internal;
+mod lender;
+mod notifier;
 mod pins;
 mod queue;
 mod reports;
@@ -42,11 +45,13 @@ pub fn run(gate: &'static Gate) -> Result<()> {
     gate.require_set_up()?;
     let authorizer = Arc::new(Authorizer::default());
     let queue = queue::Reviewer::start(gate);
+    let lender = Arc::new(lender::Lender::new(gate)?);
     let (refresh, refresh_requests) = mpsc::sync_channel(1);
     let public = GateInterface {
         gate,
         authorizer: authorizer.clone(),
         denials: denials::Log::start(gate)?,
+        lender: lender.clone(),
         queue: queue.clone(),
         reports: Arc::new(reports::Reports::new(gate, queue.clone(), refresh)),
     };
@@ -57,7 +62,7 @@ pub fn run(gate: &'static Gate) -> Result<()> {
         queue: queue.clone(),
     };
     // Made before any call is served, so that it misses no event.
-    let watcher = Watcher::new(gate, queue)?;
+    let watcher = Watcher::new(gate, queue, lender.clone())?;
     zbus::block_on(async {
         let bus = systemd::bus()
             .serve_at(OBJECT, public)
@@ -68,6 +73,8 @@ pub fn run(gate: &'static Gate) -> Result<()> {
             .cannot(|| format!("take the name {NAME} on the system bus"))?;
         let signals = bus.clone();
         spawn("watcher", move || watcher.run(&signals));
+        let lenders_bus = bus.clone();
+        spawn("lender", move || lender.run(&lenders_bus));
         spawn("refresh", move || refresh_forever(gate, &refresh_requests));
         sd_notify::notify(&[NotifyState::Ready])
             .cannot(|| "tell systemd that the daemon is ready")?;

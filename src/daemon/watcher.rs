@@ -13,6 +13,8 @@ use zbus::object_server::SignalEmitter;
 
 use super::UPKEEP_EVERY;
 use super::api::GateInterface;
+use super::lender::Lender;
+use super::notifier::Notifier;
 use super::pins::Pins;
 use super::queue::Reviewer;
 use crate::error::{Cannot, Result};
@@ -21,6 +23,7 @@ use crate::gate::Gate;
 use crate::host::process::Handle;
 use crate::host::{self, disk, journal::OrWarn};
 use crate::memory;
+use crate::policy::borrow;
 use crate::policy::cleanup::Step;
 use crate::policy::event::{Event, What};
 use crate::policy::expiry;
@@ -35,6 +38,10 @@ const RETRY_AFTER: Duration = Duration::from_secs(10);
 pub struct Watcher {
     gate: &'static Gate,
     queue: Arc<Reviewer>,
+    lender: Arc<Lender>,
+    notifier: Notifier,
+    /// Whether the lender has had anything to do, as of the last upkeep.
+    is_lending: bool,
     pins: Pins,
     log_changes: OwnedFd,
     pin_removals: OwnedFd,
@@ -59,10 +66,13 @@ fn drain(source: &OwnedFd) -> bool {
 }
 
 impl Watcher {
-    pub fn new(gate: &'static Gate, queue: Arc<Reviewer>) -> Result<Self> {
+    pub fn new(gate: &'static Gate, queue: Arc<Reviewer>, lender: Arc<Lender>) -> Result<Self> {
         let watcher = Self {
             gate,
             queue,
+            lender,
+            notifier: Notifier::start(gate),
+            is_lending: false,
             pins: Pins::new()?,
             log_changes: new_inotify()?,
             pin_removals: new_inotify()?,
@@ -110,6 +120,10 @@ impl Watcher {
             self.next_upkeep = host::since_boot() + RETRY_AFTER;
             return;
         };
+        self.is_lending = !world.config.borrow.is_empty() || !world.waiting.waiters.is_empty();
+        if self.is_lending {
+            self.lender.wake();
+        }
         let next = match expiry::next_deadline(&world) {
             // A clean-up has been put off until NVML answers.
             Some(Duration::ZERO) => Duration::from_secs(1),
@@ -167,12 +181,24 @@ impl Watcher {
             if events.iter().any(|event| event.what.changes_jobs()) {
                 GateInterface::jobs_changed(&emitter).await?;
             }
+            if events.iter().any(|event| event.what.changes_waiting_list()) {
+                GateInterface::waiters_changed(&emitter).await?;
+            }
             zbus::Result::Ok(())
         };
-        zbus::block_on(emit).cannot(|| "send a signal")
+        let emitted = zbus::block_on(emit).cannot(|| "send a signal");
+        self.notifier.send(events);
+        emitted
     }
 
     fn plan_for(&mut self, event: &Event) {
+        let may_free_a_gpu = match &event.what {
+            What::JobEnd { job, .. } => job.key.scheduler != borrow::RUN,
+            what => matches!(what, What::Revoke { .. } | What::Resume { .. }),
+        };
+        if self.is_lending && may_free_a_gpu {
+            self.lender.wake();
+        }
         match &event.what {
             // The upkeep that wrote it has seen the records themselves.
             _ if event.is_late => {}
@@ -195,6 +221,11 @@ impl Watcher {
             What::JobEnd { job, .. } if job.user.uid == 0 && self.is_placeholder(&job.key) => {
                 self.upkeep_within(Duration::ZERO)
             }
+            What::Reload if self.is_lending => self.upkeep_within(Duration::ZERO),
+            What::Left { grant, .. } | What::Expire { grant, .. } if grant.is_borrowed => {
+                self.upkeep_within(Duration::ZERO)
+            }
+            What::Wait { .. } => self.is_lending = true,
             // Whoever sent it may not live to take the next step.
             What::Kill { .. } => self.upkeep_within(Duration::from_secs(1)),
             _ => {}
@@ -238,7 +269,7 @@ impl Watcher {
 }
 
 fn awaited_processes(world: &World) -> impl Iterator<Item = ProcessId> {
-    let targets = world.cleanups.iter().flat_map(|cleanup| cleanup.targets());
+    let targets = world.cleanups.iter().flat_map(|cleanup| cleanup.awaited());
     world
         .jobs
         .iter()

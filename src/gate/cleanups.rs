@@ -49,7 +49,7 @@ impl Gate {
             Step::Report | Step::Terminate => {
                 cleanup.due.has_passed(&world.now) || !cleanup.due.is_from_this_boot(&world.now)
             }
-            Step::Kill(_) | Step::Wait(_) => true,
+            Step::Kill(_) | Step::Wait(_) | Step::Linger { .. } => true,
             Step::CancelPlaceholder => false,
         });
         if due.is_empty() {
@@ -153,7 +153,8 @@ impl Gate {
         let mut users = BTreeSet::new();
         for cleanup in cleanups {
             match (&cleanup.step, &cleanup.grant) {
-                (Step::Wait(_) | Step::CancelPlaceholder, _) => {}
+                (Step::CancelPlaceholder, _) => {}
+                (Step::Wait(_), _) if !cleanup.is_borrowed() => {}
                 (_, Some(grant)) => _ = users.insert(grant.user.uid),
                 (_, None) => is_for_everyone = true,
             }
@@ -171,6 +172,21 @@ impl Gate {
     /// Follows the clean-ups that a revocation or a reclaim has just added, until only the daemon
     /// can do more.
     pub(super) fn finish_cleanups(&self, decision: Decision) -> CleanupReport {
+        // A revocation adds one for each grant, and a reclaim adds one.
+        let events = decision.events.iter();
+        let revoked = events
+            .filter(|event| matches!(event.what, What::Revoke { .. }))
+            .count();
+        let last = decision.world.last_cleanup_id;
+        let ids = last + 1 - revoked.max(1) as u64..=last;
+        self.follow_cleanups(decision, |cleanup| ids.contains(&cleanup.id))
+    }
+
+    pub(super) fn follow_cleanups(
+        &self,
+        decision: Decision,
+        is_wanted: impl Fn(&Cleanup) -> bool,
+    ) -> CleanupReport {
         let mut report = CleanupReport {
             revoked: Vec::new(),
             signalled: Vec::new(),
@@ -181,11 +197,9 @@ impl Gate {
             world: decision.world,
         };
         report.note(decision.events);
-        // A revocation adds one for each grant, and a reclaim adds one.
-        let last = report.world.last_cleanup_id;
-        let first = last + 1 - report.revoked.len().max(1) as u64;
         let is_ours = |cleanup: &&Cleanup| {
-            (first..=last).contains(&cleanup.id) && cleanup.step != Step::CancelPlaceholder
+            is_wanted(cleanup)
+                && !matches!(cleanup.step, Step::CancelPlaceholder | Step::Linger { .. })
         };
 
         let mut has_waited_after_kill = false;

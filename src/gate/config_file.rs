@@ -9,7 +9,7 @@ use crate::store::{CONFIG, Store};
 
 /// A config file that has been read and is valid.
 pub struct ConfigFile {
-    pub(super) text: String,
+    pub text: String,
     pub config: Config,
 }
 

@@ -7,6 +7,7 @@ use super::transaction::LOCK_TIMEOUT;
 use crate::error::{Error, Result};
 use crate::filter::Attached;
 use crate::host::journal::OrWarn;
+use crate::policy::borrow;
 use crate::policy::config::Config;
 use crate::policy::decision::Command;
 use crate::policy::rules::{Rules, tree_around};
@@ -136,7 +137,7 @@ impl Gate {
 
 /// Refuses rules that name what this host does not have, or that the filter cannot hold.
 fn check_rules(world: &World) -> Result<()> {
-    for rule in &world.config.access {
+    for rule in world.config.scopes() {
         let at_rule = |error: Error| error.context(format!("{CONFIG}: line {}", rule.line));
         // With no driver yet, nothing can be said about the GPUs.
         if !world.inventory.gpus.is_empty() {
@@ -153,6 +154,7 @@ fn check_rules(world: &World) -> Result<()> {
             }
         }
     }
+    borrow::pool::check(world).map_err(|error| error.context(CONFIG))?;
     Rules::of(world)
         .check_size()
         .map_err(|error| error.context(CONFIG))

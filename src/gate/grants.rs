@@ -28,7 +28,7 @@ pub struct Granted {
 }
 
 impl Granted {
-    fn of(id: u64, world: World, processes: Vec<SeenProcess>) -> Result<Self> {
+    pub(super) fn of(id: u64, world: World, processes: Vec<SeenProcess>) -> Result<Self> {
         let grant = world.grants.iter().find(|grant| grant.id == id);
         let grant = grant.cloned().ok_or_else(|| lending::unknown_grant(id))?;
         Ok(Self {
@@ -118,6 +118,18 @@ impl Gate {
         granted
     }
 
+    /// For a user who is no admin.
+    pub fn extend_own(&self, id: u64, extension: Extension, by: Account) -> Result<Granted> {
+        self.note_login(&by.name).or_warn();
+        let command = Command::Extend {
+            id,
+            extension,
+            by,
+            is_admin: false,
+        };
+        Granted::of(id, self.transact(command)?.world, Vec::new())
+    }
+
     pub fn extend(&self, id: u64, extension: Extension, by: Account) -> Result<Granted> {
         let stored = self.store.grants().load()?.grants;
         if stored
@@ -126,7 +138,14 @@ impl Gate {
         {
             self.extend_placeholder(id, extension)?;
         }
-        let world = self.transact(Command::Extend { id, extension, by })?.world;
+        let world = self
+            .transact(Command::Extend {
+                id,
+                extension,
+                by,
+                is_admin: true,
+            })?
+            .world;
         Granted::of(id, world, Vec::new())
     }
 

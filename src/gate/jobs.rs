@@ -57,7 +57,7 @@ impl Gate {
     fn settings_world(&self, summary: Option<&Summary>) -> Result<World> {
         let Some(summary) = summary.filter(|summary| self.is_current(summary)) else {
             let mut world = self.config_or_strictest()?;
-            world.config.access.clear();
+            world.config = world.config.without_rules();
             return Ok(world);
         };
         let resolved = ResolvedConfig {

@@ -29,6 +29,11 @@ impl Gate {
     pub(super) fn load_records(&self, config: Option<&Config>) -> Result<World> {
         let mut world = self.load_without_jobs(config)?;
         self.add_jobs(&mut world, self.store.jobs()?);
+        world.waiting = self
+            .store
+            .waiting_list()
+            .load_if_valid()?
+            .unwrap_or_default();
         Ok(world)
     }
 
@@ -125,12 +130,11 @@ impl Gate {
         ))
     }
 
-    /// The config in force without its `[[access]]` rules. It is quick to read however many there
-    /// are.
+    /// The config in force without its rules. It is quick to read however many there are.
     pub fn settings(&self) -> Result<Config> {
         match self.current_summary() {
             Some(summary) => Ok(summary.config),
-            None => Ok(self.load_config(None)?.config.without_access_rules()),
+            None => Ok(self.load_config(None)?.config.without_rules()),
         }
     }
 

@@ -64,7 +64,7 @@ impl Gate {
     /// The world as far as it concerns one user's login in `cgroup`.
     pub fn world_of_login(&self, user: &Account, cgroup: &str) -> Result<World> {
         let all = self.cached_records()?;
-        let mut config = all.config.without_access_rules();
+        let mut config = all.config.without_rules();
         let mut resolved = ResolvedConfig {
             uid_min: all.resolved.uid_min,
             trees: all.resolved.trees.clone(),
@@ -89,6 +89,12 @@ impl Gate {
                     .gpu_lists
                     .insert(rule.gpus.text.clone(), ids.clone());
             }
+        }
+        for rule in all.borrow_rules_of(user.uid) {
+            let mut own = rule.clone();
+            own.scope.users.clear();
+            own.scope.groups.clear();
+            config.borrow.push(own);
         }
         let mut world = World::new(self.machine.now()?, self.store.switch()?, config, resolved);
         world.inventory = self
@@ -143,8 +149,7 @@ fn changed_memberships(
     let mut changed = BTreeMap::new();
     let mut groups = world
         .config
-        .access
-        .iter()
+        .scopes()
         .flat_map(|rule| &rule.groups)
         .peekable();
     if groups.peek().is_none() {
@@ -171,7 +176,7 @@ fn newly_found_users(
     directory: &dyn Directory,
 ) -> Result<BTreeMap<String, Account>> {
     let mut found = BTreeMap::new();
-    for name in world.config.access.iter().flat_map(|rule| &rule.users) {
+    for name in world.config.scopes().flat_map(|rule| &rule.users) {
         if !world.resolved.users.contains_key(name)
             && let Some(user) = directory.user(name)?
         {

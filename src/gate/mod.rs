@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod borrowing;
 mod cleanups;
 pub mod config_file;
 mod configure;
@@ -30,6 +31,7 @@ mod tests;
 
 use std::sync::Mutex;
 
+pub use self::borrowing::Lending;
 pub use self::cleanups::CleanupReport;
 pub use self::grants::Granted;
 use self::kernel::{HostsFilter, Kernel};

@@ -154,6 +154,13 @@ impl Gate {
                 self.end_job(&key);
             }
         }
+        for grant in owed.iter().filter_map(|cleanup| cleanup.grant.as_ref()) {
+            if let (Some(_), Some(job)) = (&grant.borrowed, &grant.placeholder) {
+                queue
+                    .controller()
+                    .cancel_borrowers_job(&job.id, grant.user.uid)?;
+            }
+        }
         if !owed.is_empty() {
             self.transact(Command::PlaceholdersGone(
                 owed.iter().map(|cleanup| cleanup.id).collect(),

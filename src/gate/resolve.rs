@@ -51,7 +51,7 @@ impl Gate {
         // name.
         const MAX_NAMED: usize = 20;
         let mut unknown = Vec::new();
-        for rule in &world.config.access {
+        for rule in world.config.scopes() {
             let at_rule = format!("{CONFIG}: line {}", rule.line);
             for name in rule
                 .users
@@ -144,12 +144,7 @@ impl Resolver<'_> {
     }
 
     fn resolve_users(&self, world: &mut World) {
-        let names: BTreeSet<&String> = world
-            .config
-            .access
-            .iter()
-            .flat_map(|rule| &rule.users)
-            .collect();
+        let names: BTreeSet<&String> = world.config.scopes().flat_map(|rule| &rule.users).collect();
         let mut cached = std::mem::take(&mut world.resolved.users);
         for name in names {
             let account = match self.directory.user(name).or_warn() {
@@ -168,8 +163,7 @@ impl Resolver<'_> {
     fn resolve_groups(&self, world: &mut World) {
         let names: BTreeSet<&String> = world
             .config
-            .access
-            .iter()
+            .scopes()
             .flat_map(|rule| &rule.groups)
             .collect();
         let resolved = &mut world.resolved;
@@ -235,8 +229,7 @@ fn resolve_gpu_lists(world: &mut World) {
     let mut lists = BTreeMap::new();
     for gpus in world
         .config
-        .access
-        .iter()
+        .scopes()
         .map(|rule| &rule.gpus)
         .filter(|gpus| gpus.is_specific())
     {

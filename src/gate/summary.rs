@@ -24,11 +24,14 @@ pub(super) struct Summary {
     /// The rest describes the records only while these match.
     stamps: Stamps,
     pub gpus: FoundGpus,
-    /// Without its `[[access]]` rules.
+    /// Without its `[[access]]` and `[[borrow]]` rules.
     pub config: Config,
     pub trees: BTreeMap<String, Tree>,
     /// The GPUs of which some grant has a part.
     pub lent: BTreeSet<Index>,
+    /// Whether any borrowed grant, or its clean-up, is tied to a job.
+    #[serde(default)]
+    pub has_tied_grants: bool,
 }
 
 impl Gate {
@@ -60,12 +63,19 @@ impl Gate {
             .grants
             .iter()
             .flat_map(|grant| world.inventory.resolve_all(&grant.gpus));
+        let ended = world
+            .cleanups
+            .iter()
+            .filter_map(|cleanup| cleanup.grant.as_ref());
+        let mut grants = world.grants.iter().chain(ended);
         self.store.summary().overwrite(&Summary {
             stamps: self.stamps()?,
             gpus,
-            config: world.config.without_access_rules(),
+            config: world.config.without_rules(),
             trees: world.resolved.trees.clone(),
             lent: lent.map(|unit| unit.gpu).collect(),
+            has_tied_grants: grants
+                .any(|grant| grant.borrowed.is_some() && grant.placeholder.is_some()),
         })
     }
 }

@@ -167,14 +167,22 @@ impl Transaction<'_> {
         if after.resolved != before.resolved {
             store.resolved_config().save_anywhere(&after.resolved)?;
         }
-        if after.grants != before.grants || after.cleanups != before.cleanups {
+        if after.grants != before.grants
+            || after.cleanups != before.cleanups
+            || after.hours != before.hours
+        {
             if must_outlast_reboot {
                 store.grants().save(&after.grants_to_store())?;
             } else {
                 store.grants().save_anywhere(&after.grants_to_store())?;
             }
         }
-        self.gate.save_jobs(before, after)
+        self.gate.save_jobs(before, after)?;
+        // Last, so that a waiter leaves the list only once their grant or job is stored.
+        if after.waiting != before.waiting {
+            store.waiting_list().overwrite(&after.waiting)?;
+        }
+        Ok(())
     }
 
     fn reconcile(&self, present: &Contents, decision: &Decision) -> Result<()> {

@@ -131,7 +131,10 @@ pub fn epilog(gate: &Gate) -> Result<()> {
     if host::is_root()
         && let Some(id) = variable("SLURM_JOB_ID")
     {
-        gate.end_job(&JobKey::new(NAME, &id));
+        let key = JobKey::new(NAME, &id);
+        gate.end_job(&key);
+        // A failure here would drain the node.
+        gate.clear_gpus_borrowed_from(&key).or_warn();
     }
     Ok(())
 }

@@ -1,10 +1,13 @@
 //! The cgroup v2 tree.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::error::{Error, Result};
+use rustix::io::Errno;
+
+use crate::error::{Cannot, Error, Result};
 
 const UNIFIED: &str = "/sys/fs/cgroup";
 const HYBRID: &str = "/sys/fs/cgroup/unified";
@@ -39,6 +42,25 @@ pub fn directory(path: &str) -> PathBuf {
 
 pub fn exists(path: &str) -> bool {
     directory(path).is_dir()
+}
+
+/// Opens a cgroup's events, if any process is in or below it. Polling the file for `POLLPRI` then
+/// shows when that changes.
+pub fn watch_if_populated(path: &str) -> Result<Option<File>> {
+    let path = directory(path).join("cgroup.events");
+    let read = File::open(&path).and_then(|file| Ok((io::read_to_string(&file)?, file)));
+    match read {
+        Ok((events, file)) => Ok(events.contains("populated 1").then_some(file)),
+        Err(error)
+            if matches!(
+                Errno::from_io_error(&error),
+                Some(Errno::NOENT | Errno::NODEV)
+            ) =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(error).cannot(|| format!("read {}", path.display())),
+    }
 }
 
 /// The directory of each cgroup on `path` that exists, from just below the root.

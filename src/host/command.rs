@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Seek};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -141,6 +142,13 @@ impl Program {
     pub fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.command.env(name, value);
         self
+    }
+
+    pub fn input(mut self, bytes: &[u8]) -> Result<Self> {
+        let file = memory_file().and_then(|file| file.write_all_at(bytes, 0).map(|()| file));
+        self.command
+            .stdin(file.cannot(|| "keep a program's input")?);
+        Ok(self)
     }
 
     /// Runs it as this user and group, with no other groups.

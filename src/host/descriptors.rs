@@ -25,6 +25,13 @@ pub struct Budget {
 const COST_OF_A_PROCESS: usize = 4;
 
 impl Budget {
+    /// Far above what real work has open, and low enough that nobody can make a search take long.
+    pub const FOR_REPORTS: Self = Self {
+        per_process: 2048,
+        per_user: 16_384,
+        in_all: 131_072,
+    };
+
     pub const UNLIMITED: Self = Self {
         per_process: usize::MAX,
         per_user: usize::MAX,

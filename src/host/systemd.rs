@@ -50,6 +50,49 @@ pub async fn start_scope(
     wait_for_move(scope, pids[0]).await
 }
 
+/// As [`start_scope`], for one process. After `time`, systemd sends everything in the scope SIGTERM,
+/// and after `grace` more, SIGKILL.
+pub async fn start_timed_scope(
+    bus: &Connection,
+    scope: &str,
+    slice: &str,
+    pid: u32,
+    [time, grace]: [Duration; 2],
+) -> Result<()> {
+    // To systemd, 0 means no limit.
+    let microseconds = |time: Duration| u64::try_from(time.as_micros().max(1)).unwrap_or(u64::MAX);
+    let properties = || {
+        let mut properties = scope_properties(slice, "gpu-gate run", &[pid]);
+        properties.push(("RuntimeMaxUSec", microseconds(time).into()));
+        properties.push(("TimeoutStopUSec", microseconds(grace).into()));
+        properties
+    };
+    // As in a login, one process that runs out of memory must not end the others. Scopes have had
+    // this setting, and the need for it, since systemd 253.
+    let mut with_policy = properties();
+    with_policy.push(("OOMPolicy", "continue".into()));
+    if start(bus, scope, with_policy).await.is_err() {
+        start(bus, scope, properties())
+            .await
+            .cannot(|| format!("start {scope}"))?;
+    }
+    wait_for_move(scope, pid).await
+}
+
+/// Does not wait for the unit to stop.
+pub async fn stop(bus: &Connection, unit: &str) -> Result<()> {
+    let stopped = bus
+        .call_method(
+            Some(NAME),
+            OBJECT,
+            Some(MANAGER),
+            "StopUnit",
+            &(unit, "replace"),
+        )
+        .await;
+    stopped.map(drop).cannot(|| format!("stop {unit}"))
+}
+
 /// Moves a process into a scope that others may have started, and returns once it is there.
 pub fn join_scope(scope: &str, slice: &str, description: &str, pid: u32) -> Result<()> {
     // The bus may be restarting, or the scope's last process may end between the two calls.

@@ -8,7 +8,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::deadline::Deadline;
-use super::event::{LoggedGrant, LoggedProcess, Signal, What};
+use super::event::{LoggedGpu, LoggedGrant, LoggedProcess, Signal, What};
+use super::inventory::GpuUnit;
 use super::processes::{GpuProcess, Liveness, SeenProcess, Spared, check_enforcing};
 use super::records::{Grant, JobKey, ProcessId};
 use super::world::World;
@@ -37,6 +38,12 @@ pub enum Step {
     Kill(Vec<LoggedProcess>),
     /// These have had SIGKILL, and have not gone yet.
     Wait(Vec<LoggedProcess>),
+    /// These still have a borrowed GPU open, and count against their owner's limits.
+    Linger {
+        processes: Vec<LoggedProcess>,
+        /// Whether any of them would be ended if someone needed the GPU.
+        may_end: bool,
+    },
     /// The processes are dealt with, so the scheduler may have the GPUs back.
     CancelPlaceholder,
 }
@@ -50,16 +57,70 @@ impl Cleanup {
         }
     }
 
+    /// The processes whose end calls for a new look.
+    pub fn awaited(&self) -> &[LoggedProcess] {
+        match &self.step {
+            Step::Linger { processes, .. } => processes,
+            _ => self.targets(),
+        }
+    }
+
+    pub fn is_borrowed(&self) -> bool {
+        self.grant
+            .as_ref()
+            .is_some_and(|grant| grant.borrowed.is_some())
+    }
+
     pub fn placeholder(&self) -> Option<&JobKey> {
         self.grant.as_ref()?.placeholder.as_ref()
     }
 
     fn reason(&self) -> String {
         match &self.grant {
+            Some(grant) if grant.borrowed.is_some() => {
+                "its time on the borrowed GPU is over".to_owned()
+            }
             Some(grant) => format!("{grant} has ended"),
             None => "it has no right to the GPU".to_owned(),
         }
     }
+}
+
+/// Slurm gives a borrowed GPU to its next job at once, so there nothing may be left.
+pub fn first_step(grant: &Grant, is_to_be_reclaimed: bool) -> Step {
+    if is_to_be_reclaimed || (grant.borrowed.is_some() && grant.placeholder.is_some()) {
+        Step::Terminate
+    } else {
+        Step::Report
+    }
+}
+
+/// The step for a borrowed grant that has ended, if its holder still has one of its GPUs open.
+pub fn linger(grant: &Grant, seen: &[SeenProcess], world: &World) -> Option<Step> {
+    if grant.borrowed.is_none() || grant.placeholder.is_some() || world.is_orphaned(grant) {
+        return None;
+    }
+    let owners = Owners(world.subuids_of([&grant.user]));
+    let mut own = seen.to_vec();
+    own.retain(|process| owners.owner_of(process.user.uid) == grant.user.uid);
+    let lent = world.inventory.resolve_all(&grant.gpus);
+    let is_lent = |unit: &GpuUnit| lent.iter().any(|other| other.overlaps(*unit));
+    let mut processes = Vec::new();
+    let mut may_end = false;
+    for found in GpuProcess::all(&own, world) {
+        let kept = found.refused.iter().filter(|unit| is_lent(unit));
+        let gpus: Vec<LoggedGpu> = kept
+            .map(|&unit| LoggedGpu::of(unit, &world.inventory))
+            .collect();
+        if !gpus.is_empty() {
+            may_end |= found.is_reclaimable() && found.offences().iter().any(is_lent);
+            processes.push(LoggedProcess {
+                gpus,
+                ..LoggedProcess::of(&found, &world.inventory)
+            });
+        }
+    }
+    (!processes.is_empty()).then_some(Step::Linger { processes, may_end })
 }
 
 pub fn add(world: &mut World, grant: Option<Grant>, by: &str, step: Step, delay: Duration) {
@@ -116,6 +177,14 @@ pub fn advance(world: &mut World, seen: &Observation) -> Vec<What> {
             remaining.push(cleanup.clone());
         } else if let Some(next) = pass.next(cleanup) {
             remaining.push(next);
+        } else if let Some(grant) = &cleanup.grant
+            && cleanup.due.is_from_this_boot(&world.now)
+            && let Some(step) = linger(grant, &seen.processes, world)
+        {
+            remaining.push(Cleanup {
+                step,
+                ..cleanup.clone()
+            });
         } else if cleanup.placeholder().is_some() {
             remaining.push(Cleanup {
                 step: Step::CancelPlaceholder,
@@ -183,7 +252,7 @@ impl<'a> Pass<'a> {
             Step::Kill(_) if cleanup.due.has_passed(&self.world.now) => self.kill(cleanup),
             Step::Kill(_) => self.await_exits(cleanup, self.targets_and_heirs(cleanup), Step::Kill),
             Step::Wait(targets) => self.await_exits(cleanup, targets.clone(), Step::Wait),
-            Step::CancelPlaceholder => None,
+            Step::Linger { .. } | Step::CancelPlaceholder => None,
         }
     }
 
@@ -224,7 +293,9 @@ impl<'a> Pass<'a> {
         if let Some(grant) = &cleanup.grant {
             processes.extend(self.left_by(grant, &self.in_doubt));
         }
+        // One that stands for a run has no id to report under.
         if let Some(grant) = &cleanup.grant
+            && grant.id != 0
             && !processes.is_empty()
         {
             self.events.push(What::Left {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use toml::Value;
 
+pub use self::borrow::{BorrowRule, IdleConfig};
 use self::file::{AccessKeys, File, SlurmKeys, Table};
 use self::value::{Lines, boolean, one_of, string, strings};
 use super::cgroup::Pattern;
@@ -16,10 +17,12 @@ use super::visible::Naming;
 use crate::error::{Error, Result};
 use crate::text::quoted;
 
+mod borrow;
 mod file;
 mod value;
 
 pub const MAX_BYTES: usize = 1 << 20;
+const MAX_MESSAGE_BYTES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Mode {
@@ -61,6 +64,15 @@ pub struct Config {
     pub gate_amd_gpus: bool,
     #[serde(skip)]
     pub access: Vec<Access>,
+    #[serde(skip)]
+    pub borrow: Vec<BorrowRule>,
+    #[serde(default)]
+    pub idle: IdleConfig,
+    /// Empty if there is none.
+    #[serde(default)]
+    pub notify_command: Vec<String>,
+    #[serde(default)]
+    pub login_message: String,
     /// Absent unless the file sets it, since `job start` has another default than the hooks.
     pub visible_devices: Option<Naming>,
     pub share_job_gpus: bool,
@@ -82,6 +94,10 @@ impl Default for Config {
             allow_system_users: true,
             gate_amd_gpus: false,
             access: Vec::new(),
+            borrow: Vec::new(),
+            idle: IdleConfig::default(),
+            notify_command: Vec::new(),
+            login_message: String::new(),
             visible_devices: None,
             share_job_gpus: false,
             max_duration: Duration::from_secs(30 * 86_400),
@@ -115,6 +131,14 @@ impl Config {
                 .read("gate_amd_gpus", &file.gate_amd_gpus, boolean)?
                 .unwrap_or(default.gate_amd_gpus),
             access: access_rules(&file, &lines)?,
+            borrow: borrow_rules(&file, &lines)?,
+            idle: IdleConfig::read(&file.idle.0, &lines)?,
+            notify_command: lines
+                .read("command", &file.notify.0.command, borrow::command)?
+                .unwrap_or_default(),
+            login_message: lines
+                .read("message", &logins.message, message)?
+                .unwrap_or_default(),
             visible_devices: lines.read("visible_devices", &jobs.visible_devices, naming)?,
             share_job_gpus: lines
                 .read("share_job_gpus", &logins.share_job_gpus, boolean)?
@@ -136,9 +160,19 @@ impl Config {
         })
     }
 
-    pub fn without_access_rules(&self) -> Self {
+    /// The `[[access]]` rules, and the parts of the `[[borrow]]` rules that name users and GPUs.
+    pub fn scopes(&self) -> impl Iterator<Item = &Access> {
+        self.access
+            .iter()
+            .chain(self.borrow.iter().map(|rule| &rule.scope))
+    }
+
+    pub fn without_rules(&self) -> Self {
         Self {
             access: Vec::new(),
+            borrow: Vec::new(),
+            notify_command: self.notify_command.clone(),
+            login_message: self.login_message.clone(),
             enforced_by_scheduler: self.enforced_by_scheduler.clone(),
             slurm: self.slurm.clone(),
             ..*self
@@ -174,6 +208,17 @@ fn on_expiry(value: &Value) -> Result<OnExpiry> {
 
 fn duration(value: &Value) -> Result<Duration> {
     parse_duration(&string(value)?)
+}
+
+fn message(value: &Value) -> Result<String> {
+    let text = string(value)?;
+    if text.len() > MAX_MESSAGE_BYTES {
+        return Err(
+            Error::invalid(format!("it is longer than {MAX_MESSAGE_BYTES} bytes"))
+                .fix("shorten it"),
+        );
+    }
+    Ok(text)
 }
 
 fn is_scheduler(value: &Value) -> Result<bool> {
@@ -245,6 +290,15 @@ fn access_rules(file: &File, lines: &Lines) -> Result<Vec<Access>> {
     for table in &file.access {
         let line = lines.number_at(table.span().start);
         rules.push(Access::read(&table.get_ref().0, line, lines)?);
+    }
+    Ok(rules)
+}
+
+fn borrow_rules(file: &File, lines: &Lines) -> Result<Vec<BorrowRule>> {
+    let mut rules = Vec::new();
+    for table in &file.borrow {
+        let line = lines.number_at(table.span().start);
+        rules.push(BorrowRule::read(&table.get_ref().0, line, lines)?);
     }
     Ok(rules)
 }

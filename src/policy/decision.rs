@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::borrow::round::{self, Round};
+use super::borrow::{Waiter, hours, slurm};
 use super::cleanup::{self, Observation, Step};
 use super::config::Config;
 use super::event::{Event, JobEndCause, LoggedGpu, LoggedGrant, LoggedJob, What};
@@ -30,7 +32,12 @@ pub enum Command<'a> {
         id: u64,
         extension: Extension,
         by: Account,
+        /// Anyone else may extend only what they have borrowed, within their limits.
+        is_admin: bool,
     },
+    Lend(Round),
+    /// Ties a borrowed grant to the user's own Slurm job with this id.
+    BorrowFromJob(Waiter, String),
     Revoke {
         grants: WhichGrants,
         by: Account,
@@ -77,6 +84,11 @@ pub enum WhichGrants {
         name: String,
         uid: Option<u32>,
     },
+    /// These, which must all be this user's.
+    Own {
+        ids: BTreeSet<u64>,
+        uid: u32,
+    },
 }
 
 /// How the job records differ from what a scheduler says.
@@ -107,6 +119,7 @@ impl Command<'_> {
             self,
             Self::Grant(_)
                 | Self::Extend { .. }
+                | Self::BorrowFromJob(..)
                 | Self::StartJob(_)
                 | Self::ChooseJob(_)
                 | Self::Reload { .. }
@@ -130,11 +143,13 @@ pub struct Decision {
 pub fn decide(before: &World, command: Command) -> Result<Decision> {
     let is_new_grant = matches!(command, Command::Grant(_));
     let mut world = before.clone();
+    hours::charge(&mut world);
     let mut happened = Vec::new();
     for job in std::mem::take(&mut world.abandoned_jobs) {
         happened.push(job_end(&job, JobEndCause::Ended, &world));
     }
     happened.extend(apply(&mut world, command)?);
+    hours::restart_clock(&mut world);
     world
         .jobs
         .sort_by(|a, b| (a.started, &a.key).cmp(&(b.started, &b.key)));
@@ -160,7 +175,14 @@ fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
         Command::Sync => Vec::new(),
         Command::Expire => expiry::pass_time(world),
         Command::Grant(request) => grant(world, &request)?,
-        Command::Extend { id, extension, by } => vec![extend(world, id, extension, by)?],
+        Command::Extend {
+            id,
+            extension,
+            by,
+            is_admin,
+        } => vec![extend(world, id, extension, by, is_admin)?],
+        Command::Lend(round) => round::play(world, round)?,
+        Command::BorrowFromJob(waiter, job) => vec![slurm::tie(world, waiter, &job)?],
         Command::Revoke {
             grants,
             by,
@@ -232,8 +254,21 @@ fn grant(world: &mut World, request: &Request) -> Result<Vec<What>> {
     Ok(events)
 }
 
-fn extend(world: &mut World, id: u64, extension: Extension, by: Account) -> Result<What> {
+fn extend(
+    world: &mut World,
+    id: u64,
+    extension: Extension,
+    by: Account,
+    is_admin: bool,
+) -> Result<What> {
+    if !is_admin {
+        check_owner(id, by.uid, world)?;
+    }
     let longer = lending::extend(id, extension, world)?;
+    if !is_admin && let Some(grant) = world.grants.iter().find(|grant| grant.id == id) {
+        round::check_own_extension(grant, &longer, world)
+            .map_err(|error| error.context(format!("cannot extend {grant}")))?;
+    }
     let grant = LoggedGrant::of(&longer, world);
     if let Some(stored) = world.grants.iter_mut().find(|stored| stored.id == id) {
         *stored = longer;
@@ -241,10 +276,25 @@ fn extend(world: &mut World, id: u64, extension: Extension, by: Account) -> Resu
     Ok(What::Extend { grant, by })
 }
 
+fn check_owner(id: u64, uid: u32, world: &World) -> Result<()> {
+    let Some(grant) = world.grants.iter().find(|grant| grant.id == id) else {
+        return Err(lending::unknown_grant(id));
+    };
+    if grant.user.uid != uid || world.is_orphaned(grant) {
+        return Err(Error::new(
+            Kind::NotAuthorized,
+            format!("not authorized: {grant} is not yours"),
+        )
+        .fix("only root and members of gpu-admins may change other people's grants"));
+    }
+    Ok(())
+}
+
 impl WhichGrants {
     fn includes(&self, grant: &Grant) -> bool {
         match self {
             Self::Id(id) => grant.id == *id,
+            Self::Own { ids, .. } => ids.contains(&grant.id),
             Self::Of { uid: Some(uid), .. } => grant.user.uid == *uid,
             Self::Of { name, uid: None } => grant.user.name == *name,
         }
@@ -253,6 +303,7 @@ impl WhichGrants {
     fn none_found(&self) -> Error {
         match self {
             Self::Id(id) => lending::unknown_grant(*id),
+            Self::Own { .. } => Error::invalid("name a grant"),
             Self::Of { name, .. } => {
                 let message = format!("{} has no grant", crate::text::printable(name));
                 Error::new(Kind::UnknownGrant, message).fix("`gpu-gate grants` lists them")
@@ -273,6 +324,11 @@ fn revoke(
     if reclaim {
         check_enforcing(world)?;
     }
+    if let WhichGrants::Own { ids, uid } = which {
+        for &id in ids {
+            check_owner(id, *uid, world)?;
+        }
+    }
     let revoked: Vec<Grant> = world
         .grants
         .extract_if(.., |grant| which.includes(grant))
@@ -287,11 +343,7 @@ fn revoke(
             by: by.clone(),
             reason: reason.to_owned(),
         });
-        let step = if reclaim {
-            Step::Terminate
-        } else {
-            Step::Report
-        };
+        let step = cleanup::first_step(&grant, reclaim);
         cleanup::add(world, Some(grant), &by.to_string(), step, TAKE_OVER_AFTER);
     }
     Ok(events)

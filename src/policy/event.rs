@@ -8,10 +8,11 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::borrow::{Waiter, idle::Inactivity};
 use super::deadline::Deadline;
 use super::inventory::{GpuId, GpuUnit, Inventory};
 use super::processes::GpuProcess;
-use super::records::{Account, Grant, Job, JobKey, ProcessId};
+use super::records::{Account, Grant, Job, JobKey, ProcessId, name_job};
 use super::time::Now;
 use super::world::World;
 use crate::text::printable;
@@ -109,6 +110,45 @@ pub enum What {
         by: Account,
     },
     Reload,
+    /// Someone has joined the waiting list.
+    Wait {
+        waiter: Waiter,
+    },
+    StopWaiting {
+        waiter: Waiter,
+        cause: WaitEnd,
+    },
+    RunEndsSoon {
+        job: LoggedJob,
+        end: Deadline,
+    },
+    /// Borrowed GPUs have done no work for a while.
+    Idle {
+        /// `grant 7 to alice`, or the name of a run.
+        hold: String,
+        user: Account,
+        gpus: Vec<LoggedGpu>,
+        state: Inactivity,
+        seconds: u64,
+        action: IdleAction,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum WaitEnd {
+    Served,
+    /// The process has ended, or has given up.
+    Left,
+    /// The rules no longer allow the request.
+    Refused,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum IdleAction {
+    Warned,
+    Ended,
 }
 
 impl What {
@@ -124,6 +164,10 @@ impl What {
                 | Self::Suspend { .. }
                 | Self::Unsuspend { .. }
         )
+    }
+
+    pub fn changes_waiting_list(&self) -> bool {
+        matches!(self, Self::Wait { .. } | Self::StopWaiting { .. })
     }
 
     pub fn changes_jobs(&self) -> bool {
@@ -218,6 +262,8 @@ pub struct LoggedGrant {
     pub placeholder: Option<JobKey>,
     /// Its account no longer exists, so its uid may be someone else's.
     pub is_orphaned: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_borrowed: bool,
 }
 
 impl LoggedGrant {
@@ -232,6 +278,7 @@ impl LoggedGrant {
             reason: grant.reason.clone(),
             placeholder: grant.placeholder.clone(),
             is_orphaned: world.is_orphaned(grant),
+            is_borrowed: grant.borrowed.is_some(),
         }
     }
 }
@@ -269,13 +316,7 @@ impl LoggedJob {
 /// `Slurm job 41 of bob`
 impl Display for LoggedJob {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} job {} of {}",
-            self.title,
-            printable(&self.key.id),
-            self.user
-        )
+        f.write_str(&name_job(&self.title, &self.key, &self.user))
     }
 }
 

@@ -13,7 +13,7 @@ use super::records::Grant;
 use super::time::Now;
 use super::world::World;
 
-const WARN_BEFORE: Duration = Duration::from_secs(600);
+pub const WARN_BEFORE: Duration = Duration::from_secs(600);
 
 /// After a reboot only the wall clock says that a grant is over, and that clock may be wrong. So
 /// such a grant gives nothing, but is kept for this long in case the clock is put right.
@@ -80,10 +80,7 @@ fn expire(grant: Grant, cause: ExpiryCause, world: &mut World) -> What {
         grant: LoggedGrant::of(&grant, world),
         cause,
     };
-    let step = match world.config.on_expiry {
-        OnExpiry::Report => Step::Report,
-        OnExpiry::Terminate => Step::Terminate,
-    };
+    let step = cleanup::first_step(&grant, world.config.on_expiry == OnExpiry::Terminate);
     cleanup::add(world, Some(grant), "gpu-gate", step, Duration::ZERO);
     event
 }

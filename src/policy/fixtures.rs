@@ -85,6 +85,7 @@ pub fn world(config: &str) -> World {
         cgroup: Pattern::parse(SLURM_TREE).ok(),
         exempt_uid: 0,
         enforced_by_scheduler: None,
+        gpus: None,
     };
     let now = Now {
         since_boot: HOUR,

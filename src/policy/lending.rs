@@ -118,6 +118,7 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
         placeholder_started: placeholder.map(|job| job.started),
         is_warned: false,
         live_in_boot: None,
+        borrowed: None,
     })
 }
 
@@ -199,7 +200,7 @@ fn choose_emptiest(
 }
 
 /// The GPUs that a cgroup rule names. A rule for `all` sets none aside.
-fn gpus_of_services(world: &World) -> Vec<GpuUnit> {
+pub fn gpus_of_services(world: &World) -> Vec<GpuUnit> {
     let rules = world.config.access.iter();
     let specific = rules.filter(|rule| !rule.cgroups.is_empty() && rule.gpus.is_specific());
     specific
@@ -259,8 +260,20 @@ pub fn extend(id: u64, extension: Extension, world: &World) -> Result<Grant> {
         }
         Extension::To(wanted) => wanted,
     };
+    if let (Some(_), Some(job)) = (&grant.borrowed, &grant.placeholder) {
+        let message = format!(
+            "{grant} ends with Slurm job {}, and cannot be extended",
+            job.id
+        );
+        return Err(Error::invalid(message).fix("borrow again"));
+    }
     check_length(longer, world).map_err(|error| error.context(format!("cannot extend {grant}")))?;
+    let mut borrowed = grant.borrowed.clone();
+    if let Some(borrowed) = &mut borrowed {
+        borrowed.length += longer - left;
+    }
     Ok(Grant {
+        borrowed,
         end: Deadline::after(longer, &world.now),
         is_warned: false,
         live_in_boot: None,

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 pub mod allocation;
+pub mod borrow;
 pub mod cgroup;
 pub mod cleanup;
 pub mod config;

@@ -130,9 +130,11 @@ impl GpuProcess {
             .filter(|&unit| found.uses(unit, world))
             .collect();
         found.spared = match rules.cgroup_rule(&process.cgroup).map(|rule| &rule.source) {
-            Some(Source::Job(_) | Source::Tree(_) | Source::LeftTo(_)) => {
+            // A run is a job that no scheduler looks after.
+            Some(Source::Job(key)) if world.job(key).is_none_or(|job| job.run.is_none()) => {
                 Some(Spared::RunByScheduler)
             }
+            Some(Source::Tree(_) | Source::LeftTo(_)) => Some(Spared::RunByScheduler),
             _ if process.user.uid == 0 => Some(Spared::RunsAsRoot),
             _ if found.may_work_only_by_right(world) => Some(Spared::HoldsAnotherGpu),
             _ => None,
@@ -147,17 +149,25 @@ impl GpuProcess {
             .copied()
     }
 
-    fn uses(&self, unit: GpuUnit, world: &World) -> bool {
-        let is_refused = self.refused.contains(&unit);
+    pub fn is_bystander(&self) -> bool {
+        BYSTANDERS.contains(&self.process.name.as_str())
+    }
+
+    /// Whether it keeps `unit` from being empty, whatever its rights.
+    pub fn occupies(&self, unit: GpuUnit, world: &World) -> bool {
         match self.context_on(unit, world) {
-            _ if is_refused && world.config.open_counts_as_use => true,
             Some(Context::Absent) => false,
             Some(Context::Compute) => true,
-            // Anyone can choose a name, so a name excuses nothing that is refused.
-            Some(Context::Graphics) | None => {
-                is_refused || !BYSTANDERS.contains(&self.process.name.as_str())
-            }
+            Some(Context::Graphics) | None => !self.is_bystander(),
         }
+    }
+
+    fn uses(&self, unit: GpuUnit, world: &World) -> bool {
+        if !self.refused.contains(&unit) {
+            return self.occupies(unit, world);
+        }
+        // Anyone can choose a name, so a name excuses nothing that is refused.
+        world.config.open_counts_as_use || self.context_on(unit, world) != Some(Context::Absent)
     }
 
     /// A slice's parent opens for the holder of any slice, and is no place to work.

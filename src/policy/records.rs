@@ -6,6 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::borrow::{Borrowed, Run, hours::Hours};
 use super::cgroup::Pattern;
 use super::cleanup::Cleanup;
 use super::deadline::Deadline;
@@ -86,6 +87,9 @@ pub struct Job {
     /// `gpu-gate job start` made it, so it stays until `job end`, whatever a scheduler says.
     #[serde(default, skip_serializing_if = "is_false")]
     pub is_manual: bool,
+    /// Set if `gpu-gate run` started it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<Run>,
 }
 
 fn is_false(flag: &bool) -> bool {
@@ -109,20 +113,19 @@ impl Job {
             from_queue: false,
             is_partial: false,
             is_manual: false,
+            run: None,
         }
     }
 }
 
 /// `Slurm job 41 of bob`
+pub fn name_job(title: &str, key: &JobKey, user: &Account) -> String {
+    format!("{title} job {} of {user}", printable(&key.id))
+}
+
 impl std::fmt::Display for Job {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "{} job {} of {}",
-            self.title,
-            printable(&self.key.id),
-            self.user
-        )
+        f.write_str(&name_job(&self.title, &self.key, &self.user))
     }
 }
 
@@ -150,12 +153,20 @@ pub struct Grant {
     /// The id of a later boot than its own, in which it was still found to be live.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub live_in_boot: Option<String>,
+    /// Set if its holder took it for themselves.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub borrowed: Option<Borrowed>,
 }
 
 impl Grant {
     pub fn is_held_by(&self, job: &Job) -> bool {
+        let owner = if self.borrowed.is_some() {
+            self.user.uid
+        } else {
+            0
+        };
         self.placeholder.as_ref() == Some(&job.key)
-            && job.user.uid == 0
+            && job.user.uid == owner
             && self
                 .placeholder_started
                 .is_none_or(|started| started == job.started)
@@ -179,6 +190,8 @@ pub struct Grants {
     pub last_cleanup_id: u64,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub cleanups: Vec<Cleanup>,
+    #[serde(default, skip_serializing_if = "Hours::is_empty")]
+    pub hours: Hours,
 }
 
 /// The cgroup under which a scheduler starts its jobs.
@@ -194,6 +207,9 @@ pub struct Tree {
     /// If the tree is left to the scheduler's own filter, the GPUs that it manages.
     #[serde(rename = "left_to_scheduler")]
     pub enforced_by_scheduler: Option<Vec<GpuId>>,
+    /// The GPUs that it hands out. It is asked only on a host where people borrow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<Vec<GpuId>>,
 }
 
 /// The config in force, with the uids, UUIDs and cgroups that its names stood for when they were

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use super::borrow::{WaitingList, hours::Hours};
 use super::cleanup::Cleanup;
-use super::config::{Access, Config, Mode};
+use super::config::{Access, BorrowRule, Config, Mode};
 use super::inventory::{GpuUnit, Inventory};
 use super::records::{Account, Grant, Grants, Job, JobKey, ResolvedConfig};
 use super::subuids::{self, Subuids};
@@ -36,6 +37,8 @@ pub struct World {
     pub last_grant_id: u64,
     pub cleanups: Vec<Cleanup>,
     pub last_cleanup_id: u64,
+    pub hours: Hours,
+    pub waiting: WaitingList,
     /// Oldest first.
     pub jobs: Vec<Job>,
     /// Records of jobs whose process is gone. They give nothing, and the next decision drops them.
@@ -56,6 +59,8 @@ impl World {
             last_grant_id: 0,
             cleanups: Vec::new(),
             last_cleanup_id: 0,
+            hours: Hours::default(),
+            waiting: WaitingList::default(),
             jobs: Vec::new(),
             abandoned_jobs: Vec::new(),
         }
@@ -66,6 +71,7 @@ impl World {
         self.last_grant_id = stored.last_id;
         self.cleanups = stored.cleanups;
         self.last_cleanup_id = stored.last_cleanup_id;
+        self.hours = stored.hours;
     }
 
     pub fn grants_to_store(&self) -> Grants {
@@ -74,6 +80,7 @@ impl World {
             grants: self.grants.clone(),
             last_cleanup_id: self.last_cleanup_id,
             cleanups: self.cleanups.clone(),
+            hours: self.hours.clone(),
         }
     }
 
@@ -153,6 +160,11 @@ impl World {
                 .groups
                 .iter()
                 .any(|group| self.resolved.member_with_uid(group, uid).is_some())
+    }
+
+    pub fn borrow_rules_of(&self, uid: u32) -> impl Iterator<Item = &BorrowRule> {
+        let rules = self.config.borrow.iter();
+        rules.filter(move |rule| rule.is_for_everyone() || self.access_includes(&rule.scope, uid))
     }
 
     pub fn access_accounts(&self, rule: &Access) -> BTreeSet<&Account> {

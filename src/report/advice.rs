@@ -38,12 +38,19 @@ fn access_rule(key: &str, name: &str, gpus: &BTreeSet<usize>) -> String {
 
 /// What a user can do to get a GPU, or more GPUs if they have one. Only an admin may make a grant,
 /// so this names no command for that.
-pub fn ways_to_a_gpu(has_a_gpu: bool, world: &World) -> Vec<String> {
+pub fn ways_to_a_gpu(uid: u32, has_a_gpu: bool, world: &World) -> Vec<String> {
     let wanted = if has_a_gpu { "more" } else { "one" };
-    if world.resolved.trees.is_empty() {
-        return vec![format!("ask an admin to grant you {wanted}")];
-    }
     let mut ways = Vec::new();
+    if world.borrow_rules_of(uid).next().is_some() {
+        ways.push(format!(
+            "run a program on {wanted}: gpu-gate run -- COMMAND"
+        ));
+        ways.push(format!(
+            "borrow {wanted} for all your programs: gpu-gate borrow"
+        ));
+    } else if world.resolved.trees.is_empty() {
+        ways.push(format!("ask an admin to grant you {wanted}"));
+    }
     for tree in world.resolved.trees.values() {
         ways.push(format!(
             "ask {} for {wanted}: {}",
@@ -106,7 +113,7 @@ pub fn login_notice(opener: &Opener, world: &World) -> String {
     }
     let mut lines = gpus_of_login(opener.uid, world);
     let has_a_gpu = !lines.is_empty();
-    let ways = ways_to_a_gpu(has_a_gpu, world).join(&format!("{NEXT_LINE}or "));
+    let ways = ways_to_a_gpu(opener.uid, has_a_gpu, world).join(&format!("{NEXT_LINE}or "));
     if has_a_gpu {
         lines.push(format!("You can {ways}"));
     } else {
@@ -114,6 +121,7 @@ pub fn login_notice(opener: &Opener, world: &World) -> String {
         lines.push(ways);
     }
     lines.push("See also `gpu-gate status` and `gpu-gate why`.".to_owned());
+    lines.extend(world.config.login_message.lines().map(printable));
     format!("gpu-gate: {}", lines.join(NEXT_LINE))
 }
 

@@ -2,31 +2,89 @@
 //!
 //! A job's start and end are only in the event log, since its scheduler has a log of its own.
 
+use std::time::Duration;
+
 use super::term;
 use crate::host::terminals;
-use crate::policy::event::{Event, ExpiryCause, JobEndCause, LoggedGpu, LoggedGrant, What};
+use crate::policy::borrow::idle::Inactivity;
+use crate::policy::event::{
+    Event, ExpiryCause, IdleAction, JobEndCause, LoggedGpu, LoggedGrant, What,
+};
+use crate::policy::time::show_duration;
 use crate::text::{self, list, printable};
 
 pub fn announce(events: &[Event]) {
     events.iter().for_each(write_to_journal);
-    let mut messages = Vec::new();
-    for event in events {
-        // An orphaned grant's uid is someone else's.
-        if let Some((grant, message)) = message_to_holder(event)
-            && !grant.is_orphaned
-        {
-            messages.push((grant.user.uid, message));
-        }
-    }
+    let messages: Vec<(u32, String)> = events.iter().filter_map(message_to_user).collect();
     terminals::tell(&messages);
 }
 
-fn term_at(event: &Event, grant: &LoggedGrant) -> String {
+/// What the user whom an event concerns is told, with their uid.
+fn message_to_user(event: &Event) -> Option<(u32, String)> {
+    match &event.what {
+        // Their own command has told them.
+        What::Grant { grant } if grant.is_borrowed => None,
+        What::Extend { grant, by } | What::Revoke { grant, by, .. }
+            if grant.is_borrowed && *by == grant.user =>
+        {
+            None
+        }
+        What::RunEndsSoon { job, end } => {
+            let term = term(end.utc, end.seconds_left(&event.moment()));
+            Some((
+                job.user.uid,
+                format!(
+                    "your run on {} lasts only {term}, and is then ended.",
+                    text::gpus(&job.gpus)
+                ),
+            ))
+        }
+        What::Idle {
+            user,
+            gpus,
+            state,
+            seconds,
+            action,
+            ..
+        } => {
+            let advice = match (action, state) {
+                (IdleAction::Warned, Inactivity::Unused) => "Use it, or it will be released.",
+                (IdleAction::Warned, Inactivity::Idle) => {
+                    "If you have finished, please give it back."
+                }
+                (IdleAction::Ended, Inactivity::Unused) => return None,
+                (IdleAction::Ended, Inactivity::Idle) => {
+                    "Someone is waiting, so your programs on it are being ended."
+                }
+            };
+            let spell = describe_spell(*state, *seconds);
+            Some((
+                user.uid,
+                format!("what you borrowed ({}) {spell}. {advice}", text::gpus(gpus)),
+            ))
+        }
+        _ => {
+            let (grant, message) = message_to_holder(event)?;
+            // An orphaned grant's uid is someone else's.
+            (!grant.is_orphaned).then_some((grant.user.uid, message))
+        }
+    }
+}
+
+pub(super) fn describe_spell(state: Inactivity, seconds: u64) -> String {
+    let length = show_duration(Duration::from_secs(seconds));
+    match state {
+        Inactivity::Unused => format!("has not been used for {length}"),
+        Inactivity::Idle => format!("has been idle for {length}"),
+    }
+}
+
+pub(super) fn term_at(event: &Event, grant: &LoggedGrant) -> String {
     let now = event.moment();
     term(grant.end.wall_clock_end(&now), grant.end.seconds_left(&now))
 }
 
-fn because(reason: &str) -> String {
+pub(super) fn because(reason: &str) -> String {
     if reason.is_empty() {
         String::new()
     } else {
@@ -34,7 +92,7 @@ fn because(reason: &str) -> String {
     }
 }
 
-fn how_it_ended(cause: ExpiryCause) -> &'static str {
+pub(super) fn how_it_ended(cause: ExpiryCause) -> &'static str {
     match cause {
         ExpiryCause::TimeIsUp => "has expired",
         ExpiryCause::PlaceholderEnded => "has ended with its placeholder job",
@@ -105,10 +163,12 @@ fn message_to_holder(event: &Event) -> Option<(&LoggedGrant, String)> {
         }
         What::Left { grant, processes } => {
             let pids = list(processes.iter().map(|process| process.id.pid));
-            (
-                grant,
-                format!("pid {pids} still has the GPU open. Please stop it."),
-            )
+            let mut message = format!("pid {pids} still has the GPU open. Please stop it.");
+            if grant.is_borrowed {
+                message +=
+                    " It counts against your limits, and is ended when someone needs the GPU.";
+            }
+            (grant, message)
         }
         _ => return None,
     })
@@ -229,7 +289,26 @@ fn write_to_journal(event: &Event) {
             tracing::info!(event = "resume", by = %by, gpus = "all", "the gate is resumed by {by}");
         }
         What::Reload => tracing::info!(event = "reload", "the config is reloaded"),
-        What::Rebase { .. }
+        What::Idle {
+            hold,
+            user,
+            gpus,
+            state,
+            seconds,
+            action,
+        } => {
+            let action = if *action == IdleAction::Warned {
+                "its holder is warned"
+            } else {
+                "it is ended"
+            };
+            let spell = describe_spell(*state, *seconds);
+            tracing::info!(event = "idle", user = %user, uid = user.uid, gpus = names(gpus), "{hold} {spell}, and {action}");
+        }
+        What::Wait { .. }
+        | What::StopWaiting { .. }
+        | What::RunEndsSoon { .. }
+        | What::Rebase { .. }
         | What::ExpiresSoon { .. }
         | What::JobStart { .. }
         | What::JobEnd { .. } => {}

@@ -6,8 +6,10 @@
 
 pub mod advice;
 mod announce;
+pub mod borrowing;
 pub mod coverage;
 pub mod denials;
+mod events;
 pub mod metrics;
 pub mod outcome;
 pub mod services;
@@ -21,6 +23,7 @@ use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 pub use self::announce::announce;
+pub use self::events::describe_event;
 use crate::host::cgroups;
 use crate::policy::event::LoggedGpu;
 use crate::policy::inventory::{GpuId, GpuUnit, Index, Instance, Inventory};
@@ -132,6 +135,12 @@ pub struct GrantView {
     /// Its account no longer exists, so it gives its GPUs to nobody.
     #[serde(default)]
     pub orphaned: bool,
+    /// Its holder took it for themselves.
+    #[serde(default)]
+    pub borrowed: bool,
+    /// Of the request that it was borrowed with.
+    #[serde(default)]
+    pub ticket: Option<u64>,
 }
 
 impl GrantView {
@@ -162,6 +171,8 @@ impl GrantView {
             reason: grant.reason.clone(),
             placeholder_job: grant.placeholder.as_ref().map(|job| job.id.clone()),
             orphaned: world.is_orphaned(grant),
+            borrowed: grant.borrowed.is_some(),
+            ticket: grant.borrowed.as_ref().map(|borrowed| borrowed.ticket),
         }
     }
 
@@ -187,6 +198,9 @@ pub struct JobView {
     /// It began while the gate was lifted, and may open every GPU until it ends.
     #[serde(default)]
     pub unconfined: bool,
+    /// Its time limit, if that is known.
+    #[serde(default)]
+    pub until: Option<Timestamp>,
 }
 
 impl JobView {
@@ -209,6 +223,7 @@ impl JobView {
                 .collect(),
             seconds_running: world.now.since_boot.saturating_sub(job.started).as_secs(),
             unconfined: job.is_unconfined(),
+            until: job.until.map(whole_seconds),
         }
     }
 

@@ -18,6 +18,7 @@ use crate::policy::services::Services;
 use crate::policy::verdict::{Opener, Reason, Verdict};
 use crate::policy::world::World;
 use crate::store::CONFIG;
+use crate::text::printable;
 
 #[derive(Debug, Serialize)]
 pub struct Why {
@@ -122,7 +123,9 @@ impl<'a> Question<'a> {
                 return format!("grant {} is suspended while {job} runs", grant.id);
             }
         }
-        if self.world.resolved.trees.is_empty() {
+        if self.world.borrow_rules_of(self.opener.uid).next().is_some() {
+            "on this host, you must borrow a GPU or be granted one".to_owned()
+        } else if self.world.resolved.trees.is_empty() {
             "on this host, a GPU needs a grant from an admin".to_owned()
         } else {
             "outside a job, a GPU needs a grant from an admin".to_owned()
@@ -163,7 +166,7 @@ impl<'a> Question<'a> {
                 if has_a_gpu {
                     advice.push("for more, start a job that asks for more".to_owned());
                 } else if !self.world.resolved.trees.is_empty() {
-                    advice.extend(ways_to_a_gpu(false, self.world));
+                    advice.extend(ways_to_a_gpu(self.opener.uid, false, self.world));
                 }
                 advice
             }
@@ -198,10 +201,15 @@ impl<'a> Question<'a> {
                 );
             }
         }
-        advice.extend(ways_to_a_gpu(has_a_gpu || own_job.is_some(), world));
+        advice.extend(ways_to_a_gpu(
+            self.opener.uid,
+            has_a_gpu || own_job.is_some(),
+            world,
+        ));
         if !world.resolved.trees.is_empty() {
             advice.push("or ask an admin for a grant".to_owned());
         }
+        advice.extend(world.config.login_message.lines().map(printable));
         if self.rules.check_size().is_err() {
             advice.push(
                 "the filter is full, so a rule for you may be left out; ask an admin to run \

@@ -85,6 +85,11 @@ pub trait Scheduler {
     /// Where it starts its jobs.
     fn tree(&self) -> Result<Tree>;
 
+    /// The GPUs that it may give to jobs.
+    fn gpus(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
+        Ok(inventory.whole_gpus().collect())
+    }
+
     /// Whether its own device filter is on. An error means that it cannot say at present.
     fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter>;
 
@@ -162,6 +167,9 @@ pub trait Controller {
     fn set_time_left(&self, placeholder: &Job, left: Duration) -> Result<()>;
 
     fn cancel_placeholder(&self, id: &str, name: &str) -> Result<()>;
+
+    /// Cancels the job that `gpu-gate borrow` made for this user, if it still has this id.
+    fn cancel_borrowers_job(&self, id: &str, uid: u32) -> Result<()>;
 }
 
 /// How the records differ from the queue.
@@ -254,6 +262,15 @@ pub fn update_trees(
         let is_in_use = scheduler.is_in_use();
         let Some(mut tree) = current_tree(scheduler.as_ref(), is_in_use, old.as_ref()) else {
             continue;
+        };
+        tree.gpus = if config.borrow.is_empty() {
+            None
+        } else if is_in_use {
+            let units = scheduler.gpus(inventory).or_warn();
+            let ids = units.map(|units| units.into_iter().map(|unit| inventory.id(unit)).collect());
+            ids.or_else(|| old.as_ref()?.gpus.clone())
+        } else {
+            Some(Vec::new())
         };
         tree.enforced_by_scheduler = None;
         if is_in_use && config.enforced_by_scheduler.contains(name) {

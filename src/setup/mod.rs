@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod assets;
+mod borrowing;
 mod impact;
 pub mod ledger;
 pub mod pam;

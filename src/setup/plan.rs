@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::ledger::{self, Entry, Ledger};
 use super::removal::switch_off;
-use super::{FILES, UNITS, assets, impact, pam, preflight, preview};
+use super::{FILES, UNITS, assets, borrowing, impact, pam, preflight, preview};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::gate::Gate;
@@ -24,8 +24,10 @@ use crate::scheduler::{self, Scheduler};
 use crate::store::CONFIG;
 use crate::wiring::{Action, Block, Change, Text, Undo, take_apart};
 
-/// The parts of the ledger for the config's audit block, and for enabling our units.
+/// The parts of the ledger for the config's audit block and rule for borrowing, and for enabling
+/// our units.
 const AUDIT: &str = "config";
+const BORROWING: &str = "borrowing";
 const ENABLING: &str = "units";
 
 /// The changes that one part of the setup wants, such as `pam` or a scheduler.
@@ -186,15 +188,22 @@ impl Part {
 
 impl<'a> Plan<'a> {
     /// Works out what setup would do, and fails if it could not. This changes nothing.
-    pub fn make(gate: &'a Gate, audit: bool) -> Result<Self> {
+    pub fn make(gate: &'a Gate, audit: bool, borrow: bool) -> Result<Self> {
         preflight::check_host()?;
-        let (config, config_change) = config_change(gate, audit)?;
+        let (mut config, config_change) = config_change(gate, audit)?;
+        let mut new_rule = None;
+        if borrow && config.config.borrow.is_empty() {
+            let rule = borrowing::rule_for(gate.inventory(&config.config)?.gpus.len())?;
+            config = ConfigFile::from_text(borrowing::with_rule(&config.text, &rule))?;
+            new_rule = Some(borrowing::change(rule)?);
+        }
         let world = gate.preview(&config)?;
         let ledger = Ledger::load(&gate.store)?;
 
         let mut parts = vec![
             Part::new(FILES, file_changes(&ledger)?),
             Part::new(AUDIT, config_change),
+            Part::new(BORROWING, new_rule),
         ];
         let schedulers = scheduler::in_use(&world.config);
         let mut notes = Vec::new();
@@ -298,6 +307,10 @@ impl<'a> Plan<'a> {
         impact::describe(&self.world, &self.processes)
     }
 
+    pub fn closing_words(&self) -> String {
+        borrowing::closing_words(&self.world)
+    }
+
     /// What the admin should know, though nothing stops the setup.
     pub fn notes(&self) -> Vec<String> {
         let mut notes: Vec<String> = self
@@ -329,7 +342,7 @@ impl<'a> Plan<'a> {
                     .to_owned(),
             );
         }
-        if self.schedulers.is_empty() {
+        if self.schedulers.is_empty() && self.world.config.borrow.is_empty() {
             notes.push(
                 "No scheduler was found, so GPUs come only by grant, [[access]] rule or \
                  `gpu-gate job start`. If yours is stopped, start it and run setup again."
@@ -370,7 +383,17 @@ impl<'a> Plan<'a> {
         for entry in &self.obsolete {
             paths.extend(entry.undo.iter().filter_map(Undo::path));
         }
-        paths.into_iter().flat_map(backups_of).collect()
+        let mut backups: Vec<Change> = paths.into_iter().flat_map(backups_of).collect();
+        if self.changes(BORROWING) {
+            let config = Path::new(CONFIG);
+            if config.exists() {
+                backups.extend(backups_of(config));
+            } else {
+                // An empty config means what no config does.
+                backups.push(Change::file(config, "", 0o644));
+            }
+        }
+        backups
     }
 
     /// Undoes a setup that failed. `reached` is the ledger as that setup left it.
@@ -418,7 +441,7 @@ impl<'a> Plan<'a> {
                 part: (*part).to_owned(),
                 undo: change.undo(),
             };
-            if !ledger.entries.contains(&entry) {
+            if *part != BORROWING && !ledger.entries.contains(&entry) {
                 ledger.entries.push(entry);
                 ledger.save(&self.gate.store)?;
             }

@@ -21,6 +21,7 @@ pub use self::io::Stamp;
 pub use self::lock::Lock;
 use crate::error::Result;
 use crate::host;
+use crate::policy::borrow::{WaitingList, idle::Activity};
 use crate::policy::records::{Grants, ProcessId, ResolvedConfig};
 use crate::policy::world::Switch;
 
@@ -124,6 +125,14 @@ impl Store {
 
     pub fn slice_names<T>(&self) -> Stored<'_, T> {
         self.runtime_file("slices.json")
+    }
+
+    pub fn waiting_list(&self) -> Stored<'_, WaitingList> {
+        self.runtime_file("waiting.json")
+    }
+
+    pub fn activity(&self) -> Stored<'_, Activity> {
+        self.runtime_file("activity.json")
     }
 
     pub fn nvml<T>(&self) -> Stored<'_, T> {

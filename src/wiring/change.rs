@@ -86,7 +86,7 @@ impl Text {
     }
 
     /// Changes a file through any link to it, keeping its owner and mode.
-    fn rewrite(path: &Path, change: impl FnOnce(&str) -> String) -> Result<()> {
+    pub fn rewrite(path: &Path, change: impl FnOnce(&str) -> String) -> Result<()> {
         let old = Self::read(path)?.unwrap_or(Self {
             text: String::new(),
             is_utf8: true,

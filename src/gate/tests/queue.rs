@@ -127,6 +127,11 @@ impl Controller for FakeQueue {
         Ok(())
     }
 
+    fn cancel_borrowers_job(&self, id: &str, _: u32) -> Result<()> {
+        self.0.write("the queue")?.queue.jobs.remove(id);
+        Ok(())
+    }
+
     fn cancel_placeholder(&self, id: &str, _: &str) -> Result<()> {
         self.0.write("the queue")?.queue.jobs.remove(id);
         Ok(())

@@ -13,6 +13,8 @@ use super::value::{Lines, Setting};
 use crate::error::{Error, Result};
 use crate::text::{list, nearest, printable, quoted, shorten};
 
+const RULE_LISTS: [&str; 2] = ["access", "borrow"];
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct File {
@@ -20,6 +22,9 @@ pub struct File {
     pub allow_system_users: Setting,
     pub gate_amd_gpus: Setting,
     pub access: Vec<Spanned<Table<AccessKeys>>>,
+    pub borrow: Vec<Spanned<Table<BorrowKeys>>>,
+    pub idle: Table<IdleKeys>,
+    pub notify: Table<NotifyKeys>,
     pub jobs: Table<JobsKeys>,
     pub logins: Table<LoginsKeys>,
     pub grants: Table<GrantsKeys>,
@@ -37,6 +42,31 @@ pub struct AccessKeys {
     pub gpus: Setting,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BorrowKeys {
+    pub users: Setting,
+    pub groups: Setting,
+    pub gpus: Setting,
+    pub max_gpus: Setting,
+    pub max_duration: Setting,
+    pub hours_per_week: Setting,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct IdleKeys {
+    pub release_unused_after: Setting,
+    pub warn_after: Setting,
+    pub end_after: Setting,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NotifyKeys {
+    pub command: Setting,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct JobsKeys {
@@ -47,6 +77,7 @@ pub struct JobsKeys {
 #[serde(deny_unknown_fields)]
 pub struct LoginsKeys {
     pub share_job_gpus: Setting,
+    pub message: Setting,
 }
 
 #[derive(Default, Deserialize)]
@@ -102,12 +133,15 @@ impl File {
         let mut document =
             DeTable::parse(text).map_err(|error| syntax_error(&error, text, lines))?;
         normalize_table(document.get_mut(), lines)?;
-        if let Some(access) = document.get_mut().get_mut("access") {
-            wrap_in_array(access);
+        for name in RULE_LISTS {
+            if let Some(rules) = document.get_mut().get_mut(name) {
+                wrap_in_array(rules);
+            }
         }
         let mut file = Self::deserialize(toml::Deserializer::from(document))
             .map_err(|error| shape_error(&error, lines))?;
         file.access.sort_by_key(|rule| rule.span().start);
+        file.borrow.sort_by_key(|rule| rule.span().start);
         Ok(file)
     }
 }
@@ -123,7 +157,9 @@ fn normalize_table(table: &mut DeTable, lines: &Lines) -> Result<()> {
         };
         match (earlier.get_mut(), value.into_inner()) {
             // `[[access]]` and `[[Access]]` are one list of rules.
-            (DeValue::Array(rules), DeValue::Array(more)) if name == "access" => {
+            (DeValue::Array(rules), DeValue::Array(more))
+                if RULE_LISTS.contains(&name.as_str()) =>
+            {
                 for rule in more {
                     rules.push(rule);
                 }

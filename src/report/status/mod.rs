@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::rows::Sources;
+use super::borrowing::WaiterView;
 use super::{GpuView, GrantView, JobView};
 use crate::filter::Filter;
 use crate::gate::Gate;
@@ -21,13 +22,6 @@ use crate::policy::event::LoggedProcess;
 use crate::policy::processes::{GpuProcess, Liveness, Spared};
 use crate::policy::time::show_duration;
 use crate::policy::world::{Switch, World};
-
-/// Far above what real work has open, and low enough that nobody can make a report take long.
-const BUDGET: Budget = Budget {
-    per_process: 2048,
-    per_user: 16_384,
-    in_all: 131_072,
-};
 
 const OLD_FIGURES: Duration = Duration::from_secs(15);
 
@@ -78,6 +72,8 @@ pub struct Status {
     pub gpus: Vec<GpuStatus>,
     pub grants: Vec<GrantView>,
     pub jobs: Vec<JobView>,
+    #[serde(default)]
+    pub waiters: Vec<WaiterView>,
     /// The config's `[[access]]` rules.
     #[serde(default)]
     pub rules: Vec<RuleView>,
@@ -107,6 +103,9 @@ pub struct GpuStatus {
     pub processes: Option<Vec<ProcessView>>,
     /// Held, with no load or no process.
     pub idle: bool,
+    /// For how long a borrowed GPU has been seen to have no load.
+    #[serde(default)]
+    pub idle_seconds: Option<u64>,
     /// It has load, or a process uses it.
     #[serde(default)]
     pub in_use: bool,
@@ -196,7 +195,7 @@ impl Usage {
         let budget = if how.is_thorough {
             Budget::UNLIMITED
         } else {
-            BUDGET
+            Budget::FOR_REPORTS
         };
         match gate.gpu_processes(world, budget, usage.nvml.as_ref()) {
             Ok((processes, skipped)) => {
@@ -228,7 +227,14 @@ impl Status {
             Usage::default()
         };
         let world = &*world;
-        let sources = Sources::of(world, &usage);
+        let activity = gate
+            .store
+            .activity()
+            .load_if_valid()
+            .ok()
+            .flatten()
+            .unwrap_or_default();
+        let sources = Sources::of(world, &usage, activity.idle_times(world));
         let denied = Filter::of_host()
             .ok()
             .and_then(|filter| filter.denied_counts());
@@ -243,6 +249,7 @@ impl Status {
                 .collect(),
             grants: GrantView::all(world),
             jobs: JobView::all(world),
+            waiters: WaiterView::all(world),
             rules: world
                 .config
                 .access

@@ -1,6 +1,7 @@
 //! The status of one GPU or slice.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use super::{GpuStatus, HolderView, ProcessView, Usage, stuck_processes};
 use crate::gpu::nvml::Reading;
@@ -23,10 +24,15 @@ pub(super) struct Sources<'a> {
     /// Each is shown as its grant.
     placeholders: BTreeSet<&'a JobKey>,
     stuck: Vec<&'a LoggedProcess>,
+    idle_times: BTreeMap<GpuUnit, Duration>,
 }
 
 impl<'a> Sources<'a> {
-    pub(super) fn of(world: &'a World, usage: &'a Usage) -> Self {
+    pub(super) fn of(
+        world: &'a World,
+        usage: &'a Usage,
+        idle_times: BTreeMap<GpuUnit, Duration>,
+    ) -> Self {
         Self {
             world,
             usage,
@@ -36,6 +42,7 @@ impl<'a> Sources<'a> {
                 .filter_map(|grant| grant.placeholder.as_ref())
                 .collect(),
             stuck: stuck_processes(world),
+            idle_times,
         }
     }
 
@@ -55,6 +62,11 @@ impl<'a> Sources<'a> {
             gpu: GpuView::of(unit, inventory),
             model: inventory.gpu(unit).model.clone(),
             idle: !holders.is_empty() && has_no_work,
+            idle_seconds: self
+                .idle_times
+                .get(&unit)
+                .filter(|_| load_percent.is_none_or(|load| load == 0))
+                .map(Duration::as_secs),
             in_use: all().any(|process| !process.open_only)
                 || load_percent.is_some_and(|load| load > 0)
                 || reading.is_some_and(Reading::has_compute_context),
@@ -124,6 +136,9 @@ impl<'a> Sources<'a> {
 }
 
 fn seconds_left(job: &Job, world: &World) -> Option<u64> {
+    if let Some(run) = &job.run {
+        return Some(run.end.seconds_left(&world.now));
+    }
     let left = job.until?.duration_since(world.now.utc).as_secs();
     u64::try_from(left)
         .ok()

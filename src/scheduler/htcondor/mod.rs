@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::host::process::Process;
 use crate::host::{systemd, users};
 use crate::policy::config::Config;
-use crate::policy::inventory::Inventory;
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
@@ -63,6 +63,7 @@ impl Scheduler for HtCondor {
             cgroup: super::unit_tree(site::daemons(site::MASTER).next(), "condor")?,
             exempt_uid: users::find("condor")?.map_or(0, |account| account.uid),
             enforced_by_scheduler: None,
+            gpus: None,
         })
     }
 
@@ -73,11 +74,15 @@ impl Scheduler for HtCondor {
                 .fix("set STARTER_HIDE_GPU_DEVICES = true, which takes HTCondor 23.9 or later");
             return Ok(OwnFilter::Off(why));
         }
+        self.gpus(inventory).map(OwnFilter::On)
+    }
+
+    fn gpus(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let mut units = Vec::new();
-        for slot in slots::ask(&site)? {
+        for slot in slots::ask(&Site::find()?)? {
             units.extend(slot.units(inventory)?);
         }
-        Ok(OwnFilter::On(units))
+        Ok(units)
     }
 
     fn wiring(&self, config: &Config, _inventory: &Inventory) -> Result<Wiring> {

@@ -54,6 +54,7 @@ impl Scheduler for Pbs {
             cgroup: super::unit_tree(Site::find()?.mom(), NAME)?,
             exempt_uid: 0,
             enforced_by_scheduler: None,
+            gpus: None,
         })
     }
 

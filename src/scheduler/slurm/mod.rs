@@ -18,6 +18,7 @@ mod running;
 mod scripts;
 pub mod site;
 mod slurmd;
+pub mod user;
 mod version;
 mod wiring;
 
@@ -37,11 +38,11 @@ use crate::error::{Error, Result};
 use crate::host::{self, cgroups, systemd};
 use crate::policy::cgroup::Pattern;
 use crate::policy::config::{Config, SlurmConfig};
-use crate::policy::inventory::Inventory;
+use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, Tree};
 use crate::policy::world::World;
 
-pub const NAME: &str = "slurm";
+pub const NAME: &str = crate::policy::borrow::pool::SLURM;
 const TITLE: &str = "Slurm";
 /// The `PrologFlags` that have the Prolog run when a job is allocated, and not at its first step.
 const PROLOG_AT_ALLOCATION: [&str; 6] = [
@@ -129,31 +130,39 @@ impl Scheduler for Slurm {
             cgroup,
             exempt_uid: 0,
             enforced_by_scheduler: None,
+            gpus: None,
         })
     }
 
-    fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter> {
+    fn gpus(&self, inventory: &Inventory) -> Result<Vec<GpuUnit>> {
         let mut units = Vec::new();
         if let Ok(node) = self.node() {
-            if !node.constrains_devices {
-                return Ok(filter_is_off());
-            }
             for position in &node.positions {
                 units.extend(node.units_at(position, inventory)?);
             }
-            return Ok(OwnFilter::On(units));
+            return Ok(units);
         }
         // slurmd cannot be asked, so its files are read.
         let site = self.site()?;
         let (node_name, _) = site.name_and_version()?;
-        let positions = gres::Listing::ask(&site, &node_name)?.positions()?;
-        if !site.constrains_devices(&site.conf()?)? {
-            return Ok(filter_is_off());
-        }
-        for position in &positions {
+        for position in &gres::Listing::ask(&site, &node_name)?.positions()? {
             units.extend(position.units(inventory)?);
         }
-        Ok(OwnFilter::On(units))
+        Ok(units)
+    }
+
+    fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter> {
+        let is_on = match self.node() {
+            Ok(node) => node.constrains_devices,
+            Err(_) => {
+                let site = self.site()?;
+                site.constrains_devices(&site.conf()?)?
+            }
+        };
+        if !is_on {
+            return Ok(filter_is_off());
+        }
+        self.gpus(inventory).map(OwnFilter::On)
     }
 
     fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring> {
@@ -258,5 +267,19 @@ impl Controller for Slurm {
 
     fn cancel_placeholder(&self, id: &str, name: &str) -> Result<()> {
         self.with_queue(|queue| placeholder::cancel(queue, id, name))
+    }
+
+    fn cancel_borrowers_job(&self, id: &str, uid: u32) -> Result<()> {
+        let arguments = [
+            "--quiet",
+            &format!("--user={uid}"),
+            &format!("--name={}", user::JOB_NAME),
+            id,
+        ];
+        self.site()?
+            .client("scancel")
+            .args(arguments)
+            .run()
+            .map(drop)
     }
 }

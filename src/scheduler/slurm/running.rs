@@ -124,7 +124,10 @@ fn is_finished(job: &Job, rows: &[Row], review: &Review, world: &World) -> bool 
     let id_is_reused = rows
         .iter()
         .any(|row| row.id == *id && row.uid != job.user.uid);
-    let holds_a_grant = world.grants.iter().any(|grant| grant.is_held_by(job));
+    let holds_a_grant = world
+        .grants
+        .iter()
+        .any(|grant| grant.is_held_by(job) && grant.borrowed.is_none());
     if id_is_reused || (holds_a_grant && !is_placeholder(id, review)) {
         return true;
     }

@@ -5,7 +5,7 @@ mod future;
 mod host;
 mod phases;
 mod refused;
-mod served;
+pub mod served;
 
 /// How a site differs from the test node. In any text, `…` stands for `Name=gpu File=/dev/nvidia`.
 #[derive(Clone, Copy)]

@@ -46,6 +46,18 @@ const ACCOUNTING: &str = "mkdir -p /opt/site/db/mysql
     until sacctmgr -i add cluster lab; do ((SECONDS < 100)); sleep 1; done
     sacctmgr -i add account lab,admin; sacctmgr -i add user alice,bob account=lab; sacctmgr -i add user root account=admin";
 
+pub const WITH_ACCOUNTING: Site = Site {
+    slurm_conf: "AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageEnforce=associations,limits
+                 AccountingStorageTRES=gres/gpu\nPartitionName=main Nodes=ALL Default=YES AllowAccounts=lab,admin",
+    files: &[
+        ("/etc/slurm/slurmdbd.conf", "DbdHost=gpu01\nSlurmUser=slurm\nStorageType=accounting_storage/mysql\nStorageHost=127.0.0.1\nPidFile=/run/slurmdbd/slurmdbd.pid"),
+        ("/etc/gpu-gate/config.toml", "[slurm]\nreserve_options = ['--account=admin']"),
+    ],
+    prepare: ACCOUNTING,
+    needs: "command -v slurmdbd",
+    ..LAB
+};
+
 sites! {
     a_one_node_lab: Site { jobs: BINDING_JOBS, ..LAB },
     a_lab_with_slurms_own_filter: Site { constrains_devices: true, jobs: &["--gres=gpu:2", "-n 3 --gpus-per-task=1"], ..LAB },
@@ -131,17 +143,7 @@ sites! {
         jobs: &["--gres=gpu:2", "--gres=gpu:2 -p owners"],
         ..LAB
     },
-    slurmdbd_with_enforced_accounts: Site {
-        slurm_conf: "AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageEnforce=associations,limits
-                     AccountingStorageTRES=gres/gpu\nPartitionName=main Nodes=ALL Default=YES AllowAccounts=lab,admin",
-        files: &[
-            ("/etc/slurm/slurmdbd.conf", "DbdHost=gpu01\nSlurmUser=slurm\nStorageType=accounting_storage/mysql\nStorageHost=127.0.0.1\nPidFile=/run/slurmdbd/slurmdbd.pid"),
-            ("/etc/gpu-gate/config.toml", "[slurm]\nreserve_options = ['--account=admin']"),
-        ],
-        prepare: ACCOUNTING,
-        needs: "command -v slurmdbd",
-        ..LAB
-    },
+    slurmdbd_with_enforced_accounts: WITH_ACCOUNTING,
     pyxis: Site { constrains_devices: true, files: &PYXIS, jobs: CONTAINER_JOBS, ..LAB },
     private_directories_that_hide_our_hooks: Site {
         slurm_conf: "JobContainerType=job_container/tmpfs\nPrologFlags=Contain",

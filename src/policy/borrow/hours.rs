@@ -1,0 +1,140 @@
+//! How long each user has held borrowed GPUs during the last week.
+//!
+//! Every decision first charges the time since the one before, so a reboot or a dead daemon loses
+//! little. Nothing is counted on a host with no `hours_per_week`.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Hold, leftovers};
+use crate::policy::deadline::Deadline;
+use crate::policy::records::Account;
+use crate::policy::time::Now;
+use crate::policy::world::World;
+
+const HOURS_IN_A_WEEK: i64 = 168;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hours {
+    /// Absent while nothing is held.
+    charged_until: Option<Deadline>,
+    users: Vec<UsersHours>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct UsersHours {
+    user: Account,
+    /// Each hour since 1970 in which they held GPUs, with the milliseconds summed over those.
+    by_hour: Vec<(i64, u64)>,
+}
+
+fn hour_of(now: &Now) -> i64 {
+    now.utc.as_second().div_euclid(3600)
+}
+
+impl Hours {
+    pub fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+
+    fn of(&self, user: &Account, now: &Now) -> impl Iterator<Item = (i64, Duration)> {
+        let first = hour_of(now) - HOURS_IN_A_WEEK;
+        let own = self.users.iter().filter(move |entry| entry.user == *user);
+        own.flat_map(|entry| &entry.by_hour)
+            .filter(move |(hour, _)| *hour > first)
+            .map(|&(hour, milliseconds)| (hour, Duration::from_millis(milliseconds)))
+    }
+
+    pub fn used_by(&self, user: &Account, now: &Now) -> Duration {
+        self.of(user, now).map(|(_, time)| time).sum()
+    }
+
+    /// How long it is until at least `amount` of their use is over a week old.
+    pub fn time_to_regain(&self, amount: Duration, user: &Account, now: &Now) -> Option<Duration> {
+        let mut regained = Duration::ZERO;
+        for (hour, time) in self.of(user, now) {
+            regained += time;
+            if regained >= amount {
+                let seconds = (hour + HOURS_IN_A_WEEK) * 3600 - now.utc.as_second();
+                return Some(Duration::from_secs(seconds.unsigned_abs()));
+            }
+        }
+        None
+    }
+
+    fn add(&mut self, user: &Account, time: Duration, now: &Now) {
+        if !self.users.iter().any(|entry| entry.user == *user) {
+            self.users.push(UsersHours {
+                user: user.clone(),
+                by_hour: Vec::new(),
+            });
+        }
+        let hour = hour_of(now);
+        let milliseconds = u64::try_from(time.as_millis()).unwrap_or(u64::MAX);
+        for entry in self.users.iter_mut().filter(|entry| entry.user == *user) {
+            match entry.by_hour.binary_search_by_key(&hour, |(hour, _)| *hour) {
+                Ok(at) => entry.by_hour[at].1 += milliseconds,
+                Err(at) => entry.by_hour.insert(at, (hour, milliseconds)),
+            }
+        }
+    }
+
+    /// Hours in the future go too, or a clock that was once far ahead would block someone for years.
+    fn forget_other_weeks(&mut self, now: &Now) {
+        let hour = hour_of(now);
+        for entry in &mut self.users {
+            entry
+                .by_hour
+                .retain(|(other, _)| (hour - other).abs() < HOURS_IN_A_WEEK);
+        }
+        self.users.retain(|entry| !entry.by_hour.is_empty());
+    }
+}
+
+/// Call this before a decision changes who holds what.
+pub fn charge(world: &mut World) {
+    let Some(until) = world.hours.charged_until.take() else {
+        return;
+    };
+    let now = &world.now;
+    // The time for which the host was down is free.
+    let from = if until.is_from_this_boot(now) {
+        until.since_boot
+    } else {
+        Duration::ZERO
+    };
+    let mut hours = std::mem::take(&mut world.hours);
+    let mut add = |user: &Account, gpus: usize, to: Duration| {
+        let time = to.saturating_sub(from) * gpus as u32;
+        if !time.is_zero() {
+            hours.add(user, time, now);
+        }
+    };
+    for hold in Hold::all(world).filter(|hold| hold.is_current(world)) {
+        let end = hold.end();
+        let to = if end.is_from_this_boot(now) {
+            end.since_boot.min(now.since_boot)
+        } else {
+            now.since_boot
+        };
+        add(hold.user(), hold.gpus().len(), to);
+    }
+    for left in leftovers::all(world) {
+        add(&left.grant.user, left.units.len(), now.since_boot);
+    }
+    hours.forget_other_weeks(now);
+    world.hours = hours;
+}
+
+/// Call this after the decision.
+pub fn restart_clock(world: &mut World) {
+    let is_limited = world
+        .config
+        .borrow
+        .iter()
+        .any(|rule| rule.time_per_week.is_some());
+    if is_limited && (Hold::all(world).next().is_some() || !leftovers::all(world).is_empty()) {
+        world.hours.charged_until = Some(Deadline::after(Duration::ZERO, &world.now));
+    }
+}

@@ -1,0 +1,44 @@
+//! Borrowed GPUs that have been given back, and that their borrower may still have open.
+
+use std::collections::BTreeSet;
+
+use crate::policy::cleanup::{Cleanup, Step};
+use crate::policy::inventory::GpuUnit;
+use crate::policy::records::Grant;
+use crate::policy::world::World;
+
+pub struct Leftover<'a> {
+    pub cleanup: &'a Cleanup,
+    pub grant: &'a Grant,
+    pub units: BTreeSet<GpuUnit>,
+}
+
+/// Until a clean-up has looked, all the GPUs of its grant count.
+pub fn all(world: &World) -> Vec<Leftover<'_>> {
+    let mut all = Vec::new();
+    for cleanup in &world.cleanups {
+        let Some(grant) = cleanup
+            .grant
+            .as_ref()
+            .filter(|grant| grant.borrowed.is_some())
+        else {
+            continue;
+        };
+        let ids = match &cleanup.step {
+            _ if !cleanup.due.is_from_this_boot(&world.now) => continue,
+            Step::CancelPlaceholder => continue,
+            Step::Linger { processes, .. } => {
+                let gpus = processes.iter().flat_map(|process| &process.gpus);
+                gpus.map(|gpu| gpu.id.clone()).collect()
+            }
+            _ => grant.gpus.clone(),
+        };
+        let units = world.inventory.resolve_all(&ids).into_iter();
+        all.push(Leftover {
+            cleanup,
+            grant,
+            units: units.map(|unit| GpuUnit::whole(unit.gpu)).collect(),
+        });
+    }
+    all
+}

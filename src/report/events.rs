@@ -1,0 +1,93 @@
+//! Each event as one sentence, for the `[notify]` command.
+
+use super::announce::{because, describe_spell, how_it_ended, term_at};
+use super::term;
+use crate::policy::event::{Event, IdleAction, WaitEnd, What};
+use crate::text::{self, count, list};
+
+pub fn describe_event(event: &Event) -> String {
+    match &event.what {
+        What::Grant { grant } => {
+            let verb = if grant.is_borrowed {
+                "has borrowed"
+            } else {
+                "was granted"
+            };
+            format!(
+                "{} {verb} {} {}{}",
+                grant.user,
+                text::gpus(&grant.gpus),
+                term_at(event, grant),
+                because(&grant.reason)
+            )
+        }
+        What::Extend { grant, .. } | What::Rebase { grant } | What::ExpiresSoon { grant } => {
+            format!(
+                "{grant} of {} lasts {}",
+                text::gpus(&grant.gpus),
+                term_at(event, grant)
+            )
+        }
+        What::Revoke { grant, by, reason } => format!(
+            "{by} ended {grant} of {}{}",
+            text::gpus(&grant.gpus),
+            because(reason)
+        ),
+        What::Expire { grant, cause } => format!(
+            "{grant} of {} {}",
+            text::gpus(&grant.gpus),
+            how_it_ended(*cause)
+        ),
+        What::Suspend { grant, gpus, job } => {
+            format!("{job} has taken {} from {grant}", text::gpus(gpus))
+        }
+        What::Unsuspend { grant, gpus } => format!("{grant} has {} again", text::gpus(gpus)),
+        What::JobStart { job } => format!("{job} has started, with {}", text::gpus(&job.gpus)),
+        What::JobEnd { job, .. } => format!("{job} has ended"),
+        What::Left { grant, processes } => format!(
+            "{grant} has ended, but its GPU is still open in {}",
+            list(processes)
+        ),
+        What::Kill {
+            process,
+            signal,
+            reason,
+            ..
+        } => format!("{process} was sent {signal}: {reason}"),
+        What::Pause { by, reason } => format!("{by} paused the gate{}", because(reason)),
+        What::Resume { by } => format!("{by} resumed the gate"),
+        What::Reload => "the config was reloaded".to_owned(),
+        What::Wait { waiter } => format!(
+            "{} is waiting for {}{}",
+            waiter.user,
+            count(waiter.count, "GPU"),
+            because(&waiter.reason)
+        ),
+        What::StopWaiting { waiter, cause } => {
+            let outcome = match cause {
+                WaitEnd::Served => "has been served",
+                WaitEnd::Left => "has left the waiting list",
+                WaitEnd::Refused => "was taken off the waiting list, since the limits have changed",
+            };
+            format!("{} {outcome}", waiter.user)
+        }
+        What::RunEndsSoon { job, end } => format!(
+            "{job} lasts {}",
+            term(end.utc, end.seconds_left(&event.moment()))
+        ),
+        What::Idle {
+            hold,
+            state,
+            seconds,
+            action,
+            ..
+        } => {
+            let ending = if *action == IdleAction::Ended {
+                ", and is ended"
+            } else {
+                ""
+            };
+            format!("{hold} {}{ending}", describe_spell(*state, *seconds))
+        }
+    }
+}
