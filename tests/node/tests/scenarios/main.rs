@@ -8,6 +8,7 @@ mod amd;
 mod apptainer;
 mod bad_input;
 mod bench;
+mod borrowing;
 mod check;
 mod cluster;
 mod containers;

@@ -12,6 +12,7 @@ pub fn play(stay: bool) {
     let node = Node::ungated();
     node.install();
     story(&node);
+    borrowing(&node);
     let settings =
         std::env::vars().filter(|(name, _)| name == "NODE_NAME" || name == "NODE_RELEASE");
     let command = settings
@@ -73,6 +74,44 @@ fn story(node: &Node) {
     say("6. The grant ends by itself. Waiting for that...");
     wait_for("the grant to end", || alice.opens().is_empty());
     assert_eq!(gpus_shown(&mut alice, lister), 0);
+}
+
+fn borrowing(node: &Node) {
+    let (mut alice, mut bob) = (node.user("alice").shell(), node.user("bob").shell());
+    say("7. Another lab has no scheduler. Its admin lets people take GPUs for themselves.");
+    let _slurm = node.change(
+        "systemctl stop slurmd slurmctld slurmstepd.scope; gpu-gate setup --undo --yes; mv /etc/slurm /etc/slurm.away",
+        "gpu-gate setup --undo --yes; rm -r /etc/gpu-gate; mv /etc/slurm.away /etc/slurm
+         systemctl start slurmctld slurmd; gpu-gate setup --yes",
+    );
+    let set_up = node.run("gpu-gate setup --borrow --yes | sed -n '/^The gate is set up/,$p'");
+    show(
+        "root#",
+        "gpu-gate setup --borrow --yes",
+        &format!("…\n{set_up}"),
+    );
+
+    say("8. alice runs one command on two GPUs, and then borrows four for her notebooks.");
+    let _revoke = node.revoke_later("alice");
+    assert_eq!(
+        gpus_shown(&mut alice, "gpu-gate run -n 2 -- gpu-probe --summary"),
+        2
+    );
+    show(
+        "alice$",
+        "gpu-gate borrow -n 4 --for 3h",
+        &alice.run("gpu-gate borrow -n 4 --for 3h"),
+    );
+
+    say("9. bob wants one of hers, so he waits. When she gives them back, his command starts.");
+    let wish = "gpu-gate run --gpu-ids 0 -- gpu-probe --summary";
+    bob.start(wish);
+    node.wait_until("gpu-gate queue | grep bob");
+    as_root(node, "gpu-gate queue");
+    show("alice$", "gpu-gate release", &alice.run("gpu-gate release"));
+    let output = bob.finish().text();
+    show("bob$", wish, &output);
+    assert_eq!(opened(&output), [2]);
 }
 
 fn say(text: &str) {

@@ -1,6 +1,7 @@
 //! `make bench`: what the gate costs and closes, beside its peers.
 //! `docs/development/performance.md` has the method.
 
+mod borrowing;
 mod scale;
 
 use std::time::Duration;
