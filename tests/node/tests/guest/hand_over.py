@@ -8,11 +8,13 @@ import json
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 LIST = Path("/run/gpu-gate/waiting.json")
-RUN = "setpriv --reuid=alice --regid=alice --clear-groups gpu-gate run".split()
+AS_ALICE = ["setpriv", "--reuid=alice", "--regid=alice", "--clear-groups"]
+RUN = [*AS_ALICE, "gpu-gate", "run"]
 WORK = ["bash", "-c", "echo ${EPOCHREALTIME/.}; read"]
 
 
@@ -52,7 +54,7 @@ def main() -> None:
         run.stderr.readline()
         runs.append(run)
     sleepers = add_others(others)
-    for holder, following in zip(runs[:rounds], runs[1:]):
+    for holder, following in pairwise(runs[: rounds + 1]):
         assert holder.stdin and following.stdout
         # What the last hand-over set going must not be counted in this one.
         time.sleep(3)
