@@ -25,6 +25,8 @@ fn the_shipped_example_states_the_defaults() {
     assert_eq!(config.naming(), Config::default().naming());
     // These have no default to show, so the example has a value for each.
     assert!(config.slurm.conf.is_some() && !config.slurm.reserve_options.is_empty());
+    assert!(!config.borrow.is_empty() && config.idle != Config::default().idle);
+    assert!(!config.notify_command.is_empty() && !config.login_message.is_empty());
     let slurm = SlurmConfig {
         conf: None,
         reserve_options: Vec::new(),
@@ -33,6 +35,10 @@ fn the_shipped_example_states_the_defaults() {
     assert_eq!(
         Config {
             access: Vec::new(),
+            borrow: Vec::new(),
+            idle: Default::default(),
+            notify_command: Vec::new(),
+            login_message: String::new(),
             visible_devices: None,
             slurm,
             ..config
