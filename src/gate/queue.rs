@@ -154,19 +154,25 @@ impl Gate {
                 self.end_job(&key);
             }
         }
-        for grant in owed.iter().filter_map(|cleanup| cleanup.grant.as_ref()) {
-            if let (Some(_), Some(job)) = (&grant.borrowed, &grant.placeholder) {
-                queue
+        // One job that cannot be cancelled must not keep the others in the queue.
+        let mut outcome = Ok(());
+        let mut gone = Vec::new();
+        for cleanup in owed {
+            if let Some(grant) = &cleanup.grant
+                && let (Some(_), Some(job)) = (&grant.borrowed, &grant.placeholder)
+                && let Err(error) = queue
                     .controller()
-                    .cancel_borrowers_job(&job.id, grant.user.uid)?;
+                    .cancel_borrowers_job(&job.id, grant.user.uid)
+            {
+                outcome = Err(error);
+            } else {
+                gone.push(cleanup.id);
             }
         }
-        if !owed.is_empty() {
-            self.transact(Command::PlaceholdersGone(
-                owed.iter().map(|cleanup| cleanup.id).collect(),
-            ))?;
+        if !gone.is_empty() {
+            self.transact(Command::PlaceholdersGone(gone))?;
         }
-        Ok(())
+        outcome
     }
 
     fn forget_placeholders_of_removed_scheduler(&self) -> Result<()> {

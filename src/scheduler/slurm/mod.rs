@@ -270,16 +270,6 @@ impl Controller for Slurm {
     }
 
     fn cancel_borrowers_job(&self, id: &str, uid: u32) -> Result<()> {
-        let arguments = [
-            "--quiet",
-            &format!("--user={uid}"),
-            &format!("--name={}", user::JOB_NAME),
-            id,
-        ];
-        self.site()?
-            .client("scancel")
-            .args(arguments)
-            .run()
-            .map(drop)
+        self.with_queue(|queue| placeholder::cancel_borrowers(queue, id, uid))
     }
 }

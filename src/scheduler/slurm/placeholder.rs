@@ -19,19 +19,34 @@ const PREFIX: &str = "gpu-gate:";
 
 /// The id and the name of each placeholder on this node.
 pub fn all(queue: &Queue) -> Result<Vec<(String, String)>> {
-    let mut jobs = queue.roots_jobs()?;
+    let mut jobs = queue.jobs_of(0)?;
     jobs.retain(|(_, name)| name.starts_with(PREFIX));
     Ok(jobs)
 }
 
-/// Slurm itself compares the owner and the name, in case the id has come to mean another job.
 pub fn cancel(queue: &Queue, id: &str, name: &str) -> Result<()> {
+    cancel_job(queue, id, 0, name)
+}
+
+/// Slurm itself compares the owner and the name, in case the id has come to mean another job.
+fn cancel_job(queue: &Queue, id: &str, uid: u32, name: &str) -> Result<()> {
+    let (user, name) = (format!("--user={uid}"), format!("--name={name}"));
     queue
         .site
         .client("scancel")
-        .args(["--quiet", "--user=root", &format!("--name={name}"), id])
+        .args(["--quiet", &user, &name, id])
         .run()
         .map(drop)
+}
+
+/// Cancels the allocation that `gpu-gate borrow` has made for a user, unless it is over.
+pub fn cancel_borrowers(queue: &Queue, id: &str, uid: u32) -> Result<()> {
+    // Even with --quiet, scancel fails if its filters match no job.
+    let job = (id.to_owned(), super::user::JOB_NAME.to_owned());
+    if !queue.jobs_of(uid)?.contains(&job) {
+        return Ok(());
+    }
+    cancel_job(queue, id, uid, &job.1)
 }
 
 /// Starts a placeholder, and returns its record. If this fails, nothing is left queued.

@@ -81,9 +81,9 @@ impl Queue<'_> {
         Ok(rows)
     }
 
-    /// The id and the name of each of root's jobs here. Only root can have chosen these names.
-    pub fn roots_jobs(&self) -> Result<Vec<(String, String)>> {
-        let lines = self.squeue(&["--user=0"], "%A %j")?;
+    /// The id and the name of each of a user's jobs here.
+    pub fn jobs_of(&self, uid: u32) -> Result<Vec<(String, String)>> {
+        let lines = self.squeue(&[&format!("--user={uid}")], "%A %j")?;
         Ok(lines
             .iter()
             .filter_map(|line| line.split_once(' '))
