@@ -1,6 +1,7 @@
 //! The calls into NVML. Only a child process may make them.
 
 use std::collections::BTreeMap;
+use std::thread;
 
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
@@ -18,7 +19,14 @@ pub fn describe(error: NvmlError) -> String {
 
 /// In NVML's order. A GPU that has fallen off the bus, or that we may not open, is left out.
 pub fn devices(nvml: &Nvml) -> Result<impl Iterator<Item = Device<'_>>, NvmlError> {
-    Ok((0..nvml.device_count()?).filter_map(|index| nvml.device_by_index(index).ok()))
+    let indexes = 0..nvml.device_count()?;
+    // NVML waits for each GPU that it attaches, and `gpu-gate run` waits for all of them.
+    let attached: Vec<_> = thread::scope(|scope| {
+        let attach = |index| scope.spawn(move || nvml.device_by_index(index));
+        let threads: Vec<_> = indexes.map(attach).collect();
+        threads.into_iter().map(|thread| thread.join()).collect()
+    });
+    Ok(attached.into_iter().flatten().flatten())
 }
 
 pub(super) fn read_all() -> Result<Vec<Reading>, NvmlError> {
