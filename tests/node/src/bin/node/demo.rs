@@ -80,9 +80,9 @@ fn borrowing(node: &Node) {
     let (mut alice, mut bob) = (node.user("alice").shell(), node.user("bob").shell());
     say("7. Another lab has no scheduler. Its admin lets people take GPUs for themselves.");
     let _slurm = node.change(
-        "systemctl stop slurmd slurmctld slurmstepd.scope; gpu-gate setup --undo --yes; mv /etc/slurm /etc/slurm.away",
+        "gpu-gate setup --undo --yes; systemctl stop slurmd slurmctld; mv /etc/slurm /etc/slurm.away",
         "gpu-gate setup --undo --yes; rm -r /etc/gpu-gate; mv /etc/slurm.away /etc/slurm
-         systemctl start slurmctld slurmd; gpu-gate setup --yes",
+         systemctl reset-failed; systemctl start slurmctld slurmd; gpu-gate setup --yes",
     );
     let set_up = node.run("gpu-gate setup --borrow --yes | sed -n '/^The gate is set up/,$p'");
     show(
