@@ -81,6 +81,23 @@
       <arg name="seconds" type="t" direction="in"/>
       <arg name="json" type="s" direction="out"/>
     </method>
+    <method name="HistoryJson">
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="UsageJson">
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="Drain">
+      <arg name="gpus" type="as" direction="in"/>
+      <arg name="options" type="a{sv}" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
+    <method name="Undrain">
+      <arg name="gpus" type="as" direction="in"/>
+      <arg name="json" type="s" direction="out"/>
+    </method>
     <signal name="GrantsChanged"/>
     <signal name="JobsChanged"/>
     <signal name="WaitersChanged"/>

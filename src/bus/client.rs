@@ -16,6 +16,7 @@ use crate::policy::lending::Extension;
 use crate::policy::processes::not_set_up;
 use crate::report::borrowing::Progress;
 use crate::report::denials::Summary;
+use crate::report::drains::DrainOutcome;
 use crate::report::outcome::{CleanupOutcome, GrantOutcome};
 use crate::report::status::Status;
 use crate::store::Store;
@@ -128,6 +129,15 @@ pub fn revoke(options: &Options, grace: Duration) -> Result<CleanupOutcome> {
 
 pub fn reclaim(grace: Duration) -> Result<CleanupOutcome> {
     call_for_json("ReclaimJson", &(Options::new(),), CHANGE_TIMEOUT + grace)
+}
+
+pub fn drain(gpus: &str, reason: &str) -> Result<DrainOutcome> {
+    let options = Options::from([("reason", reason.to_owned().into())]);
+    call_for_json("Drain", &(vec![gpus], options), CHANGE_TIMEOUT)
+}
+
+pub fn undrain(gpus: &str) -> Result<DrainOutcome> {
+    call_for_json("Undrain", &(vec![gpus],), CHANGE_TIMEOUT)
 }
 
 pub fn ask_for_gpus(

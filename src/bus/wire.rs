@@ -97,6 +97,18 @@ impl Options {
             .unwrap_or_default())
     }
 
+    /// `None` also for an empty one.
+    pub fn optional_text(&self, key: &str) -> Result<Option<String>> {
+        Ok(Some(self.text(key)?).filter(|text| !text.is_empty()))
+    }
+
+    pub fn numbers(&self, key: &str) -> Result<Vec<u64>> {
+        let numbers = self.get(key, "an array of the type at", |value| {
+            value.try_clone().ok()?.try_into().ok()
+        })?;
+        Ok(numbers.unwrap_or_default())
+    }
+
     /// Bindings differ in the type that they give a plain number.
     pub fn count(&self, key: &str) -> Result<Option<usize>> {
         self.get(key, "a positive integer", |value| {

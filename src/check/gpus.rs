@@ -4,6 +4,8 @@ use super::Finding;
 use crate::error::{Error, Result};
 use crate::gpu::nvml::{self, Answer, PERSISTENCE_ADVICE};
 use crate::policy::inventory::Inventory;
+use crate::policy::world::World;
+use crate::report::drains;
 use crate::text::{self, list};
 
 const SEE_LOG: &str = "see `nvidia-smi` and the kernel's log";
@@ -31,6 +33,21 @@ pub fn check(inventory: &Inventory, nvml: Option<&Result<Answer>>) -> Vec<Findin
         .into_iter()
         .map(|warning| Finding::warning("gpus", warning))
         .collect()
+}
+
+pub fn drained(world: &World) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for drain in &world.drains {
+        let unit = world.inventory.resolve(&drain.gpu);
+        let name = unit.map_or(drain.gpu.gpu.clone(), |unit| unit.to_string());
+        let mut warning = Error::failed(drain.describe(world))
+            .fix(format!("`gpu-gate undrain {name}` ends that"));
+        for advice in drains::advice_for_schedulers(unit.as_slice(), world) {
+            warning = warning.add_hint(advice);
+        }
+        findings.push(Finding::warning("gpus", warning));
+    }
+    findings
 }
 
 fn lost(inventory: &Inventory, answer: &Answer) -> Option<Error> {

@@ -120,6 +120,7 @@ pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
         .has_nvidia_driver()
         .then(|| gate.ask_nvml(&mut inventory, &world.config, question));
     findings.extend(gpus::check(&inventory, nvml.as_ref()));
+    findings.extend(gpus::drained(&world));
     findings.push(pam_line());
 
     let schedulers = scheduler::in_use(&world.config);

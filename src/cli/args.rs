@@ -5,6 +5,9 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, Parser, Subcommand};
 
+use crate::report::history;
+use crate::report::usage::{self, By};
+
 /// Keep the GPUs of a shared server for batch jobs and for users with a grant
 ///
 /// A login gets no GPU, a Slurm, HTCondor or PBS job gets exactly the GPUs that it was allocated,
@@ -104,23 +107,61 @@ Examples:
     /// List who is waiting for GPUs
     Queue(Format),
 
-    /// Let a user have GPUs for a while
+    /// Let a user or a group have GPUs for a while
     #[command(after_help = "\
 Examples:
   gpu-gate grant alice --gpus 0,2 --for 2h --reason 'debugging a kernel'
   gpu-gate grant alice --count 1 --until 17:00
-  gpu-gate grant alice --count 2 --for 3d --reserve")]
+  gpu-gate grant alice --count 2 --for 3d --reserve
+  gpu-gate grant @class --count 2 --for 2h")]
     Grant(Grant),
 
     /// Make a grant last longer
     #[command(after_help = "Example:\n  gpu-gate extend 7 --by 1h")]
     Extend(Extend),
 
-    /// End a grant now
+    /// End grants now
     #[command(
-        after_help = "Examples:\n  gpu-gate revoke 7\n  gpu-gate revoke --user alice --reclaim"
+        after_help = "Examples:\n  gpu-gate revoke 7 9\n  gpu-gate revoke --user alice --reclaim"
     )]
     Revoke(Revoke),
+
+    /// Lend some GPUs to nobody new; whoever has one may finish
+    #[command(after_help = "Example:\n  gpu-gate drain 3 --reason 'ECC errors'")]
+    Drain {
+        /// As for `grant --gpus`
+        #[arg(value_name = "LIST")]
+        gpus: String,
+        /// Why; every user of this host can read it
+        #[arg(
+            long,
+            value_name = "TEXT",
+            default_value = "",
+            hide_default_value = true
+        )]
+        reason: String,
+    },
+
+    /// Lend drained GPUs again
+    Undrain {
+        /// As for `grant --gpus`
+        #[arg(value_name = "LIST")]
+        gpus: String,
+    },
+
+    /// List who had which GPUs, from when to when
+    #[command(after_help = "\
+Examples:
+  gpu-gate history --gpu-ids 3 --since 22:00
+  gpu-gate history --user alice --since 7d")]
+    History(History),
+
+    /// Sum up the GPU-hours held, and of those the hours busy
+    #[command(after_help = "\
+Examples:
+  gpu-gate usage --by day --since 7d
+  gpu-gate usage --since 2031-03 --until 2031-04 --html march.html")]
+    Usage(Usage),
 
     /// List the grants
     Grants(Format),
@@ -267,6 +308,45 @@ pub struct Status {
 }
 
 #[derive(Args)]
+pub struct History {
+    /// Only these GPUs, as `gpu-gate status` numbers them today: 0,2 or 0-3
+    #[arg(long, value_name = "LIST", allow_hyphen_values = true)]
+    pub gpu_ids: Option<String>,
+    /// Only this user
+    #[arg(long)]
+    pub user: Option<String>,
+    /// From then: 12h, 22:00, 2031-03-04 or "2031-03-04 17:00"
+    #[arg(long, value_name = "TIME", default_value = history::DEFAULT_SINCE, allow_hyphen_values = true)]
+    pub since: String,
+    /// Until then, instead of now; a date means the start of that day
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub until: Option<String>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Usage {
+    /// From then: 7d, 2031-03, 2031-03-04 or "2031-03-04 17:00"
+    #[arg(long, value_name = "TIME", default_value = usage::DEFAULT_SINCE, allow_hyphen_values = true)]
+    pub since: String,
+    /// Until then, instead of now; a date or a month means its start
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    pub until: Option<String>,
+    /// What to sum by
+    #[arg(long, default_value = "user", ignore_case = true)]
+    pub by: By,
+    /// Print CSV
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+    /// Write a web page with charts to this file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["json", "csv", "by"])]
+    pub html: Option<PathBuf>,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
 pub struct Wish {
     /// How many GPUs; by default 1
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -332,7 +412,7 @@ pub struct Run {
 #[command(group(ArgGroup::new("which").required(true)))]
 #[command(group(ArgGroup::new("term").required(true)))]
 pub struct Grant {
-    /// A name that `getent passwd` knows
+    /// A name that `getent passwd` knows, or @GROUP for all of a group's members
     pub user: String,
     /// Indexes as in `gpu-gate status` (0,2 or 0-3), GPU-<uuid>, MIG-<uuid>, /dev/nvidia3, a PCI
     /// address, or all
@@ -400,9 +480,9 @@ pub struct Extend {
 #[derive(Args)]
 #[command(group(ArgGroup::new("which").required(true)))]
 pub struct Revoke {
-    /// As `gpu-gate grants` shows it
-    #[arg(group = "which")]
-    pub id: Option<u64>,
+    /// As `gpu-gate grants` shows them
+    #[arg(group = "which", value_name = "ID")]
+    pub ids: Vec<u64>,
     /// All of this user's grants
     #[arg(long, group = "which")]
     pub user: Option<String>,

@@ -1,4 +1,4 @@
-//! `grant`, `extend` and `revoke`. The daemon decides; this only asks and reports.
+//! `grant`, `extend`, `revoke`, `drain` and `undrain`. The daemon decides; this only asks and reports.
 
 use std::time::Duration;
 
@@ -21,11 +21,16 @@ fn time_until(text: &str) -> Result<Duration> {
     Ok(Duration::from_secs(left.unsigned_abs().as_secs() + 1))
 }
 
+/// `alice`, or `@class` for a grant to a group.
+pub fn recipient(user: &str, group: Option<&str>) -> String {
+    group.map_or(user.to_owned(), |group| format!("@{group}"))
+}
+
 fn print_grant(grant: &GrantView) {
     print_line(format!(
         "Grant {}: {} may use {} {}.",
-        grant.id,
-        printable(&grant.user),
+        grant.group_grant.unwrap_or(grant.id),
+        printable(&recipient(&grant.user, grant.group.as_deref())),
         text::gpus(grant.gpus.iter().map(GpuView::label)),
         term(grant.until, grant.seconds_left)
     ));
@@ -78,8 +83,8 @@ pub fn revoke(gate: &Gate, args: &Revoke) -> Result<()> {
         ("reason", args.reason.clone().into()),
         ("reclaim", args.reclaim.into()),
     ]);
-    if let Some(id) = args.id {
-        options.insert("id", id.into());
+    if !args.ids.is_empty() {
+        options.insert("ids", args.ids.clone().into());
     }
     if let Some(user) = &args.user {
         options.insert("user", user.clone().into());
@@ -92,11 +97,11 @@ pub fn revoke(gate: &Gate, args: &Revoke) -> Result<()> {
     let outcome = client::revoke(&options, grace)?;
     for grant in &outcome.revoked {
         let gpus = text::gpus(grant.gpus.iter().map(GpuView::label));
-        print_line(format!(
-            "Grant {} of {gpus} to {} is revoked.",
-            grant.id,
-            printable(&grant.user)
-        ));
+        let user = printable(&grant.user);
+        print_line(match &grant.group {
+            Some(group) => format!("{user} no longer shares {gpus} with @{}.", printable(group)),
+            None => format!("Grant {} of {gpus} to {user} is revoked.", grant.id),
+        });
     }
     for process in &outcome.ended {
         print_line(wrap(&format!("Ended {process}."), 0));
@@ -111,4 +116,23 @@ pub fn revoke(gate: &Gate, args: &Revoke) -> Result<()> {
         print_line(wrap(note, 0));
     }
     reclaim::check_finished(&outcome)
+}
+
+pub fn drain(gpus: &str, reason: &str) -> Result<()> {
+    let outcome = client::drain(gpus, reason)?;
+    let gpus = text::gpus(outcome.gpus.iter().map(GpuView::label));
+    print_line(format!(
+        "Drained {gpus}: not lent again until `gpu-gate undrain`."
+    ));
+    for note in &outcome.notes {
+        print_line(wrap(note, 0));
+    }
+    Ok(())
+}
+
+pub fn undrain(gpus: &str) -> Result<()> {
+    let outcome = client::undrain(gpus)?;
+    let gpus = text::gpus(outcome.gpus.iter().map(GpuView::label));
+    print_line(format!("Undrained {gpus}."));
+    Ok(())
 }

@@ -7,12 +7,13 @@ use std::time::Duration;
 use jiff::tz::TimeZone;
 
 use super::args::Format;
+use super::lending::recipient;
 use super::table::{Table, width};
 use super::{print_json, print_line};
 use crate::bus::client;
 use crate::error::Result;
 use crate::gate::Gate;
-use crate::host::disk;
+use crate::host::{disk, journal::OrWarn};
 use crate::policy::denials::Tally;
 use crate::policy::time::{parse_duration, show_duration};
 use crate::report::borrowing::WaiterView;
@@ -26,7 +27,7 @@ const DENIAL_HEADINGS: [&str; 7] = [
 ];
 
 /// Prints `items` as JSON, as a table, or as the sentence for none.
-fn show<T: serde::Serialize, const N: usize>(
+pub fn show<T: serde::Serialize, const N: usize>(
     items: &[T],
     format: Format,
     none: &str,
@@ -48,11 +49,11 @@ fn show<T: serde::Serialize, const N: usize>(
     Ok(())
 }
 
-fn duration(seconds: u64) -> String {
+pub fn duration(seconds: u64) -> String {
     show_duration(Duration::from_secs(seconds))
 }
 
-fn local(time: jiff::Timestamp) -> String {
+pub fn local(time: jiff::Timestamp) -> String {
     time.to_zoned_datetime(TimeZone::system())
         .strftime("%b %d %H:%M")
         .to_string()
@@ -60,8 +61,12 @@ fn local(time: jiff::Timestamp) -> String {
 
 pub fn grants(gate: &Gate, format: Format) -> Result<()> {
     gate.store.grants().load()?;
+    let mut grants = GrantView::all(&gate.world()?);
+    if !format.json {
+        grants.dedup_by_key(|grant| grant.group_grant.unwrap_or(grant.id));
+    }
     show(
-        &GrantView::all(&gate.world()?),
+        &grants,
         format,
         "There are no grants.",
         ["ID", "USER", "GPUS", "UNTIL", "LEFT", "BY", "REASON"],
@@ -70,8 +75,8 @@ pub fn grants(gate: &Gate, format: Format) -> Result<()> {
 }
 
 fn grant_row(grant: &GrantView) -> [String; 7] {
-    let mut user = grant.user.clone();
-    if grant.orphaned {
+    let mut user = recipient(&grant.user, grant.group.as_deref());
+    if grant.orphaned && grant.group.is_none() {
         user += " (orphaned)";
     }
     let mut gpus = Vec::new();
@@ -83,7 +88,7 @@ fn grant_row(grant: &GrantView) -> [String; 7] {
         }
     }
     [
-        grant.id.to_string(),
+        grant.group_grant.unwrap_or(grant.id).to_string(),
         user,
         text::gpu_list(gpus),
         local(grant.until),
@@ -218,7 +223,8 @@ fn denied_gpus(denial: &Summary) -> String {
 }
 
 pub fn metrics(gate: &Gate, output: Option<&Path>, format: Format) -> Result<()> {
-    let families = metrics::families(&super::current_status(gate)?);
+    let gpu_seconds = gate.gpu_seconds().or_warn().unwrap_or_default();
+    let families = metrics::families(&super::current_status(gate)?, gpu_seconds);
     if format.json {
         return print_json(&families);
     }

@@ -5,6 +5,7 @@
 mod admin;
 mod args;
 mod borrowing;
+mod history;
 mod lending;
 mod listings;
 mod packaging;
@@ -84,6 +85,10 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
         Command::Grant(args) => lending::grant(&args),
         Command::Extend(args) => lending::extend(&args),
         Command::Revoke(args) => lending::revoke(gate, &args),
+        Command::Drain { gpus, reason } => lending::drain(&gpus, &reason),
+        Command::Undrain { gpus } => lending::undrain(&gpus),
+        Command::History(args) => history::history(gate, &args),
+        Command::Usage(args) => history::usage(gate, &args),
         Command::Reclaim { yes, format } => reclaim::reclaim(gate, yes, format),
         Command::Grants(format) => listings::grants(gate, format),
         Command::Jobs(format) => listings::jobs(gate, format),
@@ -140,7 +145,7 @@ fn sync(gate: &Gate, here: bool) -> Result<()> {
     Ok(())
 }
 
-fn job(gate: &Gate, command: JobCommand) -> Result<()> {
+fn job(gate: &'static Gate, command: JobCommand) -> Result<()> {
     host::require_root()?;
     match command {
         JobCommand::Start {

@@ -8,6 +8,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
 use super::args::{self, Format};
+use super::lending::recipient;
 use super::listings::{WAITER_HEADINGS, waiter_row};
 use super::table::{BAD, BOLD, Cell, DIM, DOUBTFUL, GOOD, PLAIN, Table, paint, width, wrap};
 use super::{print_json, print_line, try_print_line};
@@ -174,7 +175,10 @@ fn gpu_table(gpus: &[GpuStatus]) -> Table<7> {
         "PROCESSES",
     ]);
     for gpu in gpus {
-        let [holder, left] = match gpu.holders.first() {
+        let mut holders: Vec<&HolderView> = gpu.holders.iter().collect();
+        holders
+            .dedup_by(|next, first| next.group.is_some() && next.group_grant == first.group_grant);
+        let [holder, left] = match holders.first() {
             Some(holder) => holder_cells(holder),
             None => [no_holder_cell(gpu, gpus), cell(PLAIN, "-")],
         };
@@ -187,7 +191,7 @@ fn gpu_table(gpus: &[GpuStatus]) -> Table<7> {
             memory_cell(gpu),
             processes_cell(gpu),
         ]);
-        for other in gpu.holders.iter().skip(1) {
+        for other in holders.iter().skip(1) {
             let mut row: [Cell; 7] = Default::default();
             [row[2], row[3]] = holder_cells(other);
             table.styled_row(row);
@@ -207,7 +211,13 @@ fn model_cell(gpu: &GpuStatus) -> Cell {
 fn holder_cells(holder: &HolderView) -> [Cell; 2] {
     let is_run = holder.scheduler.as_deref() == Some(borrow::RUN);
     let kind = if is_run { borrow::RUN } else { &holder.kind };
-    let who = format!("{} {kind} {}", holder.user, holder.id);
+    let id = holder
+        .group_grant
+        .map_or(holder.id.clone(), |id| id.to_string());
+    let who = format!(
+        "{} {kind} {id}",
+        recipient(&holder.user, holder.group.as_deref())
+    );
     if holder.suspended {
         return [(DIM, who), cell(DIM, "waits")];
     }
@@ -227,6 +237,8 @@ fn no_holder_cell(gpu: &GpuStatus, all: &[GpuStatus]) -> Cell {
     });
     if gpu.unreachable {
         cell(BAD, "unreachable")
+    } else if gpu.drained.is_some() {
+        cell(DOUBTFUL, "drained")
     } else if overlaps_a_held_unit && is_slice(gpu) {
         cell(DIM, "with its GPU")
     } else if overlaps_a_held_unit {
@@ -278,7 +290,7 @@ fn processes_cell(gpu: &GpuStatus) -> Cell {
     let holders: BTreeSet<&String> = gpu
         .holders
         .iter()
-        .filter(|holder| !holder.suspended)
+        .filter(|holder| !holder.suspended && holder.group.is_none())
         .map(|holder| &holder.user)
         .collect();
     let mut processes: Vec<&ProcessView> = processes.iter().collect();

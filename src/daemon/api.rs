@@ -12,6 +12,7 @@ use super::authorizer::{Authorizer, Call};
 use super::borrowers::{self, Borrower};
 use super::changes::{Admin, GRANT_OPTIONS};
 use super::denials::Log;
+use super::history;
 use super::lender::Lender;
 use super::queue::Reviewer;
 use super::reports::{Reports, Request};
@@ -159,7 +160,7 @@ impl GateInterface {
         self.change(bus, &header, move |admin| {
             let options = Options::new(options, &["reason", "reclaim"])?;
             admin
-                .revoke(WhichGrants::Id(id), &options)?
+                .revoke(WhichGrants::Ids([id].into()), &options)?
                 .failure
                 .map_or(Ok(()), Err)
         })
@@ -221,7 +222,7 @@ impl GateInterface {
         #[zbus(header)] header: Header<'_>,
     ) -> Result<String, BusError> {
         self.change(bus, &header, move |admin| {
-            let options = Options::new(options, &["id", "user", "reason", "reclaim"])?;
+            let options = Options::new(options, &["id", "ids", "user", "reason", "reclaim"])?;
             json(&CleanupOutcome::of(
                 &admin.revoke_as_told(&options)?,
                 admin.gate,
@@ -401,6 +402,55 @@ impl GateInterface {
             )
         })
         .await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn history_json(
+        &self,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let _call = self.authorizer.anyone(bus, &header).await?;
+        let make = |gate: &Gate| json(&history::history(gate, options)?);
+        Ok(self.reports.make_from_log(make).await?)
+    }
+
+    #[zbus(out_args("json"))]
+    async fn usage_json(
+        &self,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        let _call = self.authorizer.anyone(bus, &header).await?;
+        let make = |gate: &Gate| json(&history::usage(gate, options)?);
+        Ok(self.reports.make_from_log(make).await?)
+    }
+
+    #[zbus(out_args("json"))]
+    async fn drain(
+        &self,
+        gpus: Vec<String>,
+        options: Dictionary,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        self.change(bus, &header, move |admin| {
+            json(&admin.drain(&gpus, &Options::new(options, &["reason"])?)?)
+        })
+        .await
+    }
+
+    #[zbus(out_args("json"))]
+    async fn undrain(
+        &self,
+        gpus: Vec<String>,
+        #[zbus(connection)] bus: &Connection,
+        #[zbus(header)] header: Header<'_>,
+    ) -> Result<String, BusError> {
+        self.change(bus, &header, move |admin| json(&admin.undrain(&gpus)?))
+            .await
     }
 
     #[zbus(signal)]

@@ -117,7 +117,7 @@ impl Authorizer {
         match ask_polkit(bus, header, MANAGE, &HashMap::new()).await {
             Ok(true) => Ok(call),
             Ok(false) => Err(refuse(
-                "not authorized: only root and members of gpu-admins may grant or reclaim GPUs"
+                "not authorized: only root and members of gpu-admins may grant, drain or reclaim GPUs"
                     .to_owned(),
             )),
             Err(error) => Err(refuse(format!(

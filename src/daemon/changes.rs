@@ -1,6 +1,7 @@
 //! From the arguments of a D-Bus call that changes something to the gate's own. All of it may
 //! block.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::queue::{Asker, Reviewer};
@@ -8,10 +9,12 @@ use crate::bus::wire::Options;
 use crate::error::{Error, Kind, Result};
 use crate::gate::{CleanupReport, Gate, Granted};
 use crate::host::{self, users};
-use crate::policy::decision::WhichGrants;
-use crate::policy::lending::{Request, Wanted};
+use crate::policy::decision::{Command, WhichGrants};
+use crate::policy::lending::{Group, Request, Wanted};
 use crate::policy::records::Account;
 use crate::policy::select::GpuList;
+use crate::report::drains::DrainOutcome;
+use crate::text::quoted;
 
 pub const GRANT_OPTIONS: [&str; 4] = ["reason", "force", "count", "reserve"];
 
@@ -37,8 +40,10 @@ impl Admin<'_> {
             Some(count) => Wanted::AnyFree(count),
             None => Wanted::These(GpuList::parse(&gpus.join(","))?),
         };
+        let (user, group) = self.recipient(user)?;
         let request = Request {
-            user: users::require(user)?,
+            user,
+            group,
             wanted,
             length: Duration::from_secs(seconds),
             by: self.account.clone(),
@@ -65,6 +70,43 @@ impl Admin<'_> {
         reserved
     }
 
+    /// A user, or `@group`.
+    fn recipient(&self, name: &str) -> Result<(Account, Option<Group>)> {
+        let Some(name) = name.strip_prefix('@') else {
+            return Ok((users::require(name)?, None));
+        };
+        let mut members = self.gate.members_of(name)?.into_iter();
+        let Some(first) = members.next() else {
+            let message = format!("the group {} lists no members", quoted(name));
+            return Err(Error::invalid(message)
+                .fix("see `getent group NAME`; an [[access]] rule works for such a group too"));
+        };
+        let group = Group {
+            name: name.to_owned(),
+            other_members: members.collect(),
+        };
+        Ok((first, Some(group)))
+    }
+
+    pub fn drain(&self, gpus: &[String], options: &Options) -> Result<DrainOutcome> {
+        // So that the record names the card, and not its slot.
+        self.gate.learn_gpu_names(&self.gate.settings()?)?;
+        let decision = self.gate.transact(Command::Drain {
+            gpus: GpuList::parse(&gpus.join(","))?,
+            by: self.account.clone(),
+            reason: options.text("reason")?,
+        })?;
+        Ok(DrainOutcome::of(&decision))
+    }
+
+    pub fn undrain(&self, gpus: &[String]) -> Result<DrainOutcome> {
+        let decision = self.gate.transact(Command::Undrain {
+            gpus: GpuList::parse(&gpus.join(","))?,
+            by: self.account.clone(),
+        })?;
+        Ok(DrainOutcome::of(&decision))
+    }
+
     pub fn revoke(&self, grants: WhichGrants, options: &Options) -> Result<CleanupReport> {
         let report = self.gate.revoke(
             grants,
@@ -83,13 +125,16 @@ impl Admin<'_> {
         Ok(report)
     }
 
-    /// The options say which grants: one `id`, or all of a `user`.
+    /// The options say which grants: one `id`, several `ids`, or all of a `user`.
     pub fn revoke_as_told(&self, options: &Options) -> Result<CleanupReport> {
         let name = options.text("user")?;
-        match options.count("id")? {
-            Some(id) if name.is_empty() => return self.revoke(WhichGrants::Id(id as u64), options),
-            None if !name.is_empty() => {}
-            _ => return Err(Error::invalid("give either an id or a user")),
+        let mut ids = BTreeSet::from_iter(options.numbers("ids")?);
+        ids.extend(options.count("id")?.map(|id| id as u64));
+        if ids.is_empty() == name.is_empty() {
+            return Err(Error::invalid("give either an id or a user"));
+        }
+        if !ids.is_empty() {
+            return self.revoke(WhichGrants::Ids(ids), options);
         }
         // A user who has been deleted may still have grants.
         let user = users::require(&name);

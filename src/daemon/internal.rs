@@ -17,7 +17,7 @@ use crate::host::{journal::OrWarn, users};
 use crate::policy::verdict::Opener;
 use crate::policy::world::Switch;
 use crate::report::advice::login_notice;
-use crate::scheduler;
+use crate::{hooks, scheduler};
 
 pub struct Internal {
     pub gate: &'static Gate,
@@ -116,7 +116,7 @@ fn greet(gate: &Gate, name: &str, terminal: bool, process: &Process) -> Result<S
     ))
 }
 
-fn claim(gate: &Gate, caller: &Process) -> Result<String> {
+fn claim(gate: &'static Gate, caller: &Process) -> Result<String> {
     let world = gate.world_for_hooks()?;
     for scheduler in scheduler::all(&world.config) {
         let Some(job) = scheduler.job_of(caller, &world)? else {
@@ -129,7 +129,7 @@ fn claim(gate: &Gate, caller: &Process) -> Result<String> {
             if job.gpus.is_empty() {
                 started.or_warn();
             } else {
-                started?;
+                hooks::empty_gpus_for(gate, &started?);
             }
         }
         return Ok(job.visible_devices(&world.inventory, world.is_open_to_all()));

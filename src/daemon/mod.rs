@@ -9,6 +9,7 @@ mod authorizer;
 mod borrowers;
 mod changes;
 mod denials;
+mod history;
 mod internal;
 mod lender;
 mod notifier;
@@ -33,6 +34,7 @@ use crate::error::{Cannot, Error, Result};
 use crate::gate::Gate;
 use crate::host::{self, journal::OrWarn, systemd};
 use crate::memory;
+use crate::policy::history::sampler::Sampler;
 
 /// How often names are resolved again, and the kernel is compared with the records.
 const UPKEEP_EVERY: Duration = Duration::from_secs(60);
@@ -83,11 +85,13 @@ pub fn run(gate: &'static Gate) -> Result<()> {
     })
 }
 
-/// This has a thread of its own, since NSS and the schedulers can hang.
+/// This has a thread of its own, since NSS, the schedulers and the driver can hang.
 fn refresh_forever(gate: &Gate, requests: &mpsc::Receiver<()>) {
+    let mut sampler = Sampler::default();
     loop {
         gate.refresh().or_warn();
         gate.drop_finished_jobs().or_warn();
+        gate.log_load(&mut sampler).or_warn();
         memory::release_unused();
         // However often it is asked for, it rests in between.
         thread::sleep(SHORTEST_REST);

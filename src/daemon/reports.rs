@@ -33,6 +33,8 @@ pub struct Reports {
     refresh: SyncSender<()>,
     roots: Lane,
     users: Lane,
+    /// Reading the whole event log can take seconds, and must hold up no status.
+    history: Lane,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +52,7 @@ impl Reports {
             refresh,
             roots: Lane::default(),
             users: Lane::default(),
+            history: Lane::default(),
         }
     }
 
@@ -74,6 +77,16 @@ impl Reports {
         let _turn = self.lane(request).turn.lock().await;
         let reports = self.clone();
         unblock(move || make(&reports, request)).await
+    }
+
+    /// As [`Reports::make`], for one that reads the whole event log.
+    pub async fn make_from_log<T: Send + 'static>(
+        &self,
+        make: impl FnOnce(&Gate) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _turn = self.history.turn.lock().await;
+        let gate = self.gate;
+        unblock(move || make(gate)).await
     }
 
     /// The world with every job that the scheduler had allocated at the request, or else with a

@@ -25,9 +25,10 @@ use crate::host::{self, disk, journal::OrWarn};
 use crate::memory;
 use crate::policy::borrow;
 use crate::policy::cleanup::Step;
+use crate::policy::config::OnConflict;
 use crate::policy::event::{Event, What};
 use crate::policy::expiry;
-use crate::policy::records::{JobKey, ProcessId};
+use crate::policy::records::{Job, JobKey, ProcessId};
 use crate::policy::world::World;
 use crate::store::events::Cursor;
 
@@ -50,6 +51,8 @@ pub struct Watcher {
     next_upkeep: Duration,
     /// Processes whose end calls for an upkeep.
     awaited: Vec<Handle>,
+    /// Those whose GPUs have not been looked at yet.
+    new_jobs: Vec<Job>,
 }
 
 fn new_inotify() -> Result<OwnedFd> {
@@ -79,6 +82,7 @@ impl Watcher {
             cursor: gate.store.end_of_events().or_warn().unwrap_or_default(),
             next_upkeep: Duration::ZERO,
             awaited: Vec::new(),
+            new_jobs: Vec::new(),
         };
         inotify::add_watch(&watcher.pin_removals, PINS, WatchFlags::DELETE)
             .cannot(|| format!("watch {PINS}"))?;
@@ -187,16 +191,33 @@ impl Watcher {
             zbus::Result::Ok(())
         };
         let emitted = zbus::block_on(emit).cannot(|| "send a signal");
+        events.retain(|event| !matches!(event.what, What::Load { .. }));
         self.notifier.send(events);
+        self.warn_of_conflicts().or_warn();
         emitted
     }
 
+    /// Under `terminate`, each job's own hook has looked.
+    fn warn_of_conflicts(&mut self) -> Result<()> {
+        let jobs = std::mem::take(&mut self.new_jobs);
+        if !jobs.is_empty() && self.gate.settings()?.on_conflict == OnConflict::Warn {
+            self.gate.resolve_conflicts(&jobs)?;
+        }
+        Ok(())
+    }
+
     fn plan_for(&mut self, event: &Event) {
-        let may_free_a_gpu = match &event.what {
+        let concerns_waiters = match &event.what {
             What::JobEnd { job, .. } => job.key.scheduler != borrow::RUN,
-            what => matches!(what, What::Revoke { .. } | What::Resume { .. }),
+            what => matches!(
+                what,
+                What::Revoke { .. }
+                    | What::Resume { .. }
+                    | What::Drain { .. }
+                    | What::Undrain { .. }
+            ),
         };
-        if self.is_lending && may_free_a_gpu {
+        if self.is_lending && concerns_waiters {
             self.lender.wake();
         }
         match &event.what {
@@ -215,6 +236,10 @@ impl Watcher {
                 }
                 if job.is_partial {
                     self.queue.request();
+                }
+                // A run is given only empty GPUs, and a job from the queue starts again.
+                if !job.gpus.is_empty() && job.run.is_none() && !job.from_queue {
+                    self.new_jobs.push(job);
                 }
             }
             // A reserved grant ends with its placeholder.

@@ -83,6 +83,11 @@ impl Gate {
         }
         seen.cleanups = cleanups;
         let decision = self.transact(Command::CleanUp(seen))?;
+        self.send_signals(&decision);
+        Ok(decision)
+    }
+
+    pub(super) fn send_signals(&self, decision: &Decision) {
         for event in &decision.events {
             if let What::Kill {
                 process, signal, ..
@@ -91,7 +96,6 @@ impl Gate {
                 self.machine.signal(process.id, *signal);
             }
         }
-        Ok(decision)
     }
 
     /// NVML may be slow, so it is asked only if a process's fate depends on its answer. The

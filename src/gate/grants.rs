@@ -29,7 +29,8 @@ pub struct Granted {
 
 impl Granted {
     pub(super) fn of(id: u64, world: World, processes: Vec<SeenProcess>) -> Result<Self> {
-        let grant = world.grants.iter().find(|grant| grant.id == id);
+        let mut grants = world.grants.iter();
+        let grant = grants.find(|grant| grant.id == id || grant.shared_id() == id);
         let grant = grant.cloned().ok_or_else(|| lending::unknown_grant(id))?;
         Ok(Self {
             grant,
@@ -42,7 +43,9 @@ impl Granted {
 impl Gate {
     pub fn grant(&self, mut request: Request) -> Result<Granted> {
         // The user may have the uid of someone who was deleted, or be someone who has come back.
-        self.note_login(&request.user.name).or_warn();
+        for user in request.users() {
+            self.note_login(&user.name).or_warn();
+        }
         let config = self.settings()?;
         let inventory = self.learn_gpu_names(&config)?;
         let search = Search {
@@ -59,8 +62,9 @@ impl Gate {
         if let Wanted::AnyFree(_) = request.wanted {
             request.conditions = self.conditions(inventory, &config, &processes);
         }
+        let count = request.users().count() as u64;
         let world = self.transact(Command::Grant(request))?.world;
-        Granted::of(world.last_grant_id, world, processes)
+        Granted::of(world.last_grant_id + 1 - count, world, processes)
     }
 
     fn conditions(
@@ -104,7 +108,7 @@ impl Gate {
         let job = queue.controller().start_placeholder(
             count,
             request.length,
-            &request.user.to_string(),
+            &request.recipient(),
             &world,
         )?;
         request.wanted = Wanted::HeldBy(job.key.clone());
@@ -134,7 +138,8 @@ impl Gate {
         let stored = self.store.grants().load()?.grants;
         if stored
             .iter()
-            .any(|grant| grant.id == id && grant.placeholder.is_some())
+            .filter(|grant| grant.id == id || grant.shared_id() == id)
+            .any(|grant| grant.placeholder.is_some())
         {
             self.extend_placeholder(id, extension)?;
         }

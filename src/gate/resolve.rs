@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Gate;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::host::directory::{Directory, Group, LocalFirst, Presence, parse_passwd};
 use crate::host::{journal::OrWarn, users};
 use crate::policy::records::Account;
@@ -43,6 +43,29 @@ impl Gate {
         resolver.resolve_groups(world);
         resolve_gpu_lists(world);
         Ok(())
+    }
+
+    /// A group's members, in the order of their uids: those that it lists, the local accounts that
+    /// have it as their primary group, and those that have been seen in it at a login.
+    pub fn members_of(&self, name: &str) -> Result<BTreeSet<Account>> {
+        let resolver = Resolver {
+            directory: self.machine.directory(),
+            on_missing: OnMissing::Drop,
+        };
+        let resolved = self.store.resolved_config().load_if_valid()?;
+        let known = resolved.and_then(|mut resolved| resolved.groups.remove(name));
+        let Some((gid, mut members)) = resolver.group(name, known.as_ref())? else {
+            let message = format!("there is no group {}", quoted(name));
+            return Err(Error::new(Kind::UnknownUser, message)
+                .fix("use a name that `getent group NAME` finds"));
+        };
+        let local = parse_passwd(&self.store.read_host_file("/etc/passwd")?).into_iter();
+        members.extend(
+            local
+                .filter(|user| user.primary_gid == gid)
+                .map(|user| user.account),
+        );
+        Ok(members)
     }
 
     /// The names in the config that NSS does not know. Their rules give nothing until it does.

@@ -112,8 +112,8 @@ impl Transaction<'_> {
             .inspect_err(|_| self.shut_if_open(present.as_ref()))?;
 
         let is_all_or_nothing = command.is_all_or_nothing();
-        let must_outlast_reboot = command.promises_a_grant();
-        let has_signals_to_send = matches!(command, Command::CleanUp(_));
+        let must_outlast_reboot = command.must_outlast_reboot();
+        let has_signals_to_send = command.has_signals_to_send();
         let decision = decide(&before, command)?;
         if let Err(error) = self.save(&before, &decision.world, must_outlast_reboot) {
             if is_all_or_nothing {
@@ -170,6 +170,7 @@ impl Transaction<'_> {
         if after.grants != before.grants
             || after.cleanups != before.cleanups
             || after.hours != before.hours
+            || after.drains != before.drains
         {
             if must_outlast_reboot {
                 store.grants().save(&after.grants_to_store())?;

@@ -1,5 +1,7 @@
 //! The daemon's regular pass: acting on time, and mending whatever differs from the records.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::Gate;
@@ -8,6 +10,7 @@ use crate::error::Result;
 use crate::filter::Attached;
 use crate::host::journal::OrWarn;
 use crate::policy::decision::Command;
+use crate::policy::history::counter::Counter;
 use crate::policy::replay::Holders;
 use crate::policy::world::{Switch, World};
 use crate::store::events::Cursor;
@@ -17,6 +20,8 @@ use crate::store::events::Cursor;
 struct Checkpoint {
     cursor: Cursor,
     holders: Holders,
+    #[serde(default)]
+    counter: Counter,
 }
 
 impl Gate {
@@ -61,11 +66,20 @@ impl Gate {
             || self.store.resolved_config().is_in_fallback()?)
     }
 
+    /// For how long each user has held GPUs since the boot.
+    pub fn gpu_seconds(&self) -> Result<BTreeMap<String, u64>> {
+        let stored = self.store.log_checkpoint::<Checkpoint>().load_if_valid()?;
+        let mut checkpoint = stored.unwrap_or_default();
+        let now = self.machine.now()?;
+        self.replay(&mut checkpoint)?;
+        Ok(checkpoint.counter.seconds_by_user(&now))
+    }
+
     fn replay(&self, checkpoint: &mut Checkpoint) -> Result<()> {
-        let Checkpoint { cursor, holders } = checkpoint;
-        *cursor = self
-            .store
-            .read_events(cursor, |event| holders.apply(&event))?;
+        checkpoint.cursor = self.store.read_events(&checkpoint.cursor, |event| {
+            checkpoint.holders.apply(&event);
+            checkpoint.counter.apply(&event);
+        })?;
         Ok(())
     }
 

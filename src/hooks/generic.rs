@@ -31,7 +31,13 @@ pub fn key(scheduler: &str, id: &str) -> Result<JobKey> {
 }
 
 /// Returns the job's `CUDA_VISIBLE_DEVICES`.
-pub fn start(gate: &Gate, key: &JobKey, user: &str, cgroup: &str, gpus: &str) -> Result<String> {
+pub fn start(
+    gate: &'static Gate,
+    key: &JobKey,
+    user: &str,
+    cgroup: &str,
+    gpus: &str,
+) -> Result<String> {
     let user = users::require(user)?;
     let cgroup = job_cgroup(cgroup)?;
     let gpus = GpuList::parse(gpus)?;
@@ -50,6 +56,7 @@ pub fn start(gate: &Gate, key: &JobKey, user: &str, cgroup: &str, gpus: &str) ->
             ..Job::new(key.clone(), title, user.clone(), world.now.since_boot)
         })
     })?;
+    super::empty_gpus_for(gate, &job);
     Ok(job.visible_devices(&inventory, gate.is_open_to_all()))
 }
 

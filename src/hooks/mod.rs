@@ -9,14 +9,22 @@ mod slurm;
 mod slurm_task;
 
 use std::ffi::OsString;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use crate::error::{Error, Result};
 use crate::gate::Gate;
 use crate::host::journal::OrWarn;
+use crate::policy::config::{Config, OnConflict};
+use crate::policy::records::Job;
 use crate::scheduler::slurm::hooks::{EPILOG, PROLOG, TASK_PROLOG};
 use crate::scheduler::{self, Hook};
 
-pub fn run(gate: &Gate, hook: &Hook, arguments: Vec<OsString>) -> Result<()> {
+/// Slurm gives a batch job 10 s to start, and PBS leaves as long after our wait for the lock.
+const EMPTYING_TIMEOUT: Duration = Duration::from_secs(9);
+
+pub fn run(gate: &'static Gate, hook: &Hook, arguments: Vec<OsString>) -> Result<()> {
     match *hook {
         PROLOG => slurm::prolog(gate),
         EPILOG => slurm::epilog(gate),
@@ -27,6 +35,22 @@ pub fn run(gate: &Gate, hook: &Hook, arguments: Vec<OsString>) -> Result<()> {
             "the hook {} has no program",
             hook.name
         ))),
+    }
+}
+
+/// With `on_conflict = "terminate"`, ends the processes that are in a new job's way. The job starts
+/// whatever comes of that, and the daemon finishes what there was no time for.
+pub fn empty_gpus_for(gate: &'static Gate, job: &Job) {
+    let is_wanted = |config: Config| config.on_conflict == OnConflict::Terminate;
+    if job.gpus.is_empty() || !gate.settings().is_ok_and(is_wanted) {
+        return;
+    }
+    let (sender, outcome) = mpsc::channel();
+    let own = job.clone();
+    thread::spawn(move || sender.send(gate.empty_gpus_for(own)));
+    match outcome.recv_timeout(EMPTYING_TIMEOUT) {
+        Ok(outcome) => _ = outcome.or_warn(),
+        Err(_) => tracing::warn!("{job} starts before its GPUs are known to be empty"),
     }
 }
 

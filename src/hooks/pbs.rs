@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::Parser;
 
-use super::fail_only_if_gpus_are_lost;
+use super::{empty_gpus_for, fail_only_if_gpus_are_lost};
 use crate::error::{Error, Kind, Result};
 use crate::gate::Gate;
 use crate::host::{self, output::print_line, process::Process, users};
@@ -48,7 +48,7 @@ struct Task {
     pid: u32,
 }
 
-pub fn run(gate: &Gate, arguments: Vec<OsString>) -> Result<()> {
+pub fn run(gate: &'static Gate, arguments: Vec<OsString>) -> Result<()> {
     let event = Event::parse_from(arguments);
     host::require_root()?;
     let is_gated = gate.store.hooks_are_active() != Ok(false);
@@ -64,14 +64,15 @@ pub fn run(gate: &Gate, arguments: Vec<OsString>) -> Result<()> {
     Ok(())
 }
 
-fn begin(gate: &Gate, id: &str, user: &str, count: usize) -> Result<()> {
+fn begin(gate: &'static Gate, id: &str, user: &str, count: usize) -> Result<()> {
     let started = users::require(user)
         .and_then(|user| gate.choose_job(&|world| jobs::allocate(id, user.clone(), count, world)));
     if started.is_err() {
         // An earlier run under this id may have left a rule.
         gate.end_job(&JobKey::new(NAME, id));
     }
-    fail_only_if_gpus_are_lost(gate, count > 0, started.map(drop))
+    let started = started.map(|job| empty_gpus_for(gate, &job));
+    fail_only_if_gpus_are_lost(gate, count > 0, started)
 }
 
 /// Returns the task's `CUDA_VISIBLE_DEVICES`.

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::PathBuf;
 
-use super::fail_only_if_gpus_are_lost;
+use super::{empty_gpus_for, fail_only_if_gpus_are_lost};
 use crate::error::{Error, Result};
 use crate::gate::Gate;
 use crate::host::{self, journal::OrWarn};
@@ -27,7 +27,7 @@ fn required(name: &str) -> Result<String> {
 }
 
 /// Runs as root, in an environment that slurmd builds from nothing.
-pub fn prolog(gate: &Gate) -> Result<()> {
+pub fn prolog(gate: &'static Gate) -> Result<()> {
     if gate.store.hooks_are_active() == Ok(false) {
         return Ok(());
     }
@@ -38,7 +38,7 @@ pub fn prolog(gate: &Gate) -> Result<()> {
     if variable("SLURM_JOB_UID").as_deref() == Some("0") && gate.is_placeholder(&key) == Ok(true) {
         return Ok(());
     }
-    let started = start(gate, &key.id);
+    let started = start(gate, &key.id).map(|job| empty_gpus_for(gate, &job));
     if started.is_err() {
         // An earlier run under this id may have left a rule.
         gate.end_job(&key);
@@ -46,7 +46,7 @@ pub fn prolog(gate: &Gate) -> Result<()> {
     fail_only_if_gpus_are_lost(gate, variable("SLURM_JOB_GPUS").is_some(), started)
 }
 
-fn start(gate: &Gate, id: &str) -> Result<()> {
+fn start(gate: &Gate, id: &str) -> Result<Job> {
     let conf_path = variable("SLURM_CONF").map(PathBuf::from);
     let node = Node::current(conf_path.as_deref())?;
     if !node.constrains_devices {
@@ -107,8 +107,7 @@ fn start(gate: &Gate, id: &str) -> Result<()> {
             is_partial,
             ..node.job(&allocation, &units, world, world.is_open_to_all())?
         })
-    })?;
-    Ok(())
+    })
 }
 
 /// Whether the Prolog's variables may name only a part of the job's GPUs. Slurm overwrites them for

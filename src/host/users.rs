@@ -1,5 +1,6 @@
 //! Users and groups. Whatever goes through NSS can be slow, and is never asked under the lock.
 
+use std::collections::BTreeSet;
 use std::ffi::CString;
 use std::fs;
 use std::path::PathBuf;
@@ -15,6 +16,7 @@ use crate::policy::subuids::Subuids;
 use crate::text::{nearest, quoted};
 
 const MAX_NAME_BYTES: usize = 256;
+const FIRST_REGULAR_GID: u32 = 1000;
 
 /// Some NSS modules report "no such name" as an error.
 fn answer<T>(result: nix::Result<Option<T>>, name: &str) -> Result<Option<T>> {
@@ -99,6 +101,24 @@ pub fn primary_gid(name: &str) -> Result<Option<u32>> {
 /// A group's id and the members that it lists. Directories often list none.
 pub fn group(name: &str) -> Result<Option<(u32, Vec<String>)>> {
     Ok(answer(Group::from_name(name), name)?.map(|group| (group.gid.as_raw(), group.mem)))
+}
+
+/// The groups that say who someone works with: their primary group and any others from gid 1000 up,
+/// but not one that only bears their own name.
+pub fn people_groups_of(account: &Account) -> Result<Vec<String>> {
+    let user = Nss.user(&account.name)?;
+    let Some(user) = user.filter(|user| user.account == *account) else {
+        return Ok(Vec::new());
+    };
+    let mut names = Vec::new();
+    for gid in BTreeSet::from_iter(Nss.gids_of(&user)?) {
+        if gid >= FIRST_REGULAR_GID || gid == user.primary_gid {
+            let group = answer(Group::from_gid(gid.into()), &gid.to_string())?;
+            names.push(group.map_or_else(|| gid.to_string(), |group| group.name));
+        }
+    }
+    names.retain(|name| *name != account.name);
+    Ok(names)
 }
 
 /// The host's own name service.

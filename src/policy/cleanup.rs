@@ -24,6 +24,9 @@ pub struct Cleanup {
     pub step: Step,
     /// The daemon leaves the step alone until then.
     pub due: Deadline,
+    /// It ends only the processes that its step names, and no heir of theirs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_only_for_targets: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -131,6 +134,7 @@ pub fn add(world: &mut World, grant: Option<Grant>, by: &str, step: Step, delay:
         by: by.to_owned(),
         step,
         due: Deadline::after(delay, &world.now),
+        is_only_for_targets: false,
     });
 }
 
@@ -324,6 +328,9 @@ impl<'a> Pass<'a> {
     /// gone by now, so an heir is known by having the same user and GPU.
     fn targets_and_heirs(&self, cleanup: &Cleanup) -> Vec<LoggedProcess> {
         let mut all = cleanup.targets().to_vec();
+        if cleanup.is_only_for_targets {
+            return all;
+        }
         let known: BTreeSet<ProcessId> = all.iter().map(|target| target.id).collect();
         let mut held = BTreeSet::new();
         for target in cleanup.targets() {

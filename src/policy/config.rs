@@ -36,6 +36,13 @@ pub enum OnExpiry {
     Terminate,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OnConflict {
+    #[default]
+    Warn,
+    Terminate,
+}
+
 /// A standing rule: for users and groups, or for cgroups.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Access {
@@ -75,6 +82,8 @@ pub struct Config {
     pub login_message: String,
     /// Absent unless the file sets it, since `job start` has another default than the hooks.
     pub visible_devices: Option<Naming>,
+    #[serde(default)]
+    pub on_conflict: OnConflict,
     pub share_job_gpus: bool,
     pub max_duration: Duration,
     pub on_expiry: OnExpiry,
@@ -99,6 +108,7 @@ impl Default for Config {
             notify_command: Vec::new(),
             login_message: String::new(),
             visible_devices: None,
+            on_conflict: OnConflict::Warn,
             share_job_gpus: false,
             max_duration: Duration::from_secs(30 * 86_400),
             on_expiry: OnExpiry::Report,
@@ -140,6 +150,9 @@ impl Config {
                 .read("message", &logins.message, message)?
                 .unwrap_or_default(),
             visible_devices: lines.read("visible_devices", &jobs.visible_devices, naming)?,
+            on_conflict: lines
+                .read("on_conflict", &jobs.on_conflict, on_conflict)?
+                .unwrap_or(default.on_conflict),
             share_job_gpus: lines
                 .read("share_job_gpus", &logins.share_job_gpus, boolean)?
                 .unwrap_or(default.share_job_gpus),
@@ -193,6 +206,16 @@ fn naming(value: &Value) -> Result<Naming> {
     one_of(
         value,
         &[("numbers", Naming::Numbers), ("uuid", Naming::Uuids)],
+    )
+}
+
+fn on_conflict(value: &Value) -> Result<OnConflict> {
+    one_of(
+        value,
+        &[
+            ("warn", OnConflict::Warn),
+            ("terminate", OnConflict::Terminate),
+        ],
     )
 }
 

@@ -3,21 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+pub use self::granting::WhichGrants;
 use super::borrow::round::{self, Round};
 use super::borrow::{Waiter, hours, slurm};
 use super::cleanup::{self, Observation, Step};
 use super::config::Config;
 use super::event::{Event, JobEndCause, LoggedGpu, LoggedGrant, LoggedJob, What};
-use super::expiry;
 use super::inventory::GpuUnit;
-use super::lending::{self, Extension, Request};
+use super::lending::{Extension, Request};
 use super::login::Login;
 use super::occupancy::Occupancy;
-use super::processes::check_enforcing;
-use super::records::{Account, Grant, Job, JobKey, ResolvedConfig};
+use super::processes::{SeenProcess, check_enforcing};
+use super::records::{Account, Job, JobKey, ResolvedConfig};
 use super::rules::Rules;
+use super::select::GpuList;
 use super::world::World;
-use crate::error::{Error, Kind, Result};
+use super::{conflict, drain, expiry};
+use crate::error::Result;
+
+mod granting;
 
 /// Whoever asks for a clean-up takes its first step. The daemon does so if they have not by then.
 const TAKE_OVER_AFTER: Duration = Duration::from_secs(30);
@@ -48,6 +52,17 @@ pub enum Command<'a> {
     Reclaim {
         by: Account,
     },
+    Drain {
+        gpus: GpuList,
+        by: Account,
+        reason: String,
+    },
+    Undrain {
+        gpus: GpuList,
+        by: Account,
+    },
+    /// Deals with those of the processes that are in the way of these jobs.
+    Conflicts(Vec<JobKey>, Vec<SeenProcess>),
     CleanUp(Observation),
     /// The placeholders of these clean-ups are no longer in the queue.
     PlaceholdersGone(Vec<u64>),
@@ -75,20 +90,6 @@ pub enum Command<'a> {
     Login(Login),
     /// Stops leaving a scheduler's jobs to its own filter.
     TakeOverEnforcement(&'a str),
-}
-
-pub enum WhichGrants {
-    Id(u64),
-    /// All of one user's. A deleted account has no uid any more, and goes by its recorded name.
-    Of {
-        name: String,
-        uid: Option<u32>,
-    },
-    /// These, which must all be this user's.
-    Own {
-        ids: BTreeSet<u64>,
-        uid: u32,
-    },
 }
 
 /// How the job records differ from what a scheduler says.
@@ -127,8 +128,12 @@ impl Command<'_> {
     }
 
     /// Whether it must fail if the grants cannot be stored in a place that outlasts a reboot.
-    pub fn promises_a_grant(&self) -> bool {
+    pub fn must_outlast_reboot(&self) -> bool {
         matches!(self, Self::Grant(_) | Self::Extend { .. })
+    }
+
+    pub fn has_signals_to_send(&self) -> bool {
+        matches!(self, Self::CleanUp(_) | Self::Conflicts(..))
     }
 }
 
@@ -174,13 +179,13 @@ fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
     Ok(match command {
         Command::Sync => Vec::new(),
         Command::Expire => expiry::pass_time(world),
-        Command::Grant(request) => grant(world, &request)?,
+        Command::Grant(request) => granting::grant(world, &request)?,
         Command::Extend {
             id,
             extension,
             by,
             is_admin,
-        } => vec![extend(world, id, extension, by, is_admin)?],
+        } => granting::extend(world, id, extension, by, is_admin)?,
         Command::Lend(round) => round::play(world, round)?,
         Command::BorrowFromJob(waiter, job) => vec![slurm::tie(world, waiter, &job)?],
         Command::Revoke {
@@ -188,7 +193,7 @@ fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
             by,
             reason,
             reclaim,
-        } => revoke(world, &grants, &by, &reason, reclaim)?,
+        } => granting::revoke(world, grants, &by, &reason, reclaim)?,
         Command::Reclaim { by } => {
             check_enforcing(world)?;
             cleanup::add(
@@ -200,6 +205,9 @@ fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
             );
             Vec::new()
         }
+        Command::Drain { gpus, by, reason } => vec![drain::drain(world, &gpus, by, reason)?],
+        Command::Undrain { gpus, by } => vec![drain::undrain(world, &gpus, by)?],
+        Command::Conflicts(jobs, seen) => conflict::resolve(world, &jobs, &seen),
         Command::CleanUp(seen) => cleanup::advance(world, &seen),
         Command::PlaceholdersGone(ids) => {
             world.cleanups.retain(|cleanup| !ids.contains(&cleanup.id));
@@ -241,112 +249,6 @@ fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
             Vec::new()
         }
     })
-}
-
-fn grant(world: &mut World, request: &Request) -> Result<Vec<What>> {
-    world.last_grant_id += 1;
-    let grant = lending::grant(request, world.last_grant_id, world)?;
-    let mut events = expiry::make_room_for(&grant, world);
-    events.push(What::Grant {
-        grant: LoggedGrant::of(&grant, world),
-    });
-    world.grants.push(grant);
-    Ok(events)
-}
-
-fn extend(
-    world: &mut World,
-    id: u64,
-    extension: Extension,
-    by: Account,
-    is_admin: bool,
-) -> Result<What> {
-    if !is_admin {
-        check_owner(id, by.uid, world)?;
-    }
-    let longer = lending::extend(id, extension, world)?;
-    if !is_admin && let Some(grant) = world.grants.iter().find(|grant| grant.id == id) {
-        round::check_own_extension(grant, &longer, world)
-            .map_err(|error| error.context(format!("cannot extend {grant}")))?;
-    }
-    let grant = LoggedGrant::of(&longer, world);
-    if let Some(stored) = world.grants.iter_mut().find(|stored| stored.id == id) {
-        *stored = longer;
-    }
-    Ok(What::Extend { grant, by })
-}
-
-fn check_owner(id: u64, uid: u32, world: &World) -> Result<()> {
-    let Some(grant) = world.grants.iter().find(|grant| grant.id == id) else {
-        return Err(lending::unknown_grant(id));
-    };
-    if grant.user.uid != uid || world.is_orphaned(grant) {
-        return Err(Error::new(
-            Kind::NotAuthorized,
-            format!("not authorized: {grant} is not yours"),
-        )
-        .fix("only root and members of gpu-admins may change other people's grants"));
-    }
-    Ok(())
-}
-
-impl WhichGrants {
-    fn includes(&self, grant: &Grant) -> bool {
-        match self {
-            Self::Id(id) => grant.id == *id,
-            Self::Own { ids, .. } => ids.contains(&grant.id),
-            Self::Of { uid: Some(uid), .. } => grant.user.uid == *uid,
-            Self::Of { name, uid: None } => grant.user.name == *name,
-        }
-    }
-
-    fn none_found(&self) -> Error {
-        match self {
-            Self::Id(id) => lending::unknown_grant(*id),
-            Self::Own { .. } => Error::invalid("name a grant"),
-            Self::Of { name, .. } => {
-                let message = format!("{} has no grant", crate::text::printable(name));
-                Error::new(Kind::UnknownGrant, message).fix("`gpu-gate grants` lists them")
-            }
-        }
-    }
-}
-
-/// This also takes a grant that only the wall clock says is over, so that it cannot come back.
-fn revoke(
-    world: &mut World,
-    which: &WhichGrants,
-    by: &Account,
-    reason: &str,
-    reclaim: bool,
-) -> Result<Vec<What>> {
-    lending::check_reason(reason)?;
-    if reclaim {
-        check_enforcing(world)?;
-    }
-    if let WhichGrants::Own { ids, uid } = which {
-        for &id in ids {
-            check_owner(id, *uid, world)?;
-        }
-    }
-    let revoked: Vec<Grant> = world
-        .grants
-        .extract_if(.., |grant| which.includes(grant))
-        .collect();
-    if revoked.is_empty() {
-        return Err(which.none_found());
-    }
-    let mut events = Vec::new();
-    for grant in revoked {
-        events.push(What::Revoke {
-            grant: LoggedGrant::of(&grant, world),
-            by: by.clone(),
-            reason: reason.to_owned(),
-        });
-        let step = cleanup::first_step(&grant, reclaim);
-        cleanup::add(world, Some(grant), &by.to_string(), step, TAKE_OVER_AFTER);
-    }
-    Ok(events)
 }
 
 fn job_end(job: &Job, cause: JobEndCause, world: &World) -> What {

@@ -12,7 +12,7 @@ use super::borrow::{Waiter, idle::Inactivity};
 use super::deadline::Deadline;
 use super::inventory::{GpuId, GpuUnit, Inventory};
 use super::processes::GpuProcess;
-use super::records::{Account, Grant, Job, JobKey, ProcessId, name_job};
+use super::records::{Account, Grant, GroupGrant, Job, JobKey, ProcessId, name_job};
 use super::time::Now;
 use super::world::World;
 use crate::text::printable;
@@ -132,6 +132,27 @@ pub enum What {
         seconds: u64,
         action: IdleAction,
     },
+    /// A sample of the held GPUs, by their stored names. The load of any other is unknown.
+    Load {
+        busy: Vec<String>,
+        idle: Vec<String>,
+    },
+    Drain {
+        gpus: Vec<LoggedGpu>,
+        by: Account,
+        reason: String,
+    },
+    Undrain {
+        gpus: Vec<LoggedGpu>,
+        by: Account,
+    },
+    /// Processes with no right were at work on a GPU when a job was given it.
+    Conflict {
+        job: LoggedJob,
+        /// Those that are being ended.
+        ended: Vec<LoggedProcess>,
+        left: Vec<LoggedProcess>,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -218,6 +239,9 @@ pub struct LoggedGpu {
     pub id: GpuId,
     /// What messages called it then: `2`, `2/1.0`, or its stored name if it was missing.
     pub label: String,
+    /// For a slice, how many its GPU had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub of_slices: Option<usize>,
 }
 
 impl LoggedGpu {
@@ -225,20 +249,25 @@ impl LoggedGpu {
         Self {
             id: inventory.id_with_slice_uuid(unit),
             label: unit.to_string(),
+            of_slices: unit.slice.map(|_| inventory.gpu(unit).slices.len()),
         }
     }
 
     pub fn of_ids(ids: &[GpuId], inventory: &Inventory) -> Vec<Self> {
         let mut gpus = Vec::new();
         for id in ids {
-            let label = match inventory.resolve(id) {
-                Some(unit) => unit.to_string(),
-                None => id.gpu.clone(),
+            let logged = match inventory.resolve(id) {
+                Some(unit) => Self {
+                    id: id.clone(),
+                    ..Self::of(unit, inventory)
+                },
+                None => Self {
+                    id: id.clone(),
+                    label: id.gpu.clone(),
+                    of_slices: None,
+                },
             };
-            gpus.push(Self {
-                id: id.clone(),
-                label,
-            });
+            gpus.push(logged);
         }
         gpus
     }
@@ -264,6 +293,8 @@ pub struct LoggedGrant {
     pub is_orphaned: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_borrowed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<GroupGrant>,
 }
 
 impl LoggedGrant {
@@ -279,7 +310,13 @@ impl LoggedGrant {
             placeholder: grant.placeholder.clone(),
             is_orphaned: world.is_orphaned(grant),
             is_borrowed: grant.borrowed.is_some(),
+            group: grant.group.clone(),
         }
+    }
+
+    /// See [`Grant::shared_id`].
+    pub fn shared_id(&self) -> u64 {
+        self.group.as_ref().map_or(self.id, |group| group.first_id)
     }
 }
 

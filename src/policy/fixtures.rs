@@ -114,6 +114,7 @@ pub fn world(config: &str) -> World {
 pub fn request(uid: u32, gpus: &str) -> Request {
     Request {
         user: account(uid),
+        group: None,
         wanted: Wanted::These(GpuList::parse(gpus).unwrap()),
         length: HOUR,
         by: account(0),

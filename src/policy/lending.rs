@@ -4,14 +4,15 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::deadline::Deadline;
+use super::drain;
 use super::inventory::{GpuId, GpuUnit};
 use super::occupancy::Occupancy;
-use super::records::{Account, Grant, JobKey};
+use super::records::{Account, Grant, GroupGrant, JobKey};
 use super::select::GpuList;
 use super::time::{show_duration, show_seconds};
 use super::world::World;
 use crate::error::{Error, Kind, Result};
-use crate::text::{self, list};
+use crate::text::{self, list, printable};
 
 const MAX_GRANTS: usize = 4096;
 const MAX_REASON_BYTES: usize = 1024;
@@ -33,7 +34,9 @@ pub enum Condition {
 
 #[derive(Clone, Debug)]
 pub struct Request {
+    /// For a group, its first member.
     pub user: Account,
+    pub group: Option<Group>,
     pub wanted: Wanted,
     pub length: Duration,
     pub by: Account,
@@ -41,6 +44,27 @@ pub struct Request {
     pub force: bool,
     /// Guides the choice among free GPUs. A GPU that is not listed counts as empty.
     pub conditions: Vec<(GpuId, Condition)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Group {
+    pub name: String,
+    pub other_members: Vec<Account>,
+}
+
+impl Request {
+    pub fn users(&self) -> impl Iterator<Item = &Account> {
+        let others = self.group.iter().flat_map(|group| &group.other_members);
+        std::iter::once(&self.user).chain(others)
+    }
+
+    /// `alice` or `@class`
+    pub fn recipient(&self) -> String {
+        match &self.group {
+            Some(group) => format!("@{}", printable(&group.name)),
+            None => self.user.to_string(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,8 +85,8 @@ pub fn check_reason(reason: &str) -> Result<()> {
 /// Checks all of a request but its GPUs.
 pub fn check_terms(request: &Request, world: &World) -> Result<()> {
     check_reason(&request.reason)?;
-    if world.grants.len() >= MAX_GRANTS {
-        let message = format!("there are {MAX_GRANTS} grants already");
+    if world.grants.len() + request.users().count() > MAX_GRANTS {
+        let message = format!("there would be more than {MAX_GRANTS} grants");
         return Err(
             Error::new(Kind::LimitExceeded, message).fix("revoke some, or use an [[access]] rule")
         );
@@ -88,7 +112,7 @@ fn check_length(length: Duration, world: &World) -> Result<()> {
     Err(Error::new(Kind::LimitExceeded, message).fix(fix))
 }
 
-/// The grant that `request` makes, with the id `id`.
+/// The grant that `request` makes to its first user, with the id `id`.
 pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
     check_terms(request, world)?;
     let occupancy = Occupancy::of(world);
@@ -119,6 +143,10 @@ pub fn grant(request: &Request, id: u64, world: &World) -> Result<Grant> {
         is_warned: false,
         live_in_boot: None,
         borrowed: None,
+        group: request.group.as_ref().map(|group| GroupGrant {
+            name: group.name.clone(),
+            first_id: id,
+        }),
     })
 }
 
@@ -126,18 +154,21 @@ fn choose(request: &Request, occupancy: &Occupancy, world: &World) -> Result<Vec
     let units = match &request.wanted {
         Wanted::These(gpus) => {
             let units = gpus.resolve(&world.inventory)?;
+            drain::check_none(&units, world)?;
             if !request.force {
                 for &unit in &units {
-                    check_free(unit, &request.user, occupancy, world)?;
+                    check_free(unit, request, occupancy, world)?;
                 }
             }
             units
         }
         Wanted::AnyFree(count) => choose_emptiest(*count, request, occupancy, world)?,
-        Wanted::HeldBy(key) => match world.job(key) {
-            Some(job) => world.inventory.resolve_all(&job.gpus),
-            None => Vec::new(),
-        },
+        Wanted::HeldBy(key) => {
+            let ids = world.job(key).map(|job| job.gpus.as_slice());
+            let units = world.inventory.resolve_all(ids.unwrap_or_default());
+            drain::check_picked(&units, world)?;
+            units
+        }
     };
     if units.is_empty() {
         return Err(Error::invalid("a grant needs at least one GPU"));
@@ -186,7 +217,7 @@ fn choose_emptiest(
     let message = format!(
         "cannot grant {} to {}: {} {verb} free",
         text::count(count, "GPU"),
-        request.user,
+        request.recipient(),
         chosen.len()
     );
     let mut refusal = Error::new(Kind::GpuBusy, message).fix(format!("free now: {}", list(chosen)));
@@ -195,6 +226,9 @@ fn choose_emptiest(
             "the driver cannot reach {}",
             text::gpus(unreachable)
         ));
+    }
+    for drain in &world.drains {
+        refusal = refusal.add_hint(drain.describe(world));
     }
     Err(refusal)
 }
@@ -209,22 +243,27 @@ pub fn gpus_of_services(world: &World) -> Vec<GpuUnit> {
         .collect()
 }
 
-fn check_free(unit: GpuUnit, user: &Account, occupancy: &Occupancy, world: &World) -> Result<()> {
+fn check_free(
+    unit: GpuUnit,
+    request: &Request,
+    occupancy: &Occupancy,
+    world: &World,
+) -> Result<()> {
     let grant = occupancy.grants_on(unit).next();
     let job = occupancy
         .jobs_on(unit)
         .find(|job| grant.is_none_or(|grant| !grant.is_held_by(job)));
     let holder = match (job, grant) {
         (Some(job), _) => job.to_string(),
-        (None, Some(grant)) => grant.to_string(),
+        (None, Some(grant)) => grant.shared_name(),
         (None, None) => return Ok(()),
     };
-    let fix = match (job, grant) {
+    let fix = match (job, grant.filter(|grant| grant.group.is_none())) {
         (None, Some(orphan)) if world.is_orphaned(orphan) => format!(
             "that account is gone or renamed; free the GPU with `gpu-gate revoke {}`",
             orphan.id
         ),
-        (None, Some(own)) if own.user.uid == user.uid => {
+        (None, Some(own)) if request.group.is_none() && own.user.uid == request.user.uid => {
             format!("lengthen it with `gpu-gate extend {} --by 1h`", own.id)
         }
         _ => format!(
@@ -233,7 +272,8 @@ fn check_free(unit: GpuUnit, user: &Account, occupancy: &Occupancy, world: &Worl
         ),
     };
     let gpu = world.inventory.describe(unit);
-    let message = format!("cannot grant {gpu} to {user}: {holder} holds it");
+    let recipient = request.recipient();
+    let message = format!("cannot grant {gpu} to {recipient}: {holder} holds it");
     Err(Error::new(Kind::GpuBusy, message).fix(fix))
 }
 
@@ -246,7 +286,7 @@ pub fn unknown_grant(id: u64) -> Error {
 pub fn extend(id: u64, extension: Extension, world: &World) -> Result<Grant> {
     let grant = world
         .live_grants()
-        .find(|grant| grant.id == id)
+        .find(|grant| grant.id == id || grant.shared_id() == id)
         .ok_or_else(|| unknown_grant(id))?;
     let left = grant.end.left(&world.now);
     let longer = match extension {

@@ -1,6 +1,7 @@
 //! Which jobs and grants hold each GPU. It is worked out once, so that a question about one GPU
 //! does not cost a search of every job.
 
+use super::drain;
 use super::inventory::{GpuId, GpuUnit};
 use super::records::{Grant, Job};
 use super::world::World;
@@ -66,11 +67,13 @@ impl<'a> Occupancy<'a> {
             .find(|job| !grant.is_held_by(job) && !grant.shares_with.contains(&job.key))
     }
 
-    /// Whole GPUs of which no job and no grant holds a part.
+    /// Whole GPUs that are not drained, and of which no job and no grant holds a part.
     pub fn free_gpus(&self) -> Vec<GpuUnit> {
         let gpus = self.world.inventory.whole_gpus();
         gpus.filter(|&unit| {
-            self.jobs_on(unit).next().is_none() && self.grants_on(unit).next().is_none()
+            self.jobs_on(unit).next().is_none()
+                && self.grants_on(unit).next().is_none()
+                && drain::of(unit, self.world).is_none()
         })
         .collect()
     }

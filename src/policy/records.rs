@@ -10,6 +10,7 @@ use super::borrow::{Borrowed, Run, hours::Hours};
 use super::cgroup::Pattern;
 use super::cleanup::Cleanup;
 use super::deadline::Deadline;
+use super::drain::Drain;
 use super::inventory::GpuId;
 use super::visible::Numbering;
 use crate::text::printable;
@@ -156,9 +157,32 @@ pub struct Grant {
     /// Set if its holder took it for themselves.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub borrowed: Option<Borrowed>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub group: Option<GroupGrant>,
+}
+
+/// A grant to a group is one grant for each member. They all have this, and end together.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GroupGrant {
+    pub name: String,
+    /// The id of the first member's grant.
+    pub first_id: u64,
 }
 
 impl Grant {
+    /// The same for all the grants that were made to a group at once.
+    pub fn shared_id(&self) -> u64 {
+        self.group.as_ref().map_or(self.id, |group| group.first_id)
+    }
+
+    /// `grant 7 to @class` for each member's grant.
+    pub fn shared_name(&self) -> String {
+        match &self.group {
+            Some(group) => format!("grant {} to @{}", group.first_id, printable(&group.name)),
+            None => self.to_string(),
+        }
+    }
+
     pub fn is_held_by(&self, job: &Job) -> bool {
         let owner = if self.borrowed.is_some() {
             self.user.uid
@@ -192,6 +216,8 @@ pub struct Grants {
     pub cleanups: Vec<Cleanup>,
     #[serde(default, skip_serializing_if = "Hours::is_empty")]
     pub hours: Hours,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub drains: Vec<Drain>,
 }
 
 /// The cgroup under which a scheduler starts its jobs.

@@ -63,10 +63,7 @@ pub fn parse_until(text: &str, now: &ZonedDateTime) -> Result<Timestamp> {
     } else if !text.contains(':') || text.contains('[') {
         return Err(refuse("is ambiguous or not understood"));
     } else if text.bytes().all(|b| b.is_ascii_digit() || b == b':') {
-        let padding = if text.find(':') == Some(1) { "0" } else { "" };
-        let time: civil::Time = format!("{padding}{text}")
-            .parse()
-            .map_err(|_| refuse("is not a time of day"))?;
+        let time = parse_time_of_day(text).ok_or_else(|| refuse("is not a time of day"))?;
         let day = if time > now.time() {
             Ok(now.date())
         } else {
@@ -83,6 +80,11 @@ pub fn parse_until(text: &str, now: &ZonedDateTime) -> Result<Timestamp> {
         return Err(refuse("is in the past"));
     }
     Ok(end)
+}
+
+pub fn parse_time_of_day(text: &str) -> Option<civil::Time> {
+    let padding = if text.find(':') == Some(1) { "0" } else { "" };
+    format!("{padding}{text}").parse().ok()
 }
 
 /// The two largest units, rounded: `2d3h`, `1h30m`, `45s`.

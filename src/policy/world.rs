@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use super::borrow::{WaitingList, hours::Hours};
 use super::cleanup::Cleanup;
 use super::config::{Access, BorrowRule, Config, Mode};
+use super::drain::Drain;
 use super::inventory::{GpuUnit, Inventory};
 use super::records::{Account, Grant, Grants, Job, JobKey, ResolvedConfig};
 use super::subuids::{self, Subuids};
@@ -38,6 +39,7 @@ pub struct World {
     pub cleanups: Vec<Cleanup>,
     pub last_cleanup_id: u64,
     pub hours: Hours,
+    pub drains: Vec<Drain>,
     pub waiting: WaitingList,
     /// Oldest first.
     pub jobs: Vec<Job>,
@@ -60,6 +62,7 @@ impl World {
             cleanups: Vec::new(),
             last_cleanup_id: 0,
             hours: Hours::default(),
+            drains: Vec::new(),
             waiting: WaitingList::default(),
             jobs: Vec::new(),
             abandoned_jobs: Vec::new(),
@@ -72,6 +75,7 @@ impl World {
         self.cleanups = stored.cleanups;
         self.last_cleanup_id = stored.last_cleanup_id;
         self.hours = stored.hours;
+        self.drains = stored.drains;
     }
 
     pub fn grants_to_store(&self) -> Grants {
@@ -81,6 +85,7 @@ impl World {
             last_cleanup_id: self.last_cleanup_id,
             cleanups: self.cleanups.clone(),
             hours: self.hours.clone(),
+            drains: self.drains.clone(),
         }
     }
 
@@ -103,6 +108,13 @@ impl World {
 
     pub fn job(&self, key: &JobKey) -> Option<&Job> {
         self.jobs.iter().find(|job| job.key == *key)
+    }
+
+    /// The [`Grant::shared_id`] that `id` names, even if the first member has left that grant.
+    pub fn shared_id_of(&self, id: u64) -> Option<u64> {
+        let mut grants = self.grants.iter();
+        let named = grants.find(|grant| grant.id == id || grant.shared_id() == id);
+        named.map(Grant::shared_id)
     }
 
     pub fn is_live(&self, grant: &Grant) -> bool {

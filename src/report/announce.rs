@@ -4,18 +4,20 @@
 
 use std::time::Duration;
 
-use super::term;
+use super::{describe_event, term};
 use crate::host::terminals;
 use crate::policy::borrow::idle::Inactivity;
 use crate::policy::event::{
-    Event, ExpiryCause, IdleAction, JobEndCause, LoggedGpu, LoggedGrant, What,
+    Event, ExpiryCause, IdleAction, JobEndCause, LoggedGpu, LoggedGrant, LoggedJob, LoggedProcess,
+    What,
 };
 use crate::policy::time::show_duration;
 use crate::text::{self, list, printable};
 
 pub fn announce(events: &[Event]) {
     events.iter().for_each(write_to_journal);
-    let messages: Vec<(u32, String)> = events.iter().filter_map(message_to_user).collect();
+    let mut messages: Vec<(u32, String)> = events.iter().filter_map(message_to_user).collect();
+    messages.extend(events.iter().flat_map(messages_to_squatters));
     terminals::tell(&messages);
 }
 
@@ -28,6 +30,11 @@ fn message_to_user(event: &Event) -> Option<(u32, String)> {
             if grant.is_borrowed && *by == grant.user =>
         {
             None
+        }
+        What::Conflict { job, ended, left } => {
+            let name = format!("{} job {}", job.title, printable(&job.key.id));
+            let conflict = describe_conflict(job, ended, left);
+            Some((job.user.uid, format!("your {name} has {conflict}.")))
         }
         What::RunEndsSoon { job, end } => {
             let term = term(end.utc, end.seconds_left(&event.moment()));
@@ -69,6 +76,40 @@ fn message_to_user(event: &Event) -> Option<(u32, String)> {
             (!grant.is_orphaned).then_some((grant.user.uid, message))
         }
     }
+}
+
+/// For the owners of the processes that are in a job's way.
+fn messages_to_squatters(event: &Event) -> Vec<(u32, String)> {
+    let What::Conflict { job, ended, left } = &event.what else {
+        return Vec::new();
+    };
+    let mut messages = Vec::new();
+    for (processes, outcome) in [(ended, "It is being ended"), (left, "Please stop it")] {
+        for process in processes {
+            let message = format!("{job} has been given a GPU that {process} is on. {outcome}.");
+            messages.push((process.user.uid, message));
+        }
+    }
+    messages
+}
+
+/// `GPU 2, where python (pid 812) of alice is still at work`
+pub(super) fn describe_conflict(
+    job: &LoggedJob,
+    ended: &[LoggedProcess],
+    left: &[LoggedProcess],
+) -> String {
+    let mut parts = Vec::new();
+    for (processes, fate) in [
+        (ended, "being ended"),
+        (left, "still at work with no right"),
+    ] {
+        if !processes.is_empty() {
+            let verb = if processes.len() == 1 { "is" } else { "are" };
+            parts.push(format!("{} {verb} {fate}", list(processes)));
+        }
+    }
+    format!("{}, where {}", text::gpus(&job.gpus), parts.join(", and "))
 }
 
 pub(super) fn describe_spell(state: Inactivity, seconds: u64) -> String {
@@ -305,7 +346,32 @@ fn write_to_journal(event: &Event) {
             let spell = describe_spell(*state, *seconds);
             tracing::info!(event = "idle", user = %user, uid = user.uid, gpus = names(gpus), "{hold} {spell}, and {action}");
         }
+        What::Drain { gpus, by, reason } => tracing::info!(
+            event = "drain",
+            by = %by,
+            gpus = names(gpus),
+            reason = printable(reason),
+            "{}",
+            describe_event(event)
+        ),
+        What::Undrain { gpus, by } => tracing::info!(
+            event = "undrain",
+            by = %by,
+            gpus = names(gpus),
+            "{}",
+            describe_event(event)
+        ),
+        What::Conflict { job, ended, left } => tracing::warn!(
+            event = "conflict",
+            user = %job.user,
+            uid = job.user.uid,
+            gpus = names(&job.gpus),
+            pids = list(ended.iter().chain(left).map(|process| process.id.pid)),
+            "{}",
+            describe_event(event)
+        ),
         What::Wait { .. }
+        | What::Load { .. }
         | What::StopWaiting { .. }
         | What::RunEndsSoon { .. }
         | What::Rebase { .. }

@@ -1,6 +1,6 @@
 //! Each event as one sentence, for the `[notify]` command.
 
-use super::announce::{because, describe_spell, how_it_ended, term_at};
+use super::announce::{because, describe_conflict, describe_spell, how_it_ended, term_at};
 use super::term;
 use crate::policy::event::{Event, IdleAction, WaitEnd, What};
 use crate::text::{self, count, list};
@@ -56,6 +56,16 @@ pub fn describe_event(event: &Event) -> String {
         } => format!("{process} was sent {signal}: {reason}"),
         What::Pause { by, reason } => format!("{by} paused the gate{}", because(reason)),
         What::Resume { by } => format!("{by} resumed the gate"),
+        What::Load { busy, idle } => {
+            format!("{} busy, {} idle", count(busy.len(), "GPU"), idle.len())
+        }
+        What::Drain { gpus, by, reason } => {
+            format!("{by} drained {}{}", text::gpus(gpus), because(reason))
+        }
+        What::Undrain { gpus, by } => format!("{by} undrained {}", text::gpus(gpus)),
+        What::Conflict { job, ended, left } => {
+            format!("{job} has {}", describe_conflict(job, ended, left))
+        }
         What::Reload => "the config was reloaded".to_owned(),
         What::Wait { waiter } => format!(
             "{} is waiting for {}{}",

@@ -1,6 +1,6 @@
 //! The status in Prometheus's text format. Names and labels are a public interface.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 
 use serde::Serialize;
@@ -79,9 +79,10 @@ fn escape_label(value: &str) -> String {
     lines.join(r"\n")
 }
 
-pub fn families(status: &Status) -> Vec<Family> {
+pub fn families(status: &Status, gpu_seconds: BTreeMap<String, u64>) -> Vec<Family> {
     let is_enforcing = status.state == State::Enforcing;
     let whole_gpus = status.gpus.iter().filter(|gpu| gpu.gpu.slice.is_none());
+    let waits = status.waiters.iter().map(|waiter| waiter.seconds_waited);
     vec![
         family(
             "enforcing",
@@ -140,6 +141,38 @@ pub fn families(status: &Status) -> Vec<Family> {
             for_each_gpu(status, |gpu| gpu.unreachable),
         ),
         family(
+            "gpu_drained",
+            "Whether an admin has drained a GPU.",
+            for_each_gpu(status, |gpu| gpu.drained.is_some()),
+        ),
+        family(
+            "gpu_idle_seconds",
+            "For how long a borrowed GPU has had no load.",
+            idle_times(status),
+        ),
+        family(
+            "gpu_user_without_right",
+            "Each user whose process uses a GPU that it could not open now.",
+            users_without_right(status),
+        ),
+        family(
+            "gpu_seconds_total",
+            "For how long each user has held GPUs since the boot, summed over GPUs.",
+            gpu_seconds
+                .into_iter()
+                .map(|(user, seconds)| (vec![("user", user)], seconds)),
+        ),
+        family(
+            "waiters",
+            "Requests on the waiting list.",
+            unlabelled(status.waiters.len() as u64),
+        ),
+        family(
+            "longest_wait_seconds",
+            "For how long the oldest of them has waited.",
+            unlabelled(waits.max().unwrap_or(0)),
+        ),
+        family(
             "denials_total",
             "Opens by callers with no GPU that were refused, or in audit mode would have been.",
             status.denials_total.map(|total| (Labels::new(), total)),
@@ -171,6 +204,25 @@ fn for_each_gpu(status: &Status, value: fn(&GpuStatus) -> bool) -> Vec<(Labels, 
         .iter()
         .map(|gpu| (gpu_labels(gpu), value(gpu)))
         .collect()
+}
+
+fn idle_times(status: &Status) -> Vec<(Labels, u64)> {
+    let gpus = status.gpus.iter();
+    gpus.filter_map(|gpu| Some((gpu_labels(gpu), gpu.idle_seconds?)))
+        .collect()
+}
+
+fn users_without_right(status: &Status) -> BTreeSet<(Labels, bool)> {
+    let mut samples = BTreeSet::new();
+    for gpu in &status.gpus {
+        let processes = gpu.processes.iter().flatten();
+        for process in processes.filter(|process| !process.has_right && !process.open_only) {
+            let mut labels = gpu_labels(gpu);
+            labels.push(("user", process.user.clone()));
+            samples.insert((labels, true));
+        }
+    }
+    samples
 }
 
 fn states(status: &Status) -> Vec<(Labels, bool)> {

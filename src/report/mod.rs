@@ -9,11 +9,14 @@ mod announce;
 pub mod borrowing;
 pub mod coverage;
 pub mod denials;
+pub mod drains;
 mod events;
+pub mod history;
 pub mod metrics;
 pub mod outcome;
 pub mod services;
 pub mod status;
+pub mod usage;
 pub mod why;
 
 use std::time::Duration;
@@ -141,6 +144,12 @@ pub struct GrantView {
     /// Of the request that it was borrowed with.
     #[serde(default)]
     pub ticket: Option<u64>,
+    /// The group that it was made to. Each member has a grant.
+    #[serde(default)]
+    pub group: Option<String>,
+    /// The id that stands for all of those.
+    #[serde(default)]
+    pub group_grant: Option<u64>,
 }
 
 impl GrantView {
@@ -173,6 +182,8 @@ impl GrantView {
             orphaned: world.is_orphaned(grant),
             borrowed: grant.borrowed.is_some(),
             ticket: grant.borrowed.as_ref().map(|borrowed| borrowed.ticket),
+            group: grant.group.as_ref().map(|group| group.name.clone()),
+            group_grant: grant.group.as_ref().map(|group| group.first_id),
         }
     }
 

@@ -36,6 +36,12 @@ impl GrantOutcome {
             processes,
         } = granted;
         let mut notes = Vec::new();
+        if grant.group.is_some() {
+            let grants = world.grants.iter();
+            let members = grants.filter(|other| other.shared_id() == grant.shared_id());
+            let members = list(members.map(|member| &member.user));
+            notes.push(format!("That is {members}."));
+        }
         if let Some(job) = &grant.placeholder {
             notes.push(format!("Job {} keeps other jobs away until then.", job.id));
             notes.extend(suspended_by_placeholder(grant, world));
@@ -107,6 +113,8 @@ pub struct RevokedGrant {
     pub user: String,
     pub uid: u32,
     pub gpus: Vec<GpuView>,
+    #[serde(default)]
+    pub group: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -177,6 +185,7 @@ impl CleanupOutcome {
         for grant in &report.revoked {
             revoked.push(RevokedGrant {
                 id: grant.id,
+                group: grant.group.as_ref().map(|group| group.name.clone()),
                 user: grant.user.name.clone(),
                 uid: grant.user.uid,
                 gpus: grant

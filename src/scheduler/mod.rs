@@ -90,6 +90,9 @@ pub trait Scheduler {
         Ok(inventory.whole_gpus().collect())
     }
 
+    /// What an admin does there to keep its jobs off a GPU.
+    fn drain_advice(&self) -> &'static str;
+
     /// Whether its own device filter is on. An error means that it cannot say at present.
     fn own_filter(&self, inventory: &Inventory) -> Result<OwnFilter>;
 
@@ -339,6 +342,9 @@ mod tests {
         }
         fn title(&self) -> &'static str {
             "Slurm"
+        }
+        fn drain_advice(&self) -> &'static str {
+            "drain the node"
         }
         fn hooks(&self) -> &'static [Hook] {
             &[]

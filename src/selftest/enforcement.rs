@@ -154,6 +154,7 @@ impl Test<'_> {
             };
             let request = Request {
                 by: user.clone(),
+                group: None,
                 user,
                 wanted: Wanted::These(GpuList::parse(&list(&self.lent))?),
                 length,

@@ -5,7 +5,10 @@ use std::fs::{File, OpenOptions, Permissions};
 use std::io::{self, BufRead, BufReader, ErrorKind, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use jiff::Timestamp;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
@@ -14,6 +17,7 @@ use super::io::MODE;
 use crate::error::{Cannot, Result};
 use crate::host::disk;
 use crate::policy::event::Event;
+use crate::policy::time::Now;
 
 const MONTHS_KEPT: usize = 36;
 
@@ -98,6 +102,58 @@ impl Store {
         Ok(next)
     }
 
+    /// Passes on when each event happened. That is much quicker than reading all of it.
+    pub fn read_moments(&self, mut take: impl FnMut(Now)) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Moment {
+            time: Timestamp,
+            boot_id: String,
+            since_boot: Duration,
+        }
+        for mut file in self.open_event_files()? {
+            while let Some(moment) = file.next::<Moment>().cannot(|| "read the event log")? {
+                take(Now {
+                    since_boot: moment.since_boot,
+                    boot_id: moment.boot_id,
+                    utc: moment.time,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Merges the files by `order`, since a step of the clock can send events to any of them.
+    pub fn read_events_in_order<K: Ord>(
+        &self,
+        order: impl Fn(&Event) -> K,
+        mut take: impl FnMut(Event),
+    ) -> Result<()> {
+        let mut files = self.open_event_files()?;
+        let mut heads = BTreeMap::new();
+        let mut unread: Vec<usize> = (0..files.len()).collect();
+        loop {
+            for file in unread.drain(..) {
+                if let Some(event) = files[file].next().cannot(|| "read the event log")? {
+                    heads.insert((order(&event), file), Box::new(event));
+                }
+            }
+            let Some(((_, file), event)) = heads.pop_first() else {
+                return Ok(());
+            };
+            take(*event);
+            unread.push(file);
+        }
+    }
+
+    fn open_event_files(&self) -> Result<Vec<Lines>> {
+        let mut files = Vec::new();
+        for name in self.event_files()? {
+            let path = self.events_directory().join(name);
+            files.extend(self.reading(&path, || Lines::open(&path, 0))?);
+        }
+        Ok(files)
+    }
+
     /// Makes sure that a power cut keeps what has been appended since `cursor`.
     pub fn sync_events(&self, cursor: &Cursor) -> Result<()> {
         for (name, size) in self.end_of_events()?.0 {
@@ -144,18 +200,46 @@ fn append(path: &Path, mut lines: Vec<u8>, must_sync: bool) -> io::Result<()> {
 }
 
 /// Returns the offset after the last whole line.
-fn read_lines(path: &Path, mut offset: u64, take: &mut impl FnMut(Event)) -> io::Result<u64> {
-    let mut file = BufReader::new(File::open(path)?);
-    file.seek(SeekFrom::Start(offset))?;
-    let mut line = Vec::new();
-    while file.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-        offset += line.len() as u64;
-        if let Ok(event) = serde_json::from_slice(&line) {
-            take(event);
-        }
-        line.clear();
+fn read_lines(path: &Path, offset: u64, take: &mut impl FnMut(Event)) -> io::Result<u64> {
+    let mut lines = Lines::open(path, offset)?;
+    while let Some(event) = lines.next()? {
+        take(event);
     }
-    Ok(offset)
+    Ok(lines.offset)
+}
+
+struct Lines {
+    file: BufReader<File>,
+    /// After the last whole line that has been read.
+    offset: u64,
+    line: Vec<u8>,
+}
+
+impl Lines {
+    fn open(path: &Path, offset: u64) -> io::Result<Self> {
+        let mut file = BufReader::new(File::open(path)?);
+        file.seek(SeekFrom::Start(offset))?;
+        Ok(Self {
+            file,
+            offset,
+            line: Vec::new(),
+        })
+    }
+
+    /// Passes over the lines that are no `T`.
+    fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        loop {
+            self.line.clear();
+            self.file.read_until(b'\n', &mut self.line)?;
+            if !self.line.ends_with(b"\n") {
+                return Ok(None);
+            }
+            self.offset += self.line.len() as u64;
+            if let Ok(value) = serde_json::from_slice(&self.line) {
+                return Ok(Some(value));
+            }
+        }
+    }
 }
 
 #[cfg(test)]

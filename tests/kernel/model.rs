@@ -211,7 +211,7 @@ fn take(step: Step, world: &mut World, log: &mut Holders, scratch: &Scratch) {
         }
         Step::Revoke(n) if n < world.grants.len() => {
             let revoke = Command::Revoke {
-                grants: WhichGrants::Id(world.grants[n].id),
+                grants: WhichGrants::Ids([world.grants[n].id].into()),
                 by: account(0),
                 reason: String::new(),
                 reclaim: false,

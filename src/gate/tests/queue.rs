@@ -32,6 +32,10 @@ impl Scheduler for FakeQueue {
         "slurm"
     }
 
+    fn drain_advice(&self) -> &'static str {
+        "drain the node"
+    }
+
     fn title(&self) -> &'static str {
         "Slurm"
     }

@@ -132,8 +132,12 @@ impl Rig {
     }
 
     pub fn revoke(&self, id: u64, reclaim: bool) -> Result<CleanupReport> {
-        self.gate
-            .revoke(WhichGrants::Id(id), account(0), String::new(), reclaim)
+        self.gate.revoke(
+            WhichGrants::Ids([id].into()),
+            account(0),
+            String::new(),
+            reclaim,
+        )
     }
 
     /// As Slurm's Prolog does.

@@ -7,6 +7,7 @@ use super::limits::check_size;
 use super::pool::Pool;
 use super::serve::{Turn, serve};
 use super::{Hold, Waiter};
+use crate::policy::drain;
 use crate::policy::inventory::GpuUnit;
 use crate::policy::occupancy::Occupancy;
 use crate::policy::world::World;
@@ -125,7 +126,9 @@ fn times_until_free(world: &World) -> BTreeMap<GpuUnit, Duration> {
             Some(run) => run.end.left(&world.now),
             None => Duration::MAX,
         });
-        times.insert(unit, grants.chain(jobs).max().unwrap_or_default());
+        let drained = drain::of(unit, world).map(|_| Duration::MAX);
+        let time = grants.chain(jobs).chain(drained).max();
+        times.insert(unit, time.unwrap_or_default());
     }
     times
 }

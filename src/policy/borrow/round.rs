@@ -10,6 +10,7 @@ use super::{Hold, Kind, Survey, Waiter, leftovers, run_key, slurm, start};
 use crate::error::{self, Error, Result};
 use crate::policy::cleanup::{self, Step};
 use crate::policy::deadline::Deadline;
+use crate::policy::drain;
 use crate::policy::event::{JobEndCause, LoggedJob, WaitEnd, What};
 use crate::policy::expiry::WARN_BEFORE;
 use crate::policy::inventory::GpuUnit;
@@ -315,6 +316,7 @@ fn end_leftovers(world: &mut World, service: &Service) {
 pub fn check_own_extension(grant: &Grant, longer: &Grant, world: &World) -> Result<()> {
     Limits::of(world).check_extension(grant, longer)?;
     let units = world.inventory.resolve_all(&grant.gpus);
+    drain::check_none(&units, world)?;
     let turns = serve(world, None).turns;
     let is_awaited = world
         .waiting

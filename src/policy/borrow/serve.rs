@@ -12,6 +12,7 @@ use super::supply::{State, Supply};
 use super::{Kind, Survey, Waiter};
 use crate::error::{self, Error};
 use crate::policy::config::BorrowRule;
+use crate::policy::drain;
 use crate::policy::inventory::GpuUnit;
 use crate::policy::world::World;
 use crate::text::{self, count};
@@ -142,6 +143,7 @@ impl Server<'_> {
         }
         let named = self.world.inventory.resolve_all(&waiter.gpus);
         if named.len() == waiter.count && named.iter().all(|unit| pool.own.contains(unit)) {
+            drain::check_none(&named, self.world)?;
             return Ok(named);
         }
         let mut error = Error::new(

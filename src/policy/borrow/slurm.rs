@@ -9,6 +9,7 @@ use super::round::{check_request, take_ticket};
 use super::{Kind, Waiter, start};
 use crate::error::{self, Error, Result};
 use crate::policy::config::BorrowRule;
+use crate::policy::drain;
 use crate::policy::event::What;
 use crate::policy::records::{Grant, JobKey};
 use crate::policy::world::World;
@@ -80,6 +81,7 @@ pub fn tie(world: &mut World, mut waiter: Waiter, job_id: &str) -> Result<What> 
             count(units.len(), "GPU")
         )));
     };
+    drain::check_picked(units, world)?;
     let grant = Grant {
         placeholder: Some(job.key.clone()),
         placeholder_started: Some(job.started),

@@ -56,6 +56,7 @@ pub fn grant_for(waiter: &Waiter, units: &[GpuUnit], length: Duration, world: &W
             requester: waiter.requester,
             length,
         }),
+        group: None,
     }
 }
 

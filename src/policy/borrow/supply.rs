@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::leftovers;
 use crate::policy::cleanup::Step;
+use crate::policy::drain;
 use crate::policy::inventory::{GpuId, GpuUnit};
 use crate::policy::occupancy::Occupancy;
 use crate::policy::processes::{GpuProcess, SeenProcess};
@@ -52,11 +53,11 @@ impl Survey {
 pub enum State {
     Empty,
     /// Its hold is over or is being ended, and its processes are being dealt with.
-    Draining,
+    Emptying,
     /// Its last borrower's processes are still on it, and may be ended. This is their clean-up.
     Lingering(u64),
     Held,
-    /// It is unreachable, or in use by something that nobody will end.
+    /// It is unreachable, drained, or in use by something that nobody will end.
     Blocked,
 }
 
@@ -94,20 +95,20 @@ impl Supply {
                 }
             }
         }
-        let draining = draining(world);
+        let emptying = emptying(world);
         for unit in world.inventory.whole_gpus() {
             let is_stopping = |job: &Job| job.run.as_ref().is_some_and(|run| run.is_stopping);
             let is_held = occupancy.grants_on(unit).next().is_some()
                 || occupancy.jobs_on(unit).any(|job| !is_stopping(job));
-            let state = if unreachable.contains(&unit) {
+            let state = if unreachable.contains(&unit) || drain::of(unit, world).is_some() {
                 State::Blocked
             } else if is_held {
                 State::Held
             } else if survey.is_none()
-                || draining.contains(&unit)
+                || emptying.contains(&unit)
                 || occupancy.jobs_on(unit).next().is_some()
             {
-                State::Draining
+                State::Emptying
             } else if occupants.get(&unit).is_some_and(|pids| !pids.is_empty()) {
                 State::Blocked
             } else if let Some(&cleanup) = lingering.get(&unit) {
@@ -122,7 +123,7 @@ impl Supply {
 }
 
 /// The GPUs of the grants that have ended, until their clean-ups have done what they can.
-fn draining(world: &World) -> BTreeSet<GpuUnit> {
+fn emptying(world: &World) -> BTreeSet<GpuUnit> {
     let now = &world.now;
     let over = world
         .grants

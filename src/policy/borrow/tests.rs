@@ -482,6 +482,27 @@ fn a_run_waits_for_its_users_bookings_rather_than_start_with_scraps() {
 }
 
 #[test]
+fn a_drained_gpu_is_lent_to_nobody_and_a_waiter_for_it_holds_nobody_up() {
+    let mut lab = Lab::new("");
+    let gpus = || crate::policy::select::GpuList::parse("0").unwrap();
+    let first = lab.start(ALICE, 1);
+    let large = lab.start(BOB, 4);
+    let (by, reason) = (account(0), String::new());
+    lab.run(Command::Drain {
+        gpus: gpus(),
+        by: by.clone(),
+        reason,
+    })
+    .unwrap();
+    lab.finish(first);
+    let small = lab.start(CAROL, 1);
+    assert_eq!((lab.gpus(large), lab.gpus(small)), (vec![], vec![1]));
+    lab.run(Command::Undrain { gpus: gpus(), by }).unwrap();
+    lab.finish(small);
+    assert_eq!(lab.gpus(large), [0, 1, 2, 3]);
+}
+
+#[test]
 fn a_rule_that_offers_another_schedulers_gpus_is_refused() {
     let mut world = fixtures::world("[[borrow]]\ngpus = '0-1'");
     let mut tree = world.resolved.trees.remove("slurm").unwrap();

@@ -71,6 +71,7 @@ pub struct NotifyKeys {
 #[serde(deny_unknown_fields)]
 pub struct JobsKeys {
     pub visible_devices: Setting,
+    pub on_conflict: Setting,
 }
 
 #[derive(Default, Deserialize)]

@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use self::rows::Sources;
 use super::borrowing::WaiterView;
+use super::drains::DrainView;
 use super::{GpuView, GrantView, JobView};
 use crate::filter::Filter;
 use crate::gate::Gate;
@@ -117,6 +118,8 @@ pub struct GpuStatus {
     /// The driver lists it, but NVML cannot reach it.
     #[serde(default)]
     pub unreachable: bool,
+    #[serde(default)]
+    pub drained: Option<DrainView>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -138,6 +141,11 @@ pub struct HolderView {
     pub user: String,
     pub seconds_left: Option<u64>,
     pub suspended: bool,
+    /// The group that a grant was made to.
+    #[serde(default)]
+    pub group: Option<String>,
+    #[serde(default)]
+    pub group_grant: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

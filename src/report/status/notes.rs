@@ -27,6 +27,7 @@ impl Status {
                 "the driver does not say what the GPU at {pci} is, so nobody can have it"
             ));
         }
+        notes.extend(world.drains.iter().map(|drain| drain.describe(world)));
         let whole = || self.gpus.iter().filter(|gpu| gpu.gpu.slice.is_none());
         let lost: Vec<String> = whole()
             .filter(|gpu| gpu.unreachable)
@@ -75,10 +76,14 @@ impl Status {
         }
         notes.extend(advice::unconfined_jobs(world));
         for grant in world.live_grants().filter(|grant| world.is_orphaned(grant)) {
+            // Its id would stand for the whole group.
+            let which = match grant.group {
+                Some(_) => format!("--user {}", grant.user),
+                None => grant.id.to_string(),
+            };
             notes.push(format!(
                 "{grant} is orphaned: that account is gone or renamed; end it with \
-                 `gpu-gate revoke {}`",
-                grant.id
+                 `gpu-gate revoke {which}`"
             ));
         }
         for process in stuck_processes(world) {

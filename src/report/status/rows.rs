@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::{GpuStatus, HolderView, ProcessView, Usage, stuck_processes};
 use crate::gpu::nvml::Reading;
+use crate::policy::drain;
 use crate::policy::event::LoggedProcess;
 use crate::policy::inventory::GpuUnit;
 use crate::policy::occupancy::Occupancy;
@@ -12,6 +13,7 @@ use crate::policy::processes::GpuProcess;
 use crate::policy::records::{Job, JobKey};
 use crate::policy::world::World;
 use crate::report::GpuView;
+use crate::report::drains::DrainView;
 
 /// Slurm writes "no limit" as a year.
 const LONGEST_TIME_LIMIT: u64 = 300 * 86_400;
@@ -73,6 +75,7 @@ impl<'a> Sources<'a> {
             used_without_right: all().any(|process| !process.has_right && !process.open_only),
             open_without_right: all().any(|process| !process.has_right),
             unreachable: answer.is_some_and(|answer| answer.is_unreachable(unit, inventory)),
+            drained: drain::of(unit, self.world).map(DrainView::of),
             holders,
             load_percent,
             memory_used_bytes: reading.and_then(|reading| reading.memory_used),
@@ -96,6 +99,8 @@ impl<'a> Sources<'a> {
                     user: job.user.name.clone(),
                     seconds_left: seconds_left(job, world),
                     suspended: false,
+                    group: None,
+                    group_grant: None,
                 });
             }
         }
@@ -108,6 +113,8 @@ impl<'a> Sources<'a> {
                     user: grant.user.name.clone(),
                     seconds_left: Some(grant.end.seconds_left(&world.now)),
                     suspended: self.occupancy.suspended_by(grant, unit).is_some(),
+                    group: grant.group.as_ref().map(|group| group.name.clone()),
+                    group_grant: grant.group.as_ref().map(|group| group.first_id),
                 });
             }
         }

@@ -35,6 +35,10 @@ impl Scheduler for HtCondor {
         NAME
     }
 
+    fn drain_advice(&self) -> &'static str {
+        "name the GPU in OFFLINE_MACHINE_RESOURCE_GPUs, and run `condor_reconfig`"
+    }
+
     fn title(&self) -> &'static str {
         TITLE
     }

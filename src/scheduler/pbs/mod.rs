@@ -32,6 +32,10 @@ impl Scheduler for Pbs {
         NAME
     }
 
+    fn drain_advice(&self) -> &'static str {
+        "lower the node's resources_available.ngpus with qmgr; jobs get a drained GPU only when no other is free"
+    }
+
     fn title(&self) -> &'static str {
         TITLE
     }

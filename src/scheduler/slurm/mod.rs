@@ -96,6 +96,10 @@ impl Scheduler for Slurm {
         NAME
     }
 
+    fn drain_advice(&self) -> &'static str {
+        "drain the node with `scontrol update NodeName=NODE State=DRAIN Reason=TEXT`, or take the GPU out of gres.conf and lower the node's Gres"
+    }
+
     fn title(&self) -> &'static str {
         TITLE
     }
