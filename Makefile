@@ -43,7 +43,7 @@ define stage
 	$(TARGET)/release/gpu-gate install-files $(1)/
 	install -D -m 644 $(TARGET)/release/libpam_gpu_gate.so $(1)$(PAM_DIRECTORY)/pam_gpu_gate.so
 	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate README.md CONTRIBUTING.md SECURITY.md LICENSE-*
-	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs/guide docs/guide/*.md
+	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs/guide docs/guide/*
 	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs/development docs/development/*.md
 endef
 
@@ -96,7 +96,7 @@ $(PROMTOOL):
 lint:
 	tests/tools.sh build lint
 	$(MAKE) -s $(VENV) $(PROMTOOL)
-	promtool check rules config/alerts.yml
+	tests/prometheus.sh
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
 	RUSTDOCFLAGS='-D warnings' $(CARGO) doc --locked --workspace --no-deps --document-private-items

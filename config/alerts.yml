@@ -26,13 +26,13 @@ groups:
           summary: "The gpu-gate metrics of {{ $labels.instance }} are out of date"
           description: "See `systemctl status gpu-gate-metrics.timer`."
       - alert: GpuUsedWithoutRight
-        expr: gpu_gate_gpu_used_without_right == 1
+        expr: gpu_gate_gpu_user_without_right == 1
         for: 15m
         labels:
           severity: warning
         annotations:
-          summary: "A process uses GPU {{ $labels.gpu }} on {{ $labels.instance }} with no right"
-          description: "`gpu-gate reclaim` lists it."
+          summary: "{{ $labels.user }} uses GPU {{ $labels.gpu }} on {{ $labels.instance }} with no right"
+          description: "`gpu-gate reclaim` lists the process."
       - alert: GpuUnreachable
         expr: gpu_gate_gpu_unreachable == 1
         for: 5m
@@ -42,10 +42,12 @@ groups:
           summary: "The driver cannot reach GPU {{ $labels.gpu }} on {{ $labels.instance }}"
           description: "It may have fallen off the bus. See `nvidia-smi` and the kernel's log."
       - alert: GpuHeldButIdle
-        expr: gpu_gate_gpu_idle == 1
+        expr: >
+          max without (kind, id) (gpu_gate_gpu_holder == 1)
+          and ignoring (user) gpu_gate_gpu_idle == 1
         for: 4h
         labels:
           severity: info
         annotations:
-          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has been held but idle for hours"
-          description: "`gpu-gate status` shows who has it."
+          summary: "{{ $labels.user }} has held GPU {{ $labels.gpu }} on {{ $labels.instance }} idle for hours"
+          description: "`gpu-gate status` shows the job or the grant."

@@ -25,6 +25,7 @@ mod installing;
 mod logins;
 mod mending;
 mod mig;
+mod month;
 mod nvidia_software;
 mod open_or_used;
 mod other_schedulers;

@@ -3,6 +3,7 @@
 
 mod borrowing;
 mod scale;
+mod usage;
 
 use std::time::Duration;
 

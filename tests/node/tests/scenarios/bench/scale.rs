@@ -42,7 +42,7 @@ fn cost_in(rounds: usize, node: &Node, command: &str, after: &str) -> Vec<f64> {
 
 /// Instruction counts do not depend on the machine or its load, so a bound on them can be a test.
 #[track_caller]
-fn report_at_most(most: f64, what: &str, ours: &[f64], beside: &[f64]) {
+pub fn report_at_most(most: f64, what: &str, ours: &[f64], beside: &[f64]) {
     report(what, ours, beside);
     assert!(
         median(ours) <= most * median(beside),
