@@ -29,7 +29,7 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_$(HOST)_RUNNER=sudo)
 ON_NODE := tests/node/with-node.sh
 QUICK_SCENARIOS := $(ON_NODE) $(SCENARIOS) --skip long::
 
-.PHONY: all deps install uninstall deb demo lint node-tools bench clean
+.PHONY: all deps install uninstall deb demo lint node-tools bench fuzz clean
 .PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-upgrade test-matrix test-pbs
 
 # $(call build,LINKER FLAGS)
@@ -174,6 +174,17 @@ test-pbs: node-tools
 bench: node-tools
 	$(AS_ROOT) $(CARGO) test --locked --release -p gpu-gate --lib -- --ignored --nocapture kernel_tests::bench::a_jobs
 	$(ON_NODE) $(SCENARIOS) --ignored --nocapture --test-threads=1 bench::
+
+FUZZ_SECONDS := 120
+COVERAGE := -C passes=sancov-module -C llvm-args=-sanitizer-coverage-level=3 \
+	-C llvm-args=-sanitizer-coverage-inline-8bit-counters -C llvm-args=-sanitizer-coverage-pc-table \
+	-C llvm-args=-sanitizer-coverage-trace-compares
+
+# With --target, the flags leave the build scripts alone. It needs a C++ compiler.
+fuzz:
+	RUSTFLAGS='--cfg fuzzing -C opt-level=2 $(COVERAGE)' $(CARGO) run --locked -p gpu-gate-fuzz \
+		--target $$(rustc -vV | sed -n 's/^host: //p') -- \
+		-dict=tests/fuzz/words.dict -artifact_prefix=$(TARGET)/ -max_total_time=$(FUZZ_SECONDS)
 
 clean:
 	$(CARGO) clean

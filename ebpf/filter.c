@@ -41,12 +41,19 @@ struct path_key {
 	char path[PATH_BYTES]; // each name ends with a NUL, so that `job_1` is no prefix of `job_12`
 };
 
+// What a cgroup rule does.
+enum {
+	DECIDES,      // Its rights decide alone.
+	ONLY_EXEMPTS, // It lets exempt_uid in, though not below its cgroup, and does nothing else.
+	AS_OWNER,     // Every caller has what exempt_uid has, as far as the rule's rights go.
+};
+
 struct cgroup_rule {
 	u64 bound_id;  // if set, the rights hold only for the cgroup with this id...
 	u32 bound_top; // ...which is this component of the path
 	u32 exempts;   // if set, root and exempt_uid may open everything
 	u32 exempt_uid;
-	u32 only_exempts; // if set, the rule lets exempt_uid in, though not below its cgroup, and does nothing else
+	u32 effect;
 	u64 rights[RIGHT_WORDS];
 };
 
@@ -267,11 +274,16 @@ INLINE int is_system_user(const struct settings *set, u32 uid)
 	return uid < set->first_regular_uid;
 }
 
-INLINE int decide_by_uid(struct caller *caller, const struct settings *set, struct wanted wanted)
+INLINE int decide_by_uid(struct caller *caller, const struct settings *set, struct wanted wanted, const struct cgroup_rule *rule)
 {
 	u32 uid = current_uid_gid();
+	int is_in_reach = 1;
 
-	if (is_system_user(set, uid) || user_may(caller, uid, wanted))
+	if (rule && rule->effect == AS_OWNER) {
+		uid = rule->exempt_uid;
+		is_in_reach = has_right(rule, wanted.whole) || has_right(rule, wanted.own);
+	}
+	if (is_in_reach && (is_system_user(set, uid) || user_may(caller, uid, wanted)))
 		return ALLOW;
 	return user_may(caller, uid, (struct wanted){ ANY_AMD_GPU, ANY_NVIDIA_GPU }) ? DENY_HOLDER : DENY;
 }
@@ -289,10 +301,10 @@ INLINE int decide(struct caller *caller, int depth, const struct settings *set, 
 
 	struct cgroup_rule *rule = longest_rule(caller, levels, length);
 
-	if (rule && rule->only_exempts && depth == rule->bound_top + 1 && (u32)current_uid_gid() == rule->exempt_uid)
+	if (rule && rule->effect == ONLY_EXEMPTS && depth == rule->bound_top + 1 && (u32)current_uid_gid() == rule->exempt_uid)
 		return ALLOW;
-	if (!rule || rule->only_exempts)
-		return decide_by_uid(caller, set, wanted);
+	if (!rule || rule->effect != DECIDES)
+		return decide_by_uid(caller, set, wanted, rule);
 
 	int refusal = DENY;
 

@@ -9,6 +9,7 @@
 mod bus;
 mod check;
 mod cli;
+mod container;
 mod daemon;
 mod error;
 mod filter;
@@ -18,6 +19,7 @@ mod hooks;
 mod host;
 mod memory;
 mod policy;
+mod proxy;
 mod report;
 mod scheduler;
 mod selftest;

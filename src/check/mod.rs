@@ -1,5 +1,6 @@
 //! `gpu-gate check`: everything that can be wrong with an installation, each with its fix.
 
+mod docker;
 mod gpus;
 mod opens;
 pub mod probe;
@@ -122,6 +123,7 @@ pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
     findings.extend(gpus::check(&inventory, nvml.as_ref()));
     findings.extend(gpus::drained(&world));
     findings.push(pam_line());
+    findings.extend(docker::check(&world));
 
     let schedulers = scheduler::in_use(&world.config);
     for scheduler in &schedulers {

@@ -11,8 +11,8 @@ use crate::error::{Cannot, Error, Result};
 use crate::gate::Gate;
 use crate::host::{self, users};
 use crate::policy::config::Mode;
-use crate::report::advice;
-use crate::setup::{Plan, Removal};
+use crate::report::{advice, containers};
+use crate::setup::{Options, Plan, Removal};
 use crate::text;
 
 pub fn setup(gate: &Gate, args: &Setup) -> Result<()> {
@@ -20,7 +20,14 @@ pub fn setup(gate: &Gate, args: &Setup) -> Result<()> {
     if args.undo {
         return undo(gate, args);
     }
-    let plan = Plan::make(gate, args.audit, args.borrow)?;
+    let plan = Plan::make(
+        gate,
+        Options {
+            audit: args.audit,
+            borrow: args.borrow,
+            docker: args.docker,
+        },
+    )?;
     if plan.is_empty() {
         print_line("The gate is set up already; there is nothing to change.");
     } else {
@@ -134,7 +141,9 @@ pub fn pause(gate: &Gate, reason: String) -> Result<()> {
         "The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\n\
          the next boot.",
     );
-    show_notes(advice::disturbed_jobs(&gate.readable_part_of_world()?));
+    let world = gate.readable_part_of_world()?;
+    show_notes(advice::disturbed_jobs(&world));
+    show_notes(containers::widened(&world));
     Ok(())
 }
 

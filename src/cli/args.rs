@@ -236,6 +236,9 @@ Examples:
     /// Serve D-Bus
     #[command(hide = true)]
     Daemon,
+    /// What the units of Docker's proxy run
+    #[command(hide = true, subcommand)]
+    Docker(DockerCommand),
     /// Attach the filter from stored answers alone, as early boot must
     #[command(hide = true)]
     Start,
@@ -276,6 +279,22 @@ Examples:
     CancelPlaceholders,
 }
 
+#[derive(Subcommand)]
+pub enum DockerCommand {
+    /// Serve the listening socket on standard input
+    Listen {
+        /// Take only the clients that the first listener leaves waiting
+        #[arg(long)]
+        spare: bool,
+    },
+    /// Serve the connection on standard input
+    Connection,
+    /// Put the proxy's socket in the place of Docker's
+    TakeSocket,
+    /// Put Docker's socket back
+    GiveSocketBack,
+}
+
 #[derive(Args)]
 pub struct Setup {
     /// Do not ask
@@ -290,6 +309,9 @@ pub struct Setup {
     /// Let everyone borrow GPUs, by adding a rule to the config
     #[arg(long, conflicts_with = "undo")]
     pub borrow: bool,
+    /// Give each Docker container the GPUs of whoever starts it
+    #[arg(long, conflicts_with = "undo")]
+    pub docker: bool,
     /// Take out everything that setup put in
     #[arg(long)]
     pub undo: bool,

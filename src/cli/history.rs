@@ -121,6 +121,12 @@ fn render(report: &UsageReport) -> String {
     let total = ["total".to_owned(), held, busy, unknown, String::new()];
     table.styled_row(total.map(|cell| (BOLD, cell)));
     let mut legend = "█ busy  ░ held, but idle  · held, load unknown".to_owned();
+    if report.by == By::User {
+        for (user, names) in &report.containers {
+            let line = format!("The latest containers of {user}: {}", text::list(names));
+            legend += &format!("\n{}", wrap(&printable(&line), 2));
+        }
+    }
     if report.by == By::Group {
         legend += "\nSomeone in several groups counts under each, and once in the total.";
     }
@@ -180,6 +186,7 @@ mod tests {
             until: jiff::Timestamp::UNIX_EPOCH,
             log_begins: None,
             by: By::User,
+            containers: Default::default(),
             rows: vec![row("alice", 20.0, 8.0, 2.0), row("bob", 0.0, 0.0, 5.0)],
             total: row("", 20.0, 8.0, 7.0).hours,
         };

@@ -198,7 +198,10 @@ fn denial_row(denial: &Summary) -> [String; 7] {
     };
     [
         denial.user.clone(),
-        place.clone(),
+        denial
+            .container
+            .as_ref()
+            .map_or(place.clone(), |name| format!("docker:{name}")),
         denial.program.clone(),
         denied_gpus(denial),
         denial.refused.to_string(),

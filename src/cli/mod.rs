@@ -22,7 +22,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-use self::args::{Cli, Command, JobCommand};
+use self::args::{Cli, Command, DockerCommand, JobCommand};
 use crate::check::probe::Probe;
 use crate::error::{Cannot, Error, Result};
 use crate::gate::Gate;
@@ -33,7 +33,7 @@ use crate::host::{self, command::Program, journal};
 use crate::policy::decision::Command as Change;
 use crate::report::status::{Gathering, Status};
 use crate::setup::{assets::BINARY, placeholders};
-use crate::{bus, daemon, filter, report, scheduler, setup};
+use crate::{bus, container, daemon, filter, proxy, report, scheduler, setup};
 
 /// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
 pub fn main() -> ExitCode {
@@ -95,6 +95,7 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
         Command::Denials { since, format } => listings::denials(gate, &since, format),
         Command::Metrics { output, format } => listings::metrics(gate, output.as_deref(), format),
         Command::Job(command) => job(gate, command),
+        Command::Docker(command) => docker(gate, command),
         Command::Daemon => daemon::run(gate),
         Command::Start => start(gate),
         Command::Sync { here } => sync(gate, here),
@@ -145,6 +146,16 @@ fn sync(gate: &Gate, here: bool) -> Result<()> {
     Ok(())
 }
 
+fn docker(gate: &Gate, command: DockerCommand) -> Result<()> {
+    host::require_root()?;
+    match command {
+        DockerCommand::Listen { spare } => proxy::listen(spare),
+        DockerCommand::Connection => proxy::serve(gate),
+        DockerCommand::TakeSocket => container::socket::take(),
+        DockerCommand::GiveSocketBack => container::socket::give_back(),
+    }
+}
+
 fn job(gate: &'static Gate, command: JobCommand) -> Result<()> {
     host::require_root()?;
     match command {
@@ -161,10 +172,14 @@ fn job(gate: &'static Gate, command: JobCommand) -> Result<()> {
             print_line(format!("CUDA_VISIBLE_DEVICES={visible}"));
         }
         JobCommand::End { scheduler, id } => {
-            if !gate.end_job(&generic::key(&scheduler, &id)?) {
+            let key = generic::key(&scheduler, &id)?;
+            if !gate.end_job(&key) {
                 print_error(format!(
                     "{scheduler} job {id} has no rule, so there is nothing to end"
                 ));
+            }
+            if let Err(warning) = gate.stop_containers_of(&key) {
+                print_error(warning);
             }
         }
     }

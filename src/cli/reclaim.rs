@@ -64,8 +64,8 @@ pub fn process_table(status: &Status, is_wanted: impl Fn(&ProcessView) -> bool) 
         let used = gpus.iter().filter(|gpu| !open_only_gpus.contains(gpu));
         table.row([
             process.pid.to_string(),
-            process.user,
-            process.program,
+            process.user.clone(),
+            process.name(),
             labels(used),
             labels(open_only_gpus.iter()),
         ]);
@@ -145,9 +145,8 @@ pub fn reclaim(gate: &Gate, yes: bool, format: Format) -> Result<()> {
 }
 
 fn name_of(listed: &Listed) -> String {
-    let ProcessView {
-        program, pid, user, ..
-    } = &listed.process;
+    let ProcessView { pid, user, .. } = &listed.process;
+    let program = listed.process.name();
     let gpus = text::gpus(listed.gpus.iter().map(|gpu| gpu.label()));
     printable(&format!("{program} (pid {pid}) of {user} on {gpus}"))
 }

@@ -16,6 +16,7 @@ use crate::error::{Cannot, Error, Kind, Result};
 use crate::gate::Gate;
 use crate::host::{process::Process, users};
 use crate::policy::borrow;
+use crate::policy::processes::name_program;
 use crate::policy::time::show_duration;
 use crate::report::borrowing::WaiterView;
 use crate::report::services;
@@ -126,6 +127,7 @@ fn rule_list(rules: &[RuleView], wide: bool) -> String {
         let mut subjects = rule.users.clone();
         subjects.extend(rule.groups.iter().map(|group| format!("@{group}")));
         subjects.extend(rule.cgroups.iter().cloned());
+        subjects.extend(rule.containers.iter().map(|name| format!("docker:{name}")));
         table.row([rule.line.to_string(), gpus.join(","), subjects.join(" ")]);
     }
     let mut list = table.render(width());
@@ -298,11 +300,11 @@ fn processes_cell(gpu: &GpuStatus) -> Cell {
     let mut words = Vec::new();
     for process in processes {
         let word = if !process.has_right {
-            format!("!{}:{}", process.user, process.program)
+            format!("!{}:{}", process.user, process.name())
         } else if holders.contains(&process.user) {
-            process.program.clone()
+            process.name()
         } else {
-            format!("{}:{}", process.user, process.program)
+            format!("{}:{}", process.user, process.name())
         };
         words.push(if process.open_only {
             format!("({word})")
@@ -328,7 +330,8 @@ pub fn why(gate: &Gate, pid: Option<u32>, format: Format) -> Result<()> {
         return print_json(&why);
     }
     let subject = if pid.is_some() {
-        format!("Process {} ({})", why.pid, why.program)
+        let program = name_program(&why.program, why.container.as_deref());
+        format!("Process {} ({program})", why.pid)
     } else {
         "This process".to_owned()
     };
@@ -453,6 +456,7 @@ mod tests {
     #[test]
     fn a_long_list_of_rules_is_cut_unless_it_is_asked_for() {
         let rule = |line| RuleView {
+            containers: Vec::new(),
             line,
             users: vec![format!("user{line}")],
             groups: vec!["lab".to_owned()],

@@ -11,6 +11,7 @@ use crate::filter::{Denial, Denials, Filter};
 use crate::gate::Gate;
 use crate::host::journal::OrWarn;
 use crate::policy::cgroup::unit_of;
+use crate::policy::containers::{Container, Containers};
 use crate::policy::denials::RefusedOpen;
 use crate::policy::inventory::Inventory;
 use crate::policy::system_users::NOBODY;
@@ -91,8 +92,10 @@ impl Log {
             let Some(world) = inner.gate.world_for_hooks().or_warn() else {
                 return inner;
             };
+            let containers = inner.gate.followed_containers(&world.config);
+            let containers = containers.or_warn().unwrap_or_default();
             for denial in &denials {
-                let open = refused_open(denial);
+                let open = refused_open(denial, &containers);
                 let is_worth_a_line = inner.tally.add(open, &world.inventory, world.now.utc);
                 if is_worth_a_line && inner.budget.take_line(world.now.since_boot) {
                     log(denial, &world.inventory);
@@ -122,9 +125,12 @@ fn is_our_check(denial: &Denial) -> bool {
     [0, NOBODY].contains(&denial.uid) && denial.program == "gpu-gate"
 }
 
-fn refused_open(denial: &Denial) -> RefusedOpen<'_> {
+fn refused_open<'a>(denial: &'a Denial, containers: &'a Containers) -> RefusedOpen<'a> {
+    let container = containers.around(&denial.cgroup);
+    let owner = container.and_then(Container::owner);
     RefusedOpen {
-        uid: denial.uid,
+        uid: owner.map_or(denial.uid, |owner| owner.uid),
+        container: container.map(|container| container.name.as_str()),
         cgroup: &denial.cgroup,
         program: &denial.program,
         device: denial.device,

@@ -63,8 +63,9 @@ pub fn run(gate: &'static Gate) -> Result<()> {
         sweeper: unplaced_logins::Sweeper::start(),
         queue: queue.clone(),
     };
+    let (tidy, tidy_requests) = mpsc::sync_channel(1);
     // Made before any call is served, so that it misses no event.
-    let watcher = Watcher::new(gate, queue, lender.clone())?;
+    let watcher = Watcher::new(gate, queue, lender.clone(), tidy)?;
     zbus::block_on(async {
         let bus = systemd::bus()
             .serve_at(OBJECT, public)
@@ -78,6 +79,9 @@ pub fn run(gate: &'static Gate) -> Result<()> {
         let lenders_bus = bus.clone();
         spawn("lender", move || lender.run(&lenders_bus));
         spawn("refresh", move || refresh_forever(gate, &refresh_requests));
+        spawn("containers", move || {
+            tidy_containers_forever(gate, &tidy_requests)
+        });
         sd_notify::notify(&[NotifyState::Ready])
             .cannot(|| "tell systemd that the daemon is ready")?;
         bus.closed().await;
@@ -96,6 +100,13 @@ fn refresh_forever(gate: &Gate, requests: &mpsc::Receiver<()>) {
         // However often it is asked for, it rests in between.
         thread::sleep(SHORTEST_REST);
         let _ = requests.recv_timeout(UPKEEP_EVERY - SHORTEST_REST);
+    }
+}
+
+/// This has a thread of its own, since Docker can hang. The watcher asks for each pass.
+fn tidy_containers_forever(gate: &Gate, requests: &mpsc::Receiver<()>) {
+    while requests.recv().is_ok() {
+        gate.tidy_containers().or_warn();
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
 use std::thread;
 use std::time::Duration;
 
@@ -43,6 +44,9 @@ pub struct Watcher {
     notifier: Notifier,
     /// Whether the lender has had anything to do, as of the last upkeep.
     is_lending: bool,
+    tidy_containers: SyncSender<()>,
+    /// As of the last upkeep.
+    follows_containers: bool,
     pins: Pins,
     log_changes: OwnedFd,
     pin_removals: OwnedFd,
@@ -69,13 +73,20 @@ fn drain(source: &OwnedFd) -> bool {
 }
 
 impl Watcher {
-    pub fn new(gate: &'static Gate, queue: Arc<Reviewer>, lender: Arc<Lender>) -> Result<Self> {
+    pub fn new(
+        gate: &'static Gate,
+        queue: Arc<Reviewer>,
+        lender: Arc<Lender>,
+        tidy_containers: SyncSender<()>,
+    ) -> Result<Self> {
         let watcher = Self {
             gate,
             queue,
             lender,
             notifier: Notifier::start(gate),
             is_lending: false,
+            tidy_containers,
+            follows_containers: false,
             pins: Pins::new()?,
             log_changes: new_inotify()?,
             pin_removals: new_inotify()?,
@@ -127,6 +138,10 @@ impl Watcher {
         self.is_lending = !world.config.borrow.is_empty() || !world.waiting.waiters.is_empty();
         if self.is_lending {
             self.lender.wake();
+        }
+        self.follows_containers = world.follows_containers();
+        if !world.containers.by_id.is_empty() {
+            let _ = self.tidy_containers.try_send(());
         }
         let next = match expiry::next_deadline(&world) {
             // A clean-up has been put off until NVML answers.
@@ -213,12 +228,16 @@ impl Watcher {
                 what,
                 What::Revoke { .. }
                     | What::Resume { .. }
+                    | What::ContainerStop { .. }
                     | What::Drain { .. }
                     | What::Undrain { .. }
             ),
         };
         if self.is_lending && concerns_waiters {
             self.lender.wake();
+        }
+        if self.follows_containers && matches!(event.what, What::JobEnd { .. }) {
+            let _ = self.tidy_containers.try_send(());
         }
         match &event.what {
             // The upkeep that wrote it has seen the records themselves.

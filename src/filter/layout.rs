@@ -7,7 +7,7 @@ use aya::maps::lpm_trie::Key;
 
 use crate::policy::cgroup::KEY_BYTES;
 use crate::policy::rights::{RIGHT_WORDS, Right};
-use crate::policy::rules::CgroupRule;
+use crate::policy::rules::{CgroupRule, Effect};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub struct Rule {
     bound_top: u32,
     exempts: u32,
     exempt_uid: u32,
-    only_exempts: u32,
+    effect: u32,
     rights: [u64; RIGHT_WORDS],
 }
 
@@ -67,12 +67,17 @@ impl From<&CgroupRule> for Rule {
                 *word |= 1 << (right.0 % 64);
             }
         }
+        let (effect, uid) = match rule.effect {
+            Effect::Decides => (0, rule.exempt_uid),
+            Effect::OnlyExempts => (1, rule.exempt_uid),
+            Effect::AsOwner(owner) => (2, Some(owner)),
+        };
         Self {
             bound_id: rule.bound_to.unwrap_or(0),
             bound_top: rule.pattern.depth() as u32 - 1,
             exempts: rule.exempt_uid.is_some().into(),
-            exempt_uid: rule.exempt_uid.unwrap_or(0),
-            only_exempts: rule.only_exempts().into(),
+            exempt_uid: uid.unwrap_or(0),
+            effect,
             rights,
         }
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::{Gate, Granted};
 use crate::error::Result;
 use crate::gpu::nvml::{Answer, Question};
-use crate::host::descriptors::{Budget, Search};
+use crate::host::descriptors::Budget;
 use crate::host::journal::OrWarn;
 use crate::policy::borrow::idle::{Sample, Spell};
 use crate::policy::borrow::pool::Pool;
@@ -113,12 +113,9 @@ impl Gate {
                 .ask_nvml(&self.store, inventory, Question::FRESH)
                 .ok();
         }
-        let search = Search {
-            devices: inventory.all_nodes(),
-            is_wanted_user: None,
-            budget: Budget::FOR_REPORTS,
-        };
-        let mut processes = self.machine.find_processes(&search)?.processes;
+        let mut processes = self
+            .find_processes(world, None, Budget::FOR_REPORTS)?
+            .processes;
         if let Some(answer) = &answer {
             answer.add_contexts(&mut processes, inventory);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::Gate;
 use crate::error::{Error, Result};
 use crate::gpu::nvml::{self, Question};
-use crate::host::descriptors::{Budget, Found, Search};
+use crate::host::descriptors::{Budget, Found};
 use crate::policy::cleanup::{Cleanup, Observation, Owners, Step};
 use crate::policy::decision::{Command, Decision};
 use crate::policy::event::{Event, LoggedGrant, LoggedProcess, Signal, What};
@@ -166,11 +166,8 @@ impl Gate {
         if users.is_empty() && !is_for_everyone {
             return Ok(Found::default());
         }
-        self.machine.find_processes(&Search {
-            devices: world.inventory.all_nodes(),
-            is_wanted_user: Some(&|uid| is_for_everyone || users.contains(&owners.owner_of(uid))),
-            budget: Budget::UNLIMITED,
-        })
+        let is_wanted = |uid| is_for_everyone || users.contains(&owners.owner_of(uid));
+        self.find_processes(world, Some(&is_wanted), Budget::UNLIMITED)
     }
 
     /// Follows the clean-ups that a revocation or a reclaim has just added, until only the daemon

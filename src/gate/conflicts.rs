@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Gate;
 use crate::error::Result;
 use crate::gpu::nvml::Question;
-use crate::host::descriptors::{Budget, Search};
+use crate::host::descriptors::Budget;
 use crate::policy::conflict;
 use crate::policy::decision::{Command, Decision};
 use crate::policy::event::{Event, What};
@@ -25,12 +25,8 @@ impl Gate {
             return Ok(None);
         }
         let inventory = &world.inventory;
-        let search = Search {
-            devices: inventory.all_nodes(),
-            is_wanted_user: Some(&|uid| uid != 0),
-            budget: Budget::FOR_REPORTS,
-        };
-        let mut seen = self.machine.find_processes(&search)?.processes;
+        let found = self.find_processes(&world, Some(&|uid| uid != 0), Budget::FOR_REPORTS)?;
+        let mut seen = found.processes;
         let doubtful: Vec<_> = jobs
             .iter()
             .filter(|job| conflict::may_have_any(job, &seen, inventory))

@@ -52,6 +52,7 @@ impl Gate {
             devices: inventory.all_nodes(),
             is_wanted_user: None,
             budget: BUDGET,
+            containers: &self.followed_containers(&config)?,
         };
         let processes = self
             .machine

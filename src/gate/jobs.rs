@@ -194,6 +194,7 @@ impl Gate {
         if summary.gpus.inventory != world.inventory
             || summary.trees != world.resolved.trees
             || summary.config.share_job_gpus
+            || (summary.config.follow_caller && self.may_have_containers(change.key))
             || self.kernel.attached() != Attached::ThisVersion
         {
             return false;

@@ -8,6 +8,7 @@ use super::config_file::ConfigFile;
 use crate::error::Result;
 use crate::host::{journal::OrWarn, users};
 use crate::policy::config::{Config, Mode};
+use crate::policy::containers::Containers;
 use crate::policy::processes::{Liveness, not_set_up};
 use crate::policy::records::{Job, ResolvedConfig};
 use crate::policy::world::{Switch, World};
@@ -40,6 +41,7 @@ impl Gate {
     pub(super) fn load_without_jobs(&self, config: Option<&Config>) -> Result<World> {
         let mut world = self.load_config(config)?;
         world.set_grants(self.store.grants().load_if_valid()?.unwrap_or_default());
+        world.containers = self.stored_containers()?;
         world.subuids = users::parse_subuids(&self.store.read_host_file("/etc/subuid")?);
         Ok(world)
     }
@@ -108,6 +110,11 @@ impl Gate {
         if let Some(grants) = self.store.grants().load_if_valid().or_warn().flatten() {
             world.set_grants(grants);
         }
+        // Where the records cannot be read, no container has a GPU.
+        world.containers = self.stored_containers().or_warn().unwrap_or(Containers {
+            are_followed: true,
+            ..Containers::default()
+        });
         self.add_jobs(&mut world, self.store.jobs().or_warn().unwrap_or_default());
         Ok(world)
     }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::container::api;
 use crate::error::Result;
 use crate::gpu::Discovery;
 use crate::gpu::nvml::{self, Answer, Question};
@@ -40,6 +41,9 @@ pub trait Machine: Send + Sync {
 
     /// Returns when all of them have gone, or after `timeout`.
     fn wait_for_exits(&self, processes: &[ProcessId], timeout: Duration);
+
+    /// Returns when it has stopped, or is found to be gone.
+    fn stop_container(&self, id: &str, grace: Duration) -> Result<()>;
 }
 
 pub struct ThisHost;
@@ -87,6 +91,10 @@ impl Machine for ThisHost {
         if let Some(handle) = Handle::of(process) {
             let _ = handle.signal(signal);
         }
+    }
+
+    fn stop_container(&self, id: &str, grace: Duration) -> Result<()> {
+        api::stop(id, grace)
     }
 
     fn wait_for_exits(&self, processes: &[ProcessId], timeout: Duration) {

@@ -12,6 +12,7 @@ mod cleanups;
 pub mod config_file;
 mod configure;
 mod conflicts;
+pub mod containers;
 mod gpus;
 mod grants;
 mod history;

@@ -5,11 +5,26 @@ use std::collections::BTreeSet;
 use super::Gate;
 use crate::error::{Error, Result};
 use crate::gpu::nvml::{Answer, Question};
-use crate::host::descriptors::{Budget, Search};
+use crate::host::descriptors::{Budget, Found, Search};
 use crate::policy::processes::{GpuProcess, SeenProcess};
 use crate::policy::world::World;
 
 impl Gate {
+    /// Those that have a GPU open. `world` need have only the settings and the GPUs.
+    pub(super) fn find_processes(
+        &self,
+        world: &World,
+        is_wanted_user: Option<&dyn Fn(u32) -> bool>,
+        budget: Budget,
+    ) -> Result<Found> {
+        self.machine.find_processes(&Search {
+            devices: world.inventory.all_nodes(),
+            is_wanted_user,
+            budget,
+            containers: &self.followed_containers(&world.config)?,
+        })
+    }
+
     /// Also returns the uids of any that the budget left unexamined.
     pub fn gpu_processes(
         &self,
@@ -17,11 +32,7 @@ impl Gate {
         budget: Budget,
         answer: Option<&Answer>,
     ) -> Result<(Vec<GpuProcess>, BTreeSet<u32>)> {
-        let mut found = self.machine.find_processes(&Search {
-            devices: world.inventory.all_nodes(),
-            is_wanted_user: None,
-            budget,
-        })?;
+        let mut found = self.find_processes(world, None, budget)?;
         if let Some(answer) = answer {
             answer.add_contexts(&mut found.processes, &world.inventory);
         }

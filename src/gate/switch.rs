@@ -39,7 +39,7 @@ impl Gate {
         synced.map(|_| was_paused)
     }
 
-    fn record(&self, what: What) -> Result<()> {
+    pub(super) fn record(&self, what: What) -> Result<()> {
         let events = [Event::new(what, &self.machine.now()?)];
         self.log(&events);
         (self.listener)(&events);

@@ -178,6 +178,9 @@ impl Transaction<'_> {
                 store.grants().save_anywhere(&after.grants_to_store())?;
             }
         }
+        if after.containers != before.containers {
+            store.containers().save_anywhere(&after.containers)?;
+        }
         self.gate.save_jobs(before, after)?;
         // Last, so that a waiter leaves the list only once their grant or job is stored.
         if after.waiting != before.waiting {

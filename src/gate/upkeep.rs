@@ -58,6 +58,7 @@ impl Gate {
     /// Moves to the disk what was changed while it was full.
     fn flush_unsaved_records(&self) -> Result<()> {
         self.store.grants().flush()?;
+        self.store.containers().flush()?;
         self.store.resolved_config().flush()
     }
 

@@ -7,7 +7,7 @@ use clap::Parser;
 use super::{empty_gpus_for, fail_only_if_gpus_are_lost};
 use crate::error::{Error, Kind, Result};
 use crate::gate::Gate;
-use crate::host::{self, output::print_line, process::Process, users};
+use crate::host::{self, journal::OrWarn, output::print_line, process::Process, users};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::rules::{Rules, Source};
 use crate::scheduler::pbs::{NAME, jobs};
@@ -59,7 +59,11 @@ pub fn run(gate: &'static Gate, arguments: Vec<OsString>) -> Result<()> {
         Event::Uncounted { .. } if is_gated && !gate.is_open_to_all() => {}
         Event::Begin { .. } | Event::Attach(_) => {}
         Event::Launch(_) | Event::Uncounted { .. } => print_line(UNGATED),
-        Event::End { id } => drop(gate.end_job(&JobKey::new(NAME, &id))),
+        Event::End { id } => {
+            let key = JobKey::new(NAME, &id);
+            gate.end_job(&key);
+            gate.stop_containers_of(&key).or_warn();
+        }
     }
     Ok(())
 }

@@ -133,6 +133,7 @@ pub fn epilog(gate: &Gate) -> Result<()> {
         let key = JobKey::new(NAME, &id);
         gate.end_job(&key);
         // A failure here would drain the node.
+        gate.stop_containers_of(&key).or_warn();
         gate.clear_gpus_borrowed_from(&key).or_warn();
     }
     Ok(())

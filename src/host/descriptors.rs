@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 use super::process::{self, Process, is_gone};
 use super::{cgroups, users};
 use crate::error::{Cannot, Result};
+use crate::policy::containers::Containers;
 use crate::policy::inventory::Device;
 use crate::policy::processes::SeenProcess;
 
@@ -44,6 +45,8 @@ pub struct Search<'a> {
     /// If given, only the processes whose real uid passes are examined.
     pub is_wanted_user: Option<&'a dyn Fn(u32) -> bool>,
     pub budget: Budget,
+    /// A process in one of these counts as the container's owner's.
+    pub containers: &'a Containers,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -92,12 +95,17 @@ pub fn search(search: &Search) -> Result<Found> {
         if !devices.is_empty()
             && let Some(process) = Process::find(pid)?
         {
-            let user = accounts
-                .entry(process.uid)
-                .or_insert_with(|| users::by_uid(process.uid));
+            let container = search.containers.around(&process.cgroup);
+            let user = match container.and_then(|container| container.owner()) {
+                Some(owner) => owner,
+                None => accounts
+                    .entry(process.uid)
+                    .or_insert_with(|| users::by_uid(process.uid)),
+            };
             found.processes.push(SeenProcess {
                 id: process.id,
                 user: user.clone(),
+                container: container.map(|container| container.name.clone()),
                 name: process.name,
                 cgroup_ids: cgroups::ids(&process.cgroup),
                 cgroup: process.cgroup,
@@ -117,6 +125,13 @@ pub fn open_devices(pid: u32) -> BTreeSet<Device> {
 }
 
 fn owner_if_wanted(pid: u32, search: &Search) -> io::Result<Option<u32>> {
+    if let Some(is_wanted) = search.is_wanted_user
+        && !search.containers.by_id.is_empty()
+        && let Some(cgroup) = process::cgroup_of(pid)
+        && let Some(owner) = search.containers.around(&cgroup).and_then(|it| it.owner())
+    {
+        return Ok(is_wanted(owner.uid).then_some(owner.uid));
+    }
     let owner = match search.is_wanted_user {
         Some(is_wanted) => process::real_uid(pid).map(|uid| uid.filter(|&uid| is_wanted(uid))),
         // This is the effective uid, which costs far less to read and will do for the budget.
@@ -181,6 +196,7 @@ mod tests {
         let search_with = |budget| {
             let devices = [Device { major: 1, minor: 7 }].into();
             let found = search(&Search {
+                containers: &Containers::default(),
                 devices,
                 is_wanted_user: Some(&|uid| uid == own.uid),
                 budget,

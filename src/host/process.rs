@@ -128,6 +128,18 @@ pub(super) fn real_uid(pid: u32) -> io::Result<Option<u32>> {
     Ok(real_uid_in(&read_lossy(format!("/proc/{pid}/status"))?))
 }
 
+/// It is empty on a host with only v1 trees.
+fn v2_path_in(cgroups: &str) -> &str {
+    let mut lines = cgroups.lines();
+    lines
+        .find_map(|line| line.strip_prefix("0::"))
+        .unwrap_or_default()
+}
+
+pub(super) fn cgroup_of(pid: u32) -> Option<String> {
+    Some(v2_path_in(&read(pid, "cgroup")?).to_owned())
+}
+
 /// The processes with one of these names. A name proves nothing: check the uid and the executable.
 pub fn named(names: &[&str]) -> Vec<Process> {
     let has_name =
@@ -168,11 +180,6 @@ impl Process {
         let stat = Stat::parse(&stat).ok_or(Errno::SRCH)?;
         let uid = real_uid_in(&read("status")?).ok_or(Errno::SRCH)?;
         let cgroups = read("cgroup")?;
-        // A host with only v1 trees has no such line.
-        let cgroup = cgroups
-            .lines()
-            .find_map(|line| line.strip_prefix("0::"))
-            .unwrap_or_default();
         Ok(Self {
             id: ProcessId {
                 pid,
@@ -181,7 +188,7 @@ impl Process {
             parent: stat.parent,
             uid,
             name: stat.name.to_owned(),
-            cgroup: cgroup.to_owned(),
+            cgroup: v2_path_in(&cgroups).to_owned(),
         })
     }
 

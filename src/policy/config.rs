@@ -43,7 +43,7 @@ pub enum OnConflict {
     Terminate,
 }
 
-/// A standing rule: for users and groups, or for cgroups.
+/// A standing rule: for users and groups, or for cgroups and containers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Access {
     /// Where it starts in the file, which is how messages name it.
@@ -51,6 +51,8 @@ pub struct Access {
     pub users: Vec<String>,
     pub groups: Vec<String>,
     pub cgroups: Vec<Pattern>,
+    /// Docker's, by name.
+    pub containers: Vec<String>,
     pub gpus: GpuList,
 }
 
@@ -94,6 +96,9 @@ pub struct Config {
     /// The schedulers with `enforced_by = "scheduler"`.
     pub enforced_by_scheduler: BTreeSet<String>,
     pub slurm: SlurmConfig,
+    /// Whether a Docker container has the GPUs of whoever starts it.
+    #[serde(default)]
+    pub follow_caller: bool,
 }
 
 impl Default for Config {
@@ -116,11 +121,18 @@ impl Default for Config {
             open_counts_as_use: false,
             enforced_by_scheduler: BTreeSet::new(),
             slurm: SlurmConfig::default(),
+            follow_caller: false,
         }
     }
 }
 
 impl Config {
+    /// The `[[access]]` rules for the Docker container of this name.
+    pub fn rules_naming<'a>(&'a self, container: &'a str) -> impl Iterator<Item = &'a Access> {
+        let rules = self.access.iter();
+        rules.filter(move |rule| rule.containers.iter().any(|name| name == container))
+    }
+
     /// Reads a file's text, in time that grows in step with its length.
     pub fn parse(text: &str) -> Result<Self> {
         let text = text.trim_start_matches('\u{feff}');
@@ -170,6 +182,9 @@ impl Config {
                 .unwrap_or(default.open_counts_as_use),
             enforced_by_scheduler: enforcing_schedulers(&file, &lines)?,
             slurm: SlurmConfig::read(&file.slurm.0, &lines)?,
+            follow_caller: lines
+                .read("follow_caller", &file.docker.0.follow_caller, boolean)?
+                .unwrap_or(default.follow_caller),
         })
     }
 
@@ -207,6 +222,19 @@ fn naming(value: &Value) -> Result<Naming> {
         value,
         &[("numbers", Naming::Numbers), ("uuid", Naming::Uuids)],
     )
+}
+
+fn container_names(value: &Value) -> Result<Vec<String>> {
+    let names = strings(value)?;
+    let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
+    match names.iter().find(|name| !name.chars().all(is_allowed)) {
+        Some(name) => Err(Error::invalid(format!(
+            "{} is no container's name",
+            crate::text::quoted(name)
+        ))
+        .fix("write it in full, as `docker ps` shows it")),
+        None => Ok(names),
+    }
 }
 
 fn on_conflict(value: &Value) -> Result<OnConflict> {
@@ -331,6 +359,7 @@ impl Access {
         let users = lines.read("users", &keys.users, strings)?;
         let groups = lines.read("groups", &keys.groups, strings)?;
         let cgroups = lines.read("cgroups", &keys.cgroups, cgroups)?;
+        let containers = lines.read("containers", &keys.containers, container_names)?;
         let Some(gpus) = lines.read("gpus", &keys.gpus, gpu_list)? else {
             return Err(bad_rule(line, "has no gpus")
                 .fix("add one like gpus = \"0-1\", \"all\" or \"none\""));
@@ -340,15 +369,21 @@ impl Access {
             users: users.unwrap_or_default(),
             groups: groups.unwrap_or_default(),
             cgroups: cgroups.unwrap_or_default(),
+            containers: containers.unwrap_or_default(),
             gpus,
         };
         rule.validate()?;
         Ok(rule)
     }
 
+    /// Whether it holds for every uid in some place.
+    pub fn is_for_places(&self) -> bool {
+        !self.cgroups.is_empty() || !self.containers.is_empty()
+    }
+
     fn validate(&self) -> Result<()> {
         let is_for_people = !self.users.is_empty() || !self.groups.is_empty();
-        let is_for_cgroups = !self.cgroups.is_empty();
+        let is_for_cgroups = self.is_for_places();
         if !is_for_people && !is_for_cgroups {
             return Err(bad_rule(self.line, "is for nobody").fix("add users, groups or cgroups"));
         }

@@ -8,6 +8,8 @@ use super::borrow::round::{self, Round};
 use super::borrow::{Waiter, hours, slurm};
 use super::cleanup::{self, Observation, Step};
 use super::config::Config;
+use super::containers::start::{self, Start};
+use super::containers::{Container, Replacement};
 use super::event::{Event, JobEndCause, LoggedGpu, LoggedGrant, LoggedJob, What};
 use super::inventory::GpuUnit;
 use super::lending::{Extension, Request};
@@ -71,6 +73,10 @@ pub enum Command<'a> {
     ChooseJob(&'a dyn Fn(&World) -> Result<Job>),
     EndJob(JobKey),
     ReviewJobs(JobReview),
+    StartContainer(&'a Start),
+    ReplaceContainers(Vec<Replacement>),
+    /// Begins to follow containers, given those that exist.
+    FollowContainers(Vec<Container>),
     /// Puts a config in force, with freshly resolved names.
     Reload {
         config: Config,
@@ -122,6 +128,7 @@ impl Command<'_> {
                 | Self::Extend { .. }
                 | Self::BorrowFromJob(..)
                 | Self::StartJob(_)
+                | Self::StartContainer(_)
                 | Self::ChooseJob(_)
                 | Self::Reload { .. }
         )
@@ -217,6 +224,17 @@ fn apply(world: &mut World, command: Command) -> Result<Vec<What>> {
         Command::ChooseJob(describe) => start_job(world, describe(world)?),
         Command::EndJob(key) => Vec::from_iter(end_job(world, &key, JobEndCause::Ended)),
         Command::ReviewJobs(review) => review_jobs(world, review),
+        Command::StartContainer(start) => start::bind(world, start)?,
+        Command::ReplaceContainers(replacements) => {
+            for replacement in replacements {
+                world.containers.replace(replacement);
+            }
+            Vec::new()
+        }
+        Command::FollowContainers(existing) => {
+            world.containers.follow(existing);
+            Vec::new()
+        }
         Command::Reload { config, resolved } => {
             world.config = config;
             world.resolved = resolved;

@@ -32,6 +32,8 @@ const ENGINES: [(&str, &str); 7] = [
 pub struct RefusedOpen<'a> {
     pub uid: u32,
     pub cgroup: &'a str,
+    /// The name of its Docker container.
+    pub container: Option<&'a str>,
     pub program: &'a str,
     pub device: Device,
     pub audit: bool,
@@ -43,6 +45,8 @@ struct Key {
     uid: u32,
     /// See [`place_of`].
     place: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    container: Option<String>,
     program: String,
     audit: bool,
 }
@@ -99,6 +103,7 @@ pub struct Total {
     pub uid: u32,
     /// The path of a unit, a pattern like `docker-*` for containers, or empty for a login.
     pub place: String,
+    pub container: Option<String>,
     pub program: String,
     pub refused: u64,
     pub audited: u64,
@@ -114,6 +119,7 @@ impl Total {
         Self {
             uid: row.key.uid,
             place: place_of(&row.key.place),
+            container: row.key.container.clone(),
             program: row.key.program.clone(),
             refused: 0,
             audited: 0,
@@ -192,7 +198,12 @@ impl Tally {
         let mut totals = BTreeMap::new();
         for row in self.rows.iter().filter(|row| row.last >= since) {
             // An older release stored a place for each container, so `place_of` is applied again.
-            let group = (row.key.uid, place_of(&row.key.place), &row.key.program);
+            let group = (
+                row.key.uid,
+                place_of(&row.key.place),
+                &row.key.program,
+                &row.key.container,
+            );
             let total = totals.entry(group).or_insert_with(|| Total::new(row));
             total.add(row, inventory);
         }
@@ -207,6 +218,7 @@ fn key_for(open: RefusedOpen, this_hour: &[Row]) -> Key {
     let key = Key {
         uid: open.uid,
         place: place_of(open.cgroup),
+        container: open.container.map(str::to_owned),
         program: open.program.to_owned(),
         audit: open.audit,
     };
@@ -220,6 +232,7 @@ fn key_for(open: RefusedOpen, this_hour: &[Row]) -> Key {
     }
     Key {
         place: String::new(),
+        container: None,
         program: OTHERS.to_owned(),
         ..key
     }
@@ -283,6 +296,7 @@ pub mod tests {
         let open = RefusedOpen {
             uid: ALICE,
             cgroup,
+            container: None,
             program,
             device,
             audit: false,

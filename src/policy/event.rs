@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::borrow::{Waiter, idle::Inactivity};
 use super::deadline::Deadline;
 use super::inventory::{GpuId, GpuUnit, Inventory};
-use super::processes::GpuProcess;
+use super::processes::{GpuProcess, name_program};
 use super::records::{Account, Grant, GroupGrant, Job, JobKey, ProcessId, name_job};
 use super::time::Now;
 use super::world::World;
@@ -145,6 +145,17 @@ pub enum What {
     Undrain {
         gpus: Vec<LoggedGpu>,
         by: Account,
+    },
+    /// Docker has been asked to start a container that has GPUs of this user's.
+    ContainerStart {
+        container: String,
+        user: Account,
+    },
+    /// A container was stopped, since it had a GPU open when its job ended.
+    ContainerStop {
+        container: String,
+        user: Account,
+        job: JobKey,
     },
     /// Processes with no right were at work on a GPU when a job was given it.
     Conflict {
@@ -364,6 +375,8 @@ pub struct LoggedProcess {
     pub user: Account,
     /// The owner controls it, so escape it before printing.
     pub program: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
     /// Those that it has no right to.
     pub gpus: Vec<LoggedGpu>,
 }
@@ -374,6 +387,7 @@ impl LoggedProcess {
             id: found.process.id,
             user: found.process.user.clone(),
             program: found.process.name.clone(),
+            container: found.process.container.clone(),
             gpus: found
                 .offences()
                 .into_iter()
@@ -389,7 +403,7 @@ impl Display for LoggedProcess {
         write!(
             f,
             "{} (pid {}) of {}",
-            printable(&self.program),
+            printable(&name_program(&self.program, self.container.as_deref())),
             self.id.pid,
             self.user
         )

@@ -168,6 +168,7 @@ pub fn process(uid: u32, gpus: &[usize]) -> SeenProcess {
             started: 1,
         },
         user: account(uid),
+        container: None,
         name: "python".to_owned(),
         cgroup: "/user.slice/session-1.scope".to_owned(),
         cgroup_ids: Vec::new(),

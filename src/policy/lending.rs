@@ -236,7 +236,7 @@ fn choose_emptiest(
 /// The GPUs that a cgroup rule names. A rule for `all` sets none aside.
 pub fn gpus_of_services(world: &World) -> Vec<GpuUnit> {
     let rules = world.config.access.iter();
-    let specific = rules.filter(|rule| !rule.cgroups.is_empty() && rule.gpus.is_specific());
+    let specific = rules.filter(|rule| rule.is_for_places() && rule.gpus.is_specific());
     specific
         .flat_map(|rule| world.access_units(rule))
         .map(|unit| GpuUnit::whole(unit.gpu))

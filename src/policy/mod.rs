@@ -8,6 +8,7 @@ pub mod cgroup;
 pub mod cleanup;
 pub mod config;
 pub mod conflict;
+pub mod containers;
 pub mod deadline;
 pub mod decision;
 pub mod denials;

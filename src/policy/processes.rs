@@ -19,7 +19,10 @@ use crate::error::{Error, Result};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SeenProcess {
     pub id: ProcessId,
+    /// In a container that has an owner, this is the owner.
     pub user: Account,
+    /// The name of the Docker container that it is in.
+    pub container: Option<String>,
     /// The process name. The owner controls it, so escape it before printing.
     pub name: String,
     pub cgroup: String,
@@ -27,6 +30,14 @@ pub struct SeenProcess {
     pub devices: BTreeSet<Device>,
     /// What NVML says it has on each GPU or slice, by that one's own node. The rest is unknown.
     pub contexts: BTreeMap<Device, Context>,
+}
+
+/// `python`, or `python@web` in the container `web`.
+pub fn name_program(program: &str, container: Option<&str>) -> String {
+    match container {
+        Some(container) => format!("{program}@{container}"),
+        None => program.to_owned(),
+    }
 }
 
 /// What a process has on a GPU.

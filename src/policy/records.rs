@@ -11,7 +11,7 @@ use super::cgroup::Pattern;
 use super::cleanup::Cleanup;
 use super::deadline::Deadline;
 use super::drain::Drain;
-use super::inventory::GpuId;
+use super::inventory::{GpuId, GpuUnit, Inventory};
 use super::visible::Numbering;
 use crate::text::printable;
 
@@ -115,6 +115,15 @@ impl Job {
             is_partial: false,
             is_manual: false,
             run: None,
+        }
+    }
+
+    /// Those that it may open.
+    pub fn units(&self, inventory: &Inventory) -> Vec<GpuUnit> {
+        if self.is_unconfined() {
+            inventory.whole_gpus().collect()
+        } else {
+            inventory.resolve_all(&self.gpus)
         }
     }
 }

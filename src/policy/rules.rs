@@ -13,6 +13,8 @@ use super::system_users::{NOBODY, SystemUsers};
 use super::world::World;
 use crate::error::{Error, Kind, Result};
 
+mod containers;
+
 /// The sizes of the maps in `ebpf/filter.c`.
 pub const MAX_CGROUP_RULES: usize = 32_768;
 pub const MAX_UID_ENTRIES: usize = 131_072;
@@ -40,6 +42,20 @@ pub enum Source {
     SharedJob(JobKey),
     /// NVIDIA's container hook, in one of [`CONTAINER_RUNTIMES`].
     ContainerHook,
+    /// The Docker container with this id.
+    Container(String),
+    /// A container that was not started through the proxy.
+    UnknownContainer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    /// The rule's rights decide alone.
+    Decides,
+    /// It lets `exempt_uid` in, and leaves everyone else to their own rights.
+    OnlyExempts,
+    /// Every process has what this uid has, as far as the rule's rights go.
+    AsOwner(u32),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -50,6 +66,7 @@ pub struct CgroupRule {
     /// cgroup has been replaced.
     pub exempt_uid: Option<u32>,
     pub bound_to: Option<u64>,
+    pub effect: Effect,
     pub source: Source,
 }
 
@@ -122,6 +139,9 @@ impl Rules {
             rules.devices.insert(node, Right::NOBODYS);
         }
         rules.add_cgroups(world);
+        if world.follows_containers() {
+            rules.add_containers(world);
+        }
         for runtime in CONTAINER_RUNTIMES {
             rules.allow_container_hook_in(runtime);
         }
@@ -182,6 +202,7 @@ impl Rules {
         {
             let mut rule = CgroupRule::new(&pattern, Source::ContainerHook);
             rule.exempt_uid = Some(NOBODY);
+            rule.effect = Effect::OnlyExempts;
             self.cgroups.insert(pattern.key(), rule);
         }
     }
@@ -295,13 +316,9 @@ impl CgroupRule {
             rights: BTreeSet::new(),
             exempt_uid: None,
             bound_to: None,
+            effect: Effect::Decides,
             source,
         }
-    }
-
-    /// Whether it lets `exempt_uid` in, and leaves everyone else to their own rights.
-    pub fn only_exempts(&self) -> bool {
-        self.source == Source::ContainerHook
     }
 
     /// One for each of the job's paths, or none where its scheduler does the enforcing.
@@ -311,11 +328,7 @@ impl CgroupRule {
             return Vec::new();
         }
         let inventory = &world.inventory;
-        let units = if job.is_unconfined() {
-            inventory.whole_gpus().collect()
-        } else {
-            inventory.resolve_all(&job.gpus)
-        };
+        let units = job.units(inventory);
         let exempts = job.cgroup_id.is_some() || job.exempts_root;
         let rule = |pattern| Self {
             rights: rights(&units, inventory),

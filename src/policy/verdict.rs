@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::cgroup::{KEY_BYTES, path_key};
 use super::inventory::{DRM_MAJOR, Device, GpuUnit, Inventory, MODESET};
 use super::rights::{MIG_CAPS, Right, is_nvidia_gpu};
-use super::rules::{CgroupRule, Rules, Source, UidBlock};
+use super::rules::{CgroupRule, Effect, Rules, Source, UidBlock};
 
 /// A process, as the filter sees it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -100,7 +100,8 @@ impl Rules {
 
     /// The rule that decides alone for a path.
     pub fn cgroup_rule(&self, path: &str) -> Option<&CgroupRule> {
-        self.longest_rule(path).filter(|rule| !rule.only_exempts())
+        self.longest_rule(path)
+            .filter(|rule| rule.effect != Effect::OnlyExempts)
     }
 
     fn longest_rule(&self, path: &str) -> Option<&CgroupRule> {
@@ -122,20 +123,34 @@ impl Rules {
         let Some(needed) = self.needed(device) else {
             return Verdict::allow(Reason::NotGated);
         };
-        if let Some(rule) = self.longest_rule(&opener.cgroup) {
-            if !rule.only_exempts() {
-                return rule.decide(opener, needed);
+        let Some(rule) = self.longest_rule(&opener.cgroup) else {
+            return self.decide_by_uid(opener.uid, needed, since_boot);
+        };
+        match rule.effect {
+            Effect::Decides => rule.decide(opener, needed),
+            Effect::OnlyExempts => {
+                // A runtime may keep containers below its own cgroup.
+                let is_in_that_cgroup = path_key(&opener.cgroup) == rule.pattern.key();
+                if is_in_that_cgroup && rule.exempt_uid == Some(opener.uid) {
+                    return Verdict::allow(Reason::Rule(rule.source.clone()));
+                }
+                self.decide_by_uid(opener.uid, needed, since_boot)
             }
-            // A runtime may keep containers below its own cgroup.
-            let is_in_that_cgroup = path_key(&opener.cgroup) == rule.pattern.key();
-            if is_in_that_cgroup && rule.exempt_uid == Some(opener.uid) {
-                return Verdict::allow(Reason::Rule(rule.source.clone()));
+            Effect::AsOwner(owner) => {
+                let verdict = self.decide_by_uid(owner, needed, since_boot);
+                if verdict.allowed && needed.iter().any(|right| rule.rights.contains(right)) {
+                    return verdict;
+                }
+                Verdict::refuse(Reason::Rule(rule.source.clone()))
             }
         }
-        if self.system_users.contains(opener.uid) {
+    }
+
+    fn decide_by_uid(&self, own_uid: u32, needed: [Right; 2], since_boot: Duration) -> Verdict {
+        if self.system_users.contains(own_uid) {
             return Verdict::allow(Reason::SystemUser);
         }
-        for uid in std::iter::once(opener.uid).chain(self.owner_of_subuid(opener.uid)) {
+        for uid in std::iter::once(own_uid).chain(self.owner_of_subuid(own_uid)) {
             for right in needed {
                 if let Some(entry) = self.uids.get(&(uid, right))
                     && since_boot < entry.deadline

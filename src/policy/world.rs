@@ -6,12 +6,14 @@ use std::ops::RangeInclusive;
 use super::borrow::{WaitingList, hours::Hours};
 use super::cleanup::Cleanup;
 use super::config::{Access, BorrowRule, Config, Mode};
+use super::containers::{Container, Containers};
 use super::drain::Drain;
 use super::inventory::{GpuUnit, Inventory};
 use super::records::{Account, Grant, Grants, Job, JobKey, ResolvedConfig};
 use super::subuids::{self, Subuids};
 use super::system_users::{SystemUsers, covers_greeters};
 use super::time::Now;
+use super::verdict::Opener;
 
 /// No uid from here up is a system user's. Hardening guides raise `UID_MIN` on hosts that have
 /// people below the new value already.
@@ -40,6 +42,7 @@ pub struct World {
     pub last_cleanup_id: u64,
     pub hours: Hours,
     pub drains: Vec<Drain>,
+    pub containers: Containers,
     pub waiting: WaitingList,
     /// Oldest first.
     pub jobs: Vec<Job>,
@@ -63,6 +66,7 @@ impl World {
             last_cleanup_id: 0,
             hours: Hours::default(),
             drains: Vec::new(),
+            containers: Containers::default(),
             waiting: WaitingList::default(),
             jobs: Vec::new(),
             abandoned_jobs: Vec::new(),
@@ -108,6 +112,36 @@ impl World {
 
     pub fn job(&self, key: &JobKey) -> Option<&Job> {
         self.jobs.iter().find(|job| job.key == *key)
+    }
+
+    /// The job that a process is in, whoever enforces for it.
+    pub fn job_around(&self, process: &Opener) -> Option<&Job> {
+        let depth_in = |job: &Job| {
+            let path = job
+                .cgroups
+                .iter()
+                .find(|path| path.matches(&process.cgroup))?;
+            let id = process.cgroup_ids.get(path.depth() - 1);
+            let is_replaced = job.cgroup_id.is_some_and(|own| id != Some(&own));
+            (!is_replaced).then_some(path.depth())
+        };
+        let around = self
+            .jobs
+            .iter()
+            .filter_map(|job| Some((depth_in(job)?, job)));
+        around.max_by_key(|(depth, _)| *depth).map(|(_, job)| job)
+    }
+
+    pub fn follows_containers(&self) -> bool {
+        self.config.follow_caller && self.containers.are_followed
+    }
+
+    /// The container that a cgroup lies in, if containers are followed.
+    pub fn container_around(&self, cgroup: &str) -> Option<&Container> {
+        if !self.follows_containers() {
+            return None;
+        }
+        self.containers.around(cgroup)
     }
 
     /// The [`Grant::shared_id`] that `id` names, even if the first member has left that grant.

@@ -36,6 +36,7 @@ fn message_to_user(event: &Event) -> Option<(u32, String)> {
             let conflict = describe_conflict(job, ended, left);
             Some((job.user.uid, format!("your {name} has {conflict}.")))
         }
+        What::ContainerStop { user, .. } => Some((user.uid, describe_event(event) + ".")),
         What::RunEndsSoon { job, end } => {
             let term = term(end.utc, end.seconds_left(&event.moment()));
             Some((
@@ -370,7 +371,15 @@ fn write_to_journal(event: &Event) {
             "{}",
             describe_event(event)
         ),
+        What::ContainerStop { user, .. } => tracing::info!(
+            event = "container_stop",
+            user = %user,
+            uid = user.uid,
+            "{}",
+            describe_event(event)
+        ),
         What::Wait { .. }
+        | What::ContainerStart { .. }
         | What::Load { .. }
         | What::StopWaiting { .. }
         | What::RunEndsSoon { .. }

@@ -8,6 +8,7 @@ use super::services;
 use crate::error::Error;
 use crate::host::{self, directory, process, users};
 use crate::policy::cgroup::{is_service, unit_of, unit_path};
+use crate::policy::containers::DOCKERS_CGROUPS;
 use crate::policy::processes::GpuProcess;
 use crate::policy::records::Account;
 use crate::policy::rules::Rules;
@@ -22,7 +23,6 @@ use crate::text::{self, list, printable};
 /// A warning, with the name of its line in `check`.
 pub type Gap = (&'static str, Error);
 
-const DOCKERS_CGROUPS: &str = "system.slice/docker-*";
 /// The driver's own services, and monitors. They hold every GPU, and do no work on any.
 const HOUSEKEEPERS: [&str; 4] = ["nvidia-", "dcgm", "nvsm", "gpu-gate"];
 /// Shells that nobody can work in.
@@ -48,7 +48,7 @@ pub fn gaps(
     if let Some(warning) = exempt_services(world, processes) {
         gaps.push(("services", warning));
     }
-    if let Some(warning) = docker_group(schedulers) {
+    if let Some(warning) = docker_group(world, schedulers) {
         gaps.push(("docker", warning));
     }
     if let Some(warning) = docker_jobs(world, schedulers) {
@@ -311,7 +311,7 @@ fn refused_warnings(refused: &BusyServices, services: &Services) -> Vec<Gap> {
     gaps
 }
 
-fn docker_group(schedulers: &[Box<dyn Scheduler>]) -> Option<Error> {
+fn docker_group(world: &World, schedulers: &[Box<dyn Scheduler>]) -> Option<Error> {
     let (_, members) = users::group("docker").ok()??;
     if members.is_empty() {
         return None;
@@ -320,21 +320,30 @@ fn docker_group(schedulers: &[Box<dyn Scheduler>]) -> Option<Error> {
         "members of the docker group can get round the gate: {}",
         printable(&list(members))
     );
+    if world.config.follow_caller {
+        let fix = "the proxy stops habit, not intent; rootless podman stops both";
+        return Some(Error::failed(message).fix(fix));
+    }
     if !schedulers.is_empty() {
         message += ". A container that a job starts is outside the job: it has every GPU as \
                     root, and none of the job's with --user";
     }
-    Some(Error::failed(message).fix(format!(
-        "give them rootless podman instead; an [[access]] rule for {DOCKERS_CGROUPS} stops only \
-         accidents"
-    )))
+    Some(
+        Error::failed(message).fix(
+            "give them rootless podman instead; `gpu-gate setup --docker` stops only accidents",
+        ),
+    )
 }
 
 fn docker_jobs(world: &World, schedulers: &[Box<dyn Scheduler>]) -> Option<Error> {
     let scheduler = schedulers
         .iter()
         .find(|scheduler| scheduler.runs_docker_jobs())?;
-    let rules = Rules::of(world);
+    // Under the proxy too, such a job has what the config gives it.
+    let rules = Rules::of(&World {
+        containers: Default::default(),
+        ..world.clone()
+    });
     let rule = rules.cgroup_rule("system.slice/docker-0.scope");
     if rule.is_some_and(|rule| !rule.rights.is_empty()) {
         return None;

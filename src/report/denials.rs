@@ -28,6 +28,9 @@ pub struct Summary {
     #[serde(default)]
     pub place: String,
     pub program: String,
+    /// The name of the Docker container. `user` is then its owner, if it has one.
+    #[serde(default)]
+    pub container: Option<String>,
     pub refused: u64,
     /// Opens that went through in audit mode.
     pub audited: u64,
@@ -69,6 +72,7 @@ fn summarize(
             place: describe_place(&total.place, world),
             rule: suggested_rule(&total, services, &rules, world),
             program: total.program,
+            container: total.container,
             refused: total.refused,
             audited: total.audited,
             gpus: total.gpus,

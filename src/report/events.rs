@@ -66,6 +66,21 @@ pub fn describe_event(event: &Event) -> String {
         What::Conflict { job, ended, left } => {
             format!("{job} has {}", describe_conflict(job, ended, left))
         }
+        What::ContainerStart { container, user } => {
+            format!(
+                "{user} has started container {}",
+                text::printable(container)
+            )
+        }
+        What::ContainerStop {
+            container,
+            user,
+            job,
+        } => format!(
+            "container {} of {user} was stopped, since it still had a GPU of job {} open",
+            text::printable(container),
+            text::printable(&job.id)
+        ),
         What::Reload => "the config was reloaded".to_owned(),
         What::Wait { waiter } => format!(
             "{} is waiting for {}{}",

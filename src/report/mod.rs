@@ -7,6 +7,7 @@
 pub mod advice;
 mod announce;
 pub mod borrowing;
+pub mod containers;
 pub mod coverage;
 pub mod denials;
 pub mod drains;

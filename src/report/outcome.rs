@@ -9,6 +9,7 @@ use crate::policy::event::LoggedProcess;
 use crate::policy::inventory::Inventory;
 use crate::policy::occupancy::Occupancy;
 use crate::policy::processes::GpuProcess;
+use crate::policy::processes::name_program;
 use crate::policy::records::Grant;
 use crate::policy::world::World;
 use crate::scheduler;
@@ -123,6 +124,8 @@ pub struct AffectedProcess {
     pub uid: u32,
     pub user: String,
     pub program: String,
+    #[serde(default)]
+    pub container: Option<String>,
     pub gpus: Vec<GpuView>,
 }
 
@@ -135,6 +138,7 @@ impl AffectedProcess {
                 uid: process.user.uid,
                 user: process.user.name.clone(),
                 program: process.program.clone(),
+                container: process.container.clone(),
                 gpus: process
                     .gpus
                     .iter()
@@ -153,7 +157,7 @@ impl std::fmt::Display for AffectedProcess {
         write!(
             f,
             "{} (pid {}) of {} on {gpus}",
-            printable(&self.program),
+            printable(&name_program(&self.program, self.container.as_deref())),
             self.pid,
             printable(&self.user)
         )

@@ -10,6 +10,7 @@ use super::status::State;
 use super::term_of;
 use crate::host::process::Process;
 use crate::policy::cgroup::unit_of;
+use crate::policy::containers::{Binding, Container, DOCKERS_CGROUPS};
 use crate::policy::inventory::GpuUnit;
 use crate::policy::occupancy::Occupancy;
 use crate::policy::records::{Account, Job, JobKey};
@@ -24,6 +25,8 @@ use crate::text::printable;
 pub struct Why {
     pub pid: u32,
     pub program: String,
+    /// The name of its Docker container. `user` is then that container's owner, if it has one.
+    pub container: Option<String>,
     pub user: String,
     pub uid: u32,
     pub cgroup: String,
@@ -41,7 +44,7 @@ pub struct Answer {
     /// What the filter does, which differs while it is not enforcing.
     pub opens: bool,
     /// `job`, `scheduler_tree`, `left_to_scheduler`, `access`, `grant`, `shared_job`,
-    /// `container_hook`, `system_user` or `default`.
+    /// `container_hook`, `container`, `system_user` or `default`.
     pub rule: &'static str,
     pub explanation: String,
 }
@@ -54,11 +57,18 @@ impl Why {
         services: &Services,
         world: &World,
     ) -> Self {
-        let question = Question::new(process.opener(), world);
+        let container = world.container_around(&process.cgroup);
+        let user = container.and_then(Container::owner).unwrap_or(user);
+        let opener = Opener {
+            uid: user.uid,
+            ..process.opener()
+        };
+        let question = Question::new(opener, world);
         let gpus = question.answers(state);
         Self {
             pid: process.id.pid,
             program: process.name.clone(),
+            container: container.map(|container| container.name.clone()),
             user: user.name.clone(),
             uid: user.uid,
             cgroup: process.cgroup.clone(),
@@ -175,6 +185,17 @@ impl<'a> Question<'a> {
                  `gpu-gate check`"
                     .to_owned(),
             ],
+            Source::Container(id) => match self.world.containers.by_id[id].binding {
+                Binding::User { .. } => self.advice_for_login(has_a_gpu),
+                _ => {
+                    vec!["stop it, and start it from a job or a login that has the GPUs".to_owned()]
+                }
+            },
+            Source::UnknownContainer => vec![
+                "if it is a container, stop it and start it again through /run/docker.sock"
+                    .to_owned(),
+                format!("if it is a service, an admin can give it an [[access]] rule in {CONFIG}"),
+            ],
             _ => vec![format!("an admin can change that rule in {CONFIG}")],
         }
     }
@@ -231,6 +252,7 @@ fn rule_name(reason: &Reason) -> &'static str {
         Reason::Rule(Source::Grant(_)) => "grant",
         Reason::Rule(Source::SharedJob(_)) => "shared_job",
         Reason::Rule(Source::ContainerHook) => "container_hook",
+        Reason::Rule(Source::Container(_) | Source::UnknownContainer) => "container",
         Reason::SystemUser | Reason::NotGated => "system_user",
         Reason::NoRule => "default",
     }
@@ -262,7 +284,33 @@ fn explain_rule(source: &Source, allowed: bool, world: &World) -> String {
         },
         Source::ContainerHook => "NVIDIA's container hook may open every GPU".to_owned(),
         Source::SharedJob(key) => format!("shared from {}", job_name(key, world)),
+        Source::Container(id) => explain_container(&world.containers.by_id[id], world),
+        Source::UnknownContainer => {
+            format!("{DOCKERS_CGROUPS} is for containers, and gpu-gate's proxy did not start this")
+        }
     }
+}
+
+fn explain_container(container: &Container, world: &World) -> String {
+    let whose = match (&container.binding, container.job(world)) {
+        (_, Some(job)) => format!("has the GPUs of {job}"),
+        (Binding::User { user }, _) => format!("has the GPUs of {user}'s logins"),
+        (Binding::Service { cgroup }, _) => {
+            format!("has the GPUs of {}", printable(unit_of(cgroup)))
+        }
+        (Binding::Container { name }, _) => {
+            format!("has the GPUs of container {}", printable(name))
+        }
+        (Binding::Job { .. } | Binding::Nobody { owner: Some(_) }, _) => {
+            "was started by a job that is over".to_owned()
+        }
+        _ => "was started from a place that has no GPU".to_owned(),
+    };
+    let mut text = format!("container {} {whose}", printable(&container.name));
+    if let Some(rule) = container.ceiling(&world.config) {
+        text += &format!(", within the rule at line {} of the config", rule.line);
+    }
+    text
 }
 
 fn job_name(key: &JobKey, world: &World) -> String {

@@ -21,6 +21,8 @@ macro_rules! embedded {
 
 const FILES: &[(&str, &str)] = embedded![
     "/usr/lib/systemd/system": "systemd" "gpu-gate.service",
+    "/usr/lib/systemd/system": "systemd" "gpu-gate-docker.service",
+    "/usr/lib/systemd/system": "systemd" "gpu-gate-docker.socket",
     "/usr/lib/systemd/system": "systemd" "gpu-gate-early.service",
     "/usr/lib/systemd/system": "systemd" "gpu-gate-metrics.service",
     "/usr/lib/systemd/system": "systemd" "gpu-gate-metrics.timer",

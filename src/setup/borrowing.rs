@@ -1,12 +1,8 @@
-//! The rule that `setup --borrow` adds to the config. From then on it is the admin's own, so
-//! neither a later setup nor an undo takes it out.
-
-use std::path::Path;
+//! The rule that `setup --borrow` writes, and what setup says of borrowing.
 
 use crate::error::{Error, Result};
 use crate::policy::world::World;
 use crate::store::CONFIG;
-use crate::wiring::{Action, Change, Text, diff};
 
 /// Everyone may have half of the GPUs for a day.
 pub fn rule_for(gpus: usize) -> Result<String> {
@@ -22,27 +18,6 @@ pub fn rule_for(gpus: usize) -> Result<String> {
          [[borrow]]\ngpus = \"all\"\nmax_gpus = {}\nmax_duration = \"24h\"\n",
         (gpus / 2).max(1)
     ))
-}
-
-pub fn with_rule(text: &str, rule: &str) -> String {
-    let gap = match text {
-        "" => "",
-        _ if text.ends_with('\n') => "\n",
-        _ => "\n\n",
-    };
-    format!("{text}{gap}{rule}")
-}
-
-pub fn change(rule: String) -> Result<Change> {
-    let path = Path::new(CONFIG);
-    let old = Text::read(path)?.map(|file| file.text).unwrap_or_default();
-    Ok(Change::Action(Action {
-        shown: diff(path, &old, &with_rule(&old, &rule)),
-        is_done: false,
-        writes: vec![path.to_owned()],
-        run: Box::new(move || Text::rewrite(Path::new(CONFIG), |old| with_rule(old, &rule))),
-        undo: Vec::new(),
-    }))
 }
 
 /// What people can do on the host from now on.

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::host::process::{self, Process};
 use crate::host::users;
-use crate::policy::cgroup::{is_service, unit_of};
+use crate::policy::cgroup::{is_service, unit_of, unit_path};
 use crate::policy::inventory::MODESET;
 use crate::policy::processes::{GpuProcess, Spared};
-use crate::policy::rules::Rules;
+use crate::policy::rules::{Rules, Source};
 use crate::policy::services::Services;
 use crate::policy::world::World;
 use crate::report::advice::{cgroup_rule, user_rule};
@@ -40,7 +40,9 @@ pub fn describe(world: &World, processes: &[GpuProcess]) -> Vec<String> {
     let in_services = refused_in_services(world);
     let all = busy.iter().map(|(process, _)| process).chain(&in_services);
     let services = services::ask(all.map(|process| process.cgroup.as_str()));
-    paragraphs(&busy, &in_services, &services)
+    let mut paragraphs = paragraphs(&busy, &in_services, &services);
+    paragraphs.extend(taken_for_containers(world));
+    paragraphs
 }
 
 /// `busy` has each process with the GPUs that it uses and would be refused.
@@ -98,6 +100,27 @@ fn describe_group(uid: u32, service: Option<&str>, group: &Group) -> String {
         "{who}, on {}. To keep access:\n{rule}",
         text::gpus(&group.gpus)
     )
+}
+
+/// A note on services like `docker-exporter`, which fall under the rule for unknown containers.
+fn taken_for_containers(world: &World) -> Option<String> {
+    let rules = Rules::of(world);
+    let mut cgroups = BTreeSet::new();
+    for pid in process::pids() {
+        if let Ok(process) = Process::read(pid)
+            && is_service(&process.cgroup)
+            && let Some(rule) = rules.cgroup_rule(&process.cgroup)
+            && rule.source == Source::UnknownContainer
+        {
+            cgroups.insert(unit_path(&process.cgroup));
+        }
+    }
+    let rule = cgroup_rule(cgroups.first()?, &BTreeSet::new());
+    Some(format!(
+        "Services that are named like Docker's containers, and so get no GPU: {}. If one needs \
+         any:\n{rule}",
+        printable(&list(&cgroups))
+    ))
 }
 
 /// The processes in system services that could open no GPU, whether or not they have one open.

@@ -5,8 +5,10 @@
 
 #![forbid(unsafe_code)]
 
+mod additions;
 pub mod assets;
 mod borrowing;
+mod docker;
 mod impact;
 pub mod ledger;
 pub mod pam;
@@ -17,7 +19,7 @@ mod preflight;
 mod preview;
 mod removal;
 
-pub use self::plan::Plan;
+pub use self::plan::{Options, Plan};
 pub use self::removal::{Removal, check_unwired};
 
 pub const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];

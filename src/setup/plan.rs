@@ -7,11 +7,11 @@ use std::path::Path;
 
 use super::ledger::{self, Entry, Ledger};
 use super::removal::switch_off;
-use super::{FILES, UNITS, assets, borrowing, impact, pam, preflight, preview};
+use super::{FILES, UNITS, additions, assets, borrowing, docker, impact, pam, preflight, preview};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
-use crate::gate::Gate;
 use crate::gate::config_file::ConfigFile;
+use crate::gate::{self, Gate};
 use crate::host::systemd::{self, systemctl};
 use crate::host::users;
 use crate::policy::config::Mode;
@@ -19,16 +19,25 @@ use crate::policy::decision::Command;
 use crate::policy::processes::GpuProcess;
 use crate::policy::world::Switch;
 use crate::policy::world::World;
-use crate::report::{advice, coverage};
+use crate::report::{advice, containers, coverage};
 use crate::scheduler::{self, Scheduler};
 use crate::store::CONFIG;
 use crate::wiring::{Action, Block, Change, Text, Undo, take_apart};
 
-/// The parts of the ledger for the config's audit block and rule for borrowing, and for enabling
-/// our units.
+/// The parts of the ledger for the config's audit block and additions, for Docker's proxy, and for
+/// enabling our units.
 const AUDIT: &str = "config";
-const BORROWING: &str = "borrowing";
+const ADDITIONS: &str = "additions";
+const DOCKER: &str = "docker";
 const ENABLING: &str = "units";
+
+/// The flags of `setup`.
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub audit: bool,
+    pub borrow: bool,
+    pub docker: bool,
+}
 
 /// The changes that one part of the setup wants, such as `pam` or a scheduler.
 struct Part {
@@ -54,6 +63,7 @@ pub struct Plan<'a> {
     ledger: Ledger,
     /// Whether the gate is already running, with the config that it should have.
     is_running: bool,
+    adopts_containers: bool,
     world: World,
     schedulers: Vec<Box<dyn Scheduler>>,
     /// What the schedulers' adapters have to say.
@@ -188,22 +198,28 @@ impl Part {
 
 impl<'a> Plan<'a> {
     /// Works out what setup would do, and fails if it could not. This changes nothing.
-    pub fn make(gate: &'a Gate, audit: bool, borrow: bool) -> Result<Self> {
+    pub fn make(gate: &'a Gate, options: Options) -> Result<Self> {
         preflight::check_host()?;
-        let (mut config, config_change) = config_change(gate, audit)?;
-        let mut new_rule = None;
-        if borrow && config.config.borrow.is_empty() {
+        let (mut config, config_change) = config_change(gate, options.audit)?;
+        let mut added = Vec::new();
+        if options.borrow && config.config.borrow.is_empty() {
             let rule = borrowing::rule_for(gate.inventory(&config.config)?.gpus.len())?;
-            config = ConfigFile::from_text(borrowing::with_rule(&config.text, &rule))?;
-            new_rule = Some(borrowing::change(rule)?);
+            config = ConfigFile::from_text(additions::appended(&config.text, &rule))?;
+            added.push(rule);
         }
-        let world = gate.preview(&config)?;
+        if options.docker && !config.config.follow_caller {
+            config = ConfigFile::from_text(additions::appended(&config.text, docker::SETTING))
+                .map_err(|_| docker::has_own_table())?;
+            added.push(docker::SETTING.to_owned());
+        }
+        let addition = (!added.is_empty()).then(|| additions::change(added.join("\n")));
+        let mut world = gate.preview(&config)?;
         let ledger = Ledger::load(&gate.store)?;
 
         let mut parts = vec![
             Part::new(FILES, file_changes(&ledger)?),
             Part::new(AUDIT, config_change),
-            Part::new(BORROWING, new_rule),
+            Part::new(ADDITIONS, addition.transpose()?),
         ];
         let schedulers = scheduler::in_use(&world.config);
         let mut notes = Vec::new();
@@ -216,7 +232,15 @@ impl<'a> Plan<'a> {
         if pam::module_is_installed() {
             parts.push(Part::new("pam", pam::Stacks::of_host().changes()?));
         }
+        let (proxy, warnings) = docker::changes(&world)?;
+        parts.push(Part::new(DOCKER, proxy));
+        notes.extend(warnings.iter().map(as_note));
         parts.push(Part::new(ENABLING, [unit_change()]));
+        // So that the preview judges each process as the filter will.
+        let adopts_containers = world.config.follow_caller && !world.containers.are_followed;
+        if adopts_containers {
+            world.containers.follow(gate::containers::existing()?);
+        }
 
         let obsolete = obsolete_entries(&ledger, &parts)?;
         let pending = pending_changes(parts)?;
@@ -233,6 +257,7 @@ impl<'a> Plan<'a> {
             obsolete,
             ledger,
             is_running,
+            adopts_containers,
             world,
             schedulers,
             notes,
@@ -325,8 +350,15 @@ impl<'a> Plan<'a> {
                 .iter()
                 .map(|(_, gap)| as_note(gap)),
         );
-        if self.mode() == Mode::Audit && !self.gate.is_open_to_all() {
+        let starts_audit = self.mode() == Mode::Audit && !self.gate.is_open_to_all();
+        if starts_audit {
             notes.extend(advice::disturbed_jobs(&self.world));
+        }
+        if !self.world.config.follow_caller {
+            notes.extend(containers::widened(&self.world));
+            notes.extend(containers::using_the_proxy(&self.world));
+        } else if starts_audit {
+            notes.extend(containers::widened(&self.world));
         }
         if !pam::module_is_installed() {
             notes.push(format!(
@@ -384,7 +416,7 @@ impl<'a> Plan<'a> {
             paths.extend(entry.undo.iter().filter_map(Undo::path));
         }
         let mut backups: Vec<Change> = paths.into_iter().flat_map(backups_of).collect();
-        if self.changes(BORROWING) {
+        if self.changes(ADDITIONS) {
             let config = Path::new(CONFIG);
             if config.exists() {
                 backups.extend(backups_of(config));
@@ -441,7 +473,7 @@ impl<'a> Plan<'a> {
                 part: (*part).to_owned(),
                 undo: change.undo(),
             };
-            if *part != BORROWING && !ledger.entries.contains(&entry) {
+            if *part != ADDITIONS && !ledger.entries.contains(&entry) {
                 ledger.entries.push(entry);
                 ledger.save(&self.gate.store)?;
             }
@@ -461,6 +493,12 @@ impl<'a> Plan<'a> {
             self.gate.adopt_jobs(running)?;
             // Only now can it show that a scheduler does not read what was written.
             scheduler.wiring(&self.world.config, &self.world.inventory)?;
+        }
+        // The proxy records each new start by now, so no container falls between the two.
+        if !self.world.config.follow_caller {
+            self.gate.forget_containers()?;
+        } else if self.adopts_containers {
+            self.gate.adopt_containers()?;
         }
         self.gate.reload()?;
         self.gate.store.set_enabled(true)?;

@@ -10,7 +10,7 @@ use crate::host::systemd::systemctl;
 use crate::host::users;
 use crate::policy::config::Config;
 use crate::policy::world::World;
-use crate::report::advice;
+use crate::report::{advice, containers};
 use crate::scheduler;
 use crate::store::Store;
 
@@ -66,11 +66,13 @@ impl Removal {
     }
 
     pub fn notes(&self) -> Vec<String> {
-        if self.world.is_open_to_all() {
-            Vec::new()
-        } else {
-            advice::disturbed_jobs(&self.world).into_iter().collect()
+        let mut notes = Vec::new();
+        if !self.world.is_open_to_all() {
+            notes.extend(advice::disturbed_jobs(&self.world));
         }
+        notes.extend(containers::widened(&self.world));
+        notes.extend(containers::using_the_proxy(&self.world));
+        notes
     }
 
     pub fn shown(&self) -> Result<String> {

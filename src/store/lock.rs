@@ -1,16 +1,19 @@
-//! The lock under which records and maps change, and those that show that `setup` or NVML is
-//! running.
+//! The lock under which records and maps change, those of containers, and those that show that
+//! `setup` or NVML is running.
 
 use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::fcntl::{FcntlArg, fcntl};
+
 use super::{RUNTIME, Store};
 use crate::error::{Cannot, Error, Result};
 use crate::host::{self, disk};
 
 const SETTING_UP: &str = "setting-up";
+const CONTAINER_LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Nothing slow may run while this is held: no NSS, no scheduler, no GPU driver.
 pub struct Lock(File);
@@ -73,6 +76,30 @@ impl Store {
                 Err(error).cannot(|| format!("lock {}", path.display()))
             }
         }
+    }
+
+    /// Whoever starts or stops a container holds this. It is one byte of a file, which the id
+    /// chooses, so nothing is left to clear up.
+    pub fn lock_container(&self, id: &str) -> Result<Lock> {
+        let file = self.open_lock(&self.runtime("containers.lock"))?;
+        let place = id
+            .get(..15)
+            .and_then(|start| i64::from_str_radix(start, 16).ok());
+        let byte = libc::flock {
+            l_type: libc::F_WRLCK as _,
+            l_whence: libc::SEEK_SET as _,
+            l_start: place.unwrap_or_default(),
+            l_len: 1,
+            l_pid: 0,
+        };
+        let try_lock = || fcntl(&file, FcntlArg::F_OFD_SETLK(&byte)).is_ok();
+        if !host::wait_until(CONTAINER_LOCK_TIMEOUT, try_lock) {
+            return Err(
+                Error::failed("someone else is still starting or stopping this container")
+                    .fix("try again"),
+            );
+        }
+        Ok(Lock(file))
     }
 
     pub fn begin_setup(&self) -> Result<SettingUp> {

@@ -22,6 +22,7 @@ pub use self::lock::Lock;
 use crate::error::Result;
 use crate::host;
 use crate::policy::borrow::{WaitingList, idle::Activity};
+use crate::policy::containers::Containers;
 use crate::policy::records::{Grants, ProcessId, ResolvedConfig};
 use crate::policy::world::Switch;
 
@@ -99,6 +100,10 @@ impl Store {
 
     pub fn resolved_config(&self) -> Stored<'_, ResolvedConfig> {
         self.state_file("standing.json")
+    }
+
+    pub fn containers(&self) -> Stored<'_, Containers> {
+        self.state_file("containers.json")
     }
 
     // The layers above define what the next files hold.
@@ -230,6 +235,7 @@ impl Store {
         let _ = self.grants().flush();
         let _ = std::fs::remove_dir_all(self.path(RUNTIME));
         self.resolved_config().remove()?;
+        self.containers().remove()?;
         self.setup_ledger::<()>().remove()?;
         self.slurm_gres::<()>().remove()?;
         for name in self.list(&self.path(STATE))? {

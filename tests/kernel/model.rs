@@ -10,15 +10,16 @@ use super::scratch::Scratch;
 use crate::host::{self, cgroups};
 use crate::policy::cgroup::Pattern;
 use crate::policy::config::{Config, Mode};
+use crate::policy::containers::start::{Caller, Start};
 use crate::policy::decision::{Command, WhichGrants, decide};
 use crate::policy::fixtures::{self, ALICE, BOB, CAPS_MAJOR, HOUR, account, seeded};
 use crate::policy::inventory::{Device, GpuId};
 use crate::policy::lending::Request;
 use crate::policy::records::{Job, JobKey};
 use crate::policy::replay::Holders;
-use crate::policy::rules::Rules;
+use crate::policy::rules::{Effect, Rules};
 use crate::policy::system_users::NOBODY;
-use crate::policy::verdict::Opener;
+use crate::policy::verdict::{Opener, Reason};
 use crate::policy::world::World;
 
 const UIDS: [u32; 10] = [
@@ -33,6 +34,7 @@ const UIDS: [u32; 10] = [
     165_536,
     3_000_000_000,
 ];
+const FOLLOW_CALLER: &str = "[docker]\nfollow_caller = true";
 const CALLERS_PER_STEP: usize = 4;
 
 /// Cgroups below the scratch one that jobs and rules name: neighbours, and the longest that fit.
@@ -78,6 +80,12 @@ enum Step {
         has_ended: bool,
     },
     Revoke(usize),
+    /// It is started from the cgroup `from`.
+    StartContainer {
+        place: String,
+        from: String,
+        uid: u32,
+    },
     Configure {
         text: String,
         cgroup: String,
@@ -130,6 +138,8 @@ fn step() -> impl Strategy<Value = Step> {
             has_ended,
         }
     });
+    let start_container = (select(places()), select(places()), uid())
+        .prop_map(|(place, from, uid)| Step::StartContainer { place, from, uid });
     let minors = Just(vec![0, 1, 2, 247]).prop_shuffle();
     let reload_driver =
         (minors, 0..=4usize, CAPS_MAJOR..CAPS_MAJOR + 2).prop_map(|(minors, gpus, caps_major)| {
@@ -143,6 +153,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => start_job,
         1 => (0..3usize).prop_map(Step::EndJob),
         3 => grant,
+        3 => start_container,
         1 => (0..3usize).prop_map(Step::Revoke),
         2 => configure,
         1 => reload_driver,
@@ -206,6 +217,24 @@ fn take(step: Step, world: &mut World, log: &mut Holders, scratch: &Scratch) {
             };
             run(Command::Grant(request), world, log);
         }
+        Step::StartContainer { place, from, uid } => {
+            let cgroup = format!("/{}", path(&from));
+            let start = Start {
+                id: place.clone(),
+                name: place.clone(),
+                cgroup: Pattern::parse(&path(&place)).unwrap(),
+                wanted: None,
+                caller: Caller {
+                    opener: Opener {
+                        uid,
+                        cgroup_ids: cgroups::ids(&cgroup),
+                        cgroup,
+                    },
+                    user: account(uid),
+                },
+            };
+            run(Command::StartContainer(&start), world, log);
+        }
         Step::EndJob(n) if n < world.jobs.len() => {
             run(Command::EndJob(world.jobs[n].key.clone()), world, log);
         }
@@ -228,7 +257,7 @@ fn take(step: Step, world: &mut World, log: &mut Holders, scratch: &Scratch) {
                 "[[access]]\ncgroups = '{}'\ngpus = '0,MIG-a'",
                 path(cgroup.trim_start_matches('n'))
             );
-            world.config = Config::parse(&format!("{text}\n{rule}")).unwrap();
+            world.config = Config::parse(&format!("{text}\n{rule}\n{FOLLOW_CALLER}")).unwrap();
             world
                 .resolved
                 .trees
@@ -291,13 +320,15 @@ fn the_kernel_allows_just_what_the_policy_allows() {
         12,
     );
     let compared = std::cell::Cell::new([0; 2]);
+    let as_owner = std::cell::Cell::new([0; 2]);
     let config = ProptestConfig {
         cases: 40,
         max_shrink_iters: 50,
         ..seeded()
     };
     proptest!(config, |(history in history)| {
-        let mut world = fixtures::world("");
+        let mut world = fixtures::world(FOLLOW_CALLER);
+        world.containers.follow(Vec::new());
         let tree = world.resolved.trees.get_mut("slurm").unwrap();
         tree.cgroup = Pattern::parse(&format!("{}/tree", scratch.cgroup)).ok();
         tree.exempt_uid = 999;
@@ -321,6 +352,14 @@ fn the_kernel_allows_just_what_the_policy_allows() {
                     let mut counts = compared.get();
                     counts[usize::from(opened)] += 1;
                     compared.set(counts);
+                    let rule = rules.cgroup_rule(&caller.cgroup);
+                    if rule.is_some_and(|rule| matches!(rule.effect, Effect::AsOwner(_)))
+                        && verdict.reason != Reason::NotGated
+                    {
+                        let mut counts = as_owner.get();
+                        counts[usize::from(verdict.allowed)] += 1;
+                        as_owner.set(counts);
+                    }
                 }
             }
         }
@@ -328,4 +367,9 @@ fn the_kernel_allows_just_what_the_policy_allows() {
     let [refused, allowed] = compared.get();
     println!("the kernel and the policy agreed on {allowed} allowed and {refused} refused checks");
     assert!(refused > 1000 && allowed > 1000);
+    println!(
+        "in containers that are judged as their owner: {:?}",
+        as_owner.get()
+    );
+    assert!(as_owner.get().iter().all(|&count| count > 10));
 }

@@ -186,6 +186,12 @@ impl Machine for Fake {
         Ok(found)
     }
 
+    fn stop_container(&self, id: &str, _: Duration) -> Result<()> {
+        let processes = &mut self.write("Docker")?.processes;
+        processes.retain(|(process, ..)| !process.cgroup.contains(id));
+        Ok(())
+    }
+
     fn liveness(&self, id: ProcessId) -> Liveness {
         let state = self.state();
         let found = state

@@ -2,6 +2,7 @@
 
 mod cleanups;
 mod config;
+mod containers;
 mod faults;
 mod jobs;
 mod machine;

@@ -39,6 +39,7 @@ impl BorrowRule {
                 users: users.unwrap_or_default(),
                 groups: groups.unwrap_or_default(),
                 cgroups: Vec::new(),
+                containers: Vec::new(),
                 gpus,
             },
             max_gpus: lines.read("max_gpus", &keys.max_gpus, count)?,

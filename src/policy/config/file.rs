@@ -28,6 +28,7 @@ pub struct File {
     pub jobs: Table<JobsKeys>,
     pub logins: Table<LoginsKeys>,
     pub grants: Table<GrantsKeys>,
+    pub docker: Table<DockerKeys>,
     pub slurm: Table<SlurmKeys>,
     pub htcondor: Table<SchedulerKeys>,
     pub pbs: Table<SchedulerKeys>,
@@ -39,6 +40,7 @@ pub struct AccessKeys {
     pub users: Setting,
     pub groups: Setting,
     pub cgroups: Setting,
+    pub containers: Setting,
     pub gpus: Setting,
 }
 
@@ -88,6 +90,12 @@ pub struct GrantsKeys {
     pub on_expiry: Setting,
     pub grace: Setting,
     pub open_counts_as_use: Setting,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct DockerKeys {
+    pub follow_caller: Setting,
 }
 
 #[derive(Default, Deserialize)]

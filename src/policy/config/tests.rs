@@ -144,7 +144,7 @@ fn each_refusal_names_its_line_and_its_cause() {
         ("\nslurm = ['scheduler']", "expected a table"),
         ("access = [['a', [], [], 0]]", "expected a table"),
         ("[Jobs]\n[jobs]", "repeated key"),
-        ("[lsf]", "grants, slurm, htcondor, pbs"),
+        ("[lsf]", "grants, docker, slurm, htcondor, pbs"),
         (
             "[[access]]\nusers = ['a']\ngpus = 'none'",
             "changes nothing",

@@ -89,5 +89,8 @@ pub trait Sink {
     /// The log has an event from this time. The first call is for its oldest.
     fn event(&mut self, _at: Milliseconds) {}
 
+    /// A user has started a container that had GPUs.
+    fn container(&mut self, _name: &str, _user: &Account, _at: Milliseconds) {}
+
     fn new_boot(&mut self) {}
 }

@@ -10,6 +10,7 @@ use super::{Load, Milliseconds, Share, Sink};
 use crate::policy::records::Account;
 
 pub const HOUR: f64 = 3_600_000.0;
+const CONTAINERS_NAMED: usize = 5;
 
 /// GPU-hours.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -69,6 +70,8 @@ pub struct Sums {
     pub by_day: Vec<(Date, Sum)>,
     /// For each GPU's stored name, who held it in each of some equal steps of the period.
     pub timeline: BTreeMap<String, Vec<BTreeMap<Account, Sum>>>,
+    /// For each user's name, the last few containers that they started with GPUs, latest first.
+    pub containers: BTreeMap<String, Vec<String>>,
     day_bounds: Vec<Milliseconds>,
     step_bounds: Vec<Milliseconds>,
 }
@@ -87,6 +90,7 @@ impl Sums {
             by_gpu: BTreeMap::new(),
             by_day: days.iter().map(|(day, _)| (*day, Sum::default())).collect(),
             timeline: BTreeMap::new(),
+            containers: BTreeMap::new(),
             day_bounds: starts.chain([period.end()]).collect(),
             step_bounds: (0..=steps).map(step_bound).collect(),
             period,
@@ -97,6 +101,15 @@ impl Sums {
 impl Sink for Sums {
     fn event(&mut self, at: Milliseconds) {
         self.first_event.get_or_insert(at);
+    }
+
+    fn container(&mut self, name: &str, user: &Account, at: Milliseconds) {
+        if (self.period.start()..self.period.end()).contains(&at) {
+            let names = self.containers.entry(user.name.clone()).or_default();
+            names.retain(|other| other != name);
+            names.insert(0, name.to_owned());
+            names.truncate(CONTAINERS_NAMED);
+        }
     }
 
     fn share(&mut self, share: Share) {

@@ -86,6 +86,7 @@ impl Tracker {
             }
             What::JobStart { job } => self.start_job(job, event.is_late, sink),
             What::JobEnd { job, cause } => self.end_job(job, *cause, sink),
+            What::ContainerStart { container, user } => sink.container(container, user, self.now),
             What::Load { busy, idle } => {
                 let busy = busy.iter().map(|gpu| (gpu.as_str(), Load::Busy));
                 let idle = idle.iter().map(|gpu| (gpu.as_str(), Load::Idle));

@@ -129,6 +129,8 @@ pub struct RuleView {
     pub users: Vec<String>,
     pub groups: Vec<String>,
     pub cgroups: Vec<String>,
+    #[serde(default)]
+    pub containers: Vec<String>,
     pub gpus: Vec<GpuView>,
 }
 
@@ -154,6 +156,9 @@ pub struct ProcessView {
     pub uid: u32,
     pub user: String,
     pub program: String,
+    /// The name of its Docker container. `user` is then that container's owner, if it has one.
+    #[serde(default)]
+    pub container: Option<String>,
     pub has_right: bool,
     /// It has the GPU open, and does not use it.
     #[serde(default)]
@@ -313,6 +318,7 @@ impl RuleView {
             line: rule.line,
             users: rule.users.clone(),
             groups: rule.groups.clone(),
+            containers: rule.containers.clone(),
             cgroups: rule.cgroups.iter().map(ToString::to_string).collect(),
             gpus,
         }

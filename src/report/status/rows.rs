@@ -9,7 +9,7 @@ use crate::policy::drain;
 use crate::policy::event::LoggedProcess;
 use crate::policy::inventory::GpuUnit;
 use crate::policy::occupancy::Occupancy;
-use crate::policy::processes::GpuProcess;
+use crate::policy::processes::{GpuProcess, name_program};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::world::World;
 use crate::report::GpuView;
@@ -153,6 +153,10 @@ fn seconds_left(job: &Job, world: &World) -> Option<u64> {
 }
 
 impl ProcessView {
+    pub fn name(&self) -> String {
+        name_program(&self.program, self.container.as_deref())
+    }
+
     fn of(found: &GpuProcess, unit: GpuUnit) -> Self {
         let has_right = !found.refused.contains(&unit);
         Self {
@@ -160,6 +164,7 @@ impl ProcessView {
             uid: found.process.user.uid,
             user: found.process.user.name.clone(),
             program: found.process.name.clone(),
+            container: found.process.container.clone(),
             has_right,
             open_only: !found.used.contains(&unit),
             reclaimable: !has_right && found.is_reclaimable(),
@@ -174,6 +179,7 @@ impl ProcessView {
             uid: process.user.uid,
             user: process.user.name.clone(),
             program: process.program.clone(),
+            container: process.container.clone(),
             has_right: false,
             open_only: false,
             reclaimable: false,

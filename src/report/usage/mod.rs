@@ -57,6 +57,8 @@ pub struct UsageReport {
     pub by: By,
     pub rows: Vec<Row>,
     pub total: Hours,
+    /// For each user, the last few containers that they started with GPUs.
+    pub containers: BTreeMap<String, Vec<String>>,
 }
 
 #[derive(Serialize)]
@@ -142,6 +144,7 @@ impl Usage {
             by,
             rows: rows.into_iter().map(row).collect(),
             total: sums.total.into(),
+            containers: sums.containers.clone(),
         })
     }
 
