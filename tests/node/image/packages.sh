@@ -21,7 +21,8 @@ case $release in
     bookworm) packages+=(polkitd "${slurm[@]}") ;;
     trixie)
         packages+=(polkitd "${slurm[@]}" "${accounting[@]}" condor minicondor)
-        packages+=(docker.io docker-cli jupyterhub jupyter-notebook)
+        packages+=(docker.io docker-cli docker-compose docker-buildx python3-docker busybox-static)
+        packages+=(jupyterhub jupyter-notebook)
         ;;
     forky) packages+=(mount polkitd "${slurm[@]}" condor minicondor) ;;
     *) echo "unknown release $release: use bullseye, bookworm, trixie or forky" >&2; exit 2 ;;

@@ -1,7 +1,7 @@
 //! A rootless container has its caller's GPUs. A rootful one has root's, unless a rule says
 //! otherwise.
 
-use gpu_gate_node::{ALL, Guard, NONE, Node, Shell, opened};
+use gpu_gate_node::{ALL, NONE, Node, Shell, opened};
 
 use crate::apptainer;
 use crate::support::{assert_has, configure, example};
@@ -18,6 +18,7 @@ fn podman(shell: &mut Shell, flags: &str) -> Vec<u32> {
 
 mod long {
     use super::*;
+    use crate::docker::docker;
 
     #[test]
     fn podman_has_nothing_of_another_users_grant() {
@@ -85,23 +86,6 @@ mod long {
         );
     }
 
-    /// Starts Docker with an image named `probe`, on the releases that have it.
-    fn docker(node: &Node) -> Option<[Guard<'_>; 2]> {
-        if !node.try_run("command -v dockerd").success() {
-            println!("this release's node has no Docker");
-            return None;
-        }
-        let offline = node.write(
-            "/etc/docker/daemon.json",
-            r#"{"bridge": "none", "iptables": false}"#,
-        );
-        let running = node.change(
-            "systemctl start docker; tar -C /etc/skel/rootfs -c . | docker import - probe",
-            "docker ps -aq | xargs -r docker rm -f; systemctl stop docker.socket docker containerd",
-        );
-        Some([running, offline])
-    }
-
     fn docker_run(flags: &str) -> String {
         format!(
             "docker run --network=none $(printf -- '--device=%s ' /dev/nvidia[0-7]) {flags} probe /gpu-probe"
@@ -126,7 +110,7 @@ mod long {
             "uid 1000 is a regular user"
         );
 
-        let some = configure(&node, &example("containers.md", "docker"));
+        let some = configure(&node, &example("docker.md", "docker"));
         assert_eq!(opens(), [4, 5]);
         node.run("systemctl daemon-reload");
         assert_eq!(opens(), [4, 5]);
@@ -152,7 +136,7 @@ mod long {
             assert_eq!(opened(&node.run(&format!("{launcher} gpu-probe"))), NONE);
         }
         {
-            let _some = configure(&node, &example("containers.md", "docker"));
+            let _some = configure(&node, &example("docker.md", "docker"));
             assert_eq!(opened(&run("").text()), [4, 5]);
         }
         let _refused = configure(
@@ -182,7 +166,7 @@ mod long {
         assert_eq!(opened(&job.run(&docker_run("--rm"))), ALL);
         let _none = configure(
             &node,
-            &example("containers.md", "docker").replace("6-7", "none"),
+            &example("docker.md", "docker").replace("6-7", "none"),
         );
         assert_eq!(opened(&job.run(&docker_run("--rm"))), NONE);
     }

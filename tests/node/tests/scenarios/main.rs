@@ -13,6 +13,7 @@ mod check;
 mod cluster;
 mod containers;
 mod daemon_down;
+mod docker;
 mod driver;
 mod drm;
 mod faults;

@@ -4,6 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use gpu_gate_node::{ALL, NONE, Node, opened};
 
+use crate::docker;
 use crate::support::without_pam_systemd;
 
 /// A name, and a function that runs `gpu-probe` as alice by that way and returns its output.
@@ -59,6 +60,15 @@ const SLURM_WAYS: [Way; 3] = [
         node.user("alice").srun("-n1").run(AS_USER_SERVICE)
     }),
 ];
+
+/// It is closed only after `setup --docker`, so only the survey tries it.
+const DOCKER: Way = ("a Docker container", |node| {
+    let is_set_up = node.try_run("test -e /var/lib/gpu-gate/enabled").success();
+    let _with_proxy = is_set_up.then(|| docker::with_proxy(node));
+    let _bare = (!is_set_up).then(|| docker::docker(node));
+    let _member = node.change("gpasswd -M alice docker", "gpasswd -M '' docker");
+    node.user("alice").run(&docker::probe(""))
+});
 
 fn console(node: &Node) -> String {
     let profile = format!("gpu-probe >{RESULT}; exit");
@@ -143,6 +153,7 @@ pub fn survey(node: &Node) -> Vec<(&'static str, &'static str)> {
         };
     WAYS.iter()
         .chain(&SLURM_WAYS)
+        .chain([&DOCKER])
         .map(|&(name, way)| (name, attempt(way)))
         .collect()
 }

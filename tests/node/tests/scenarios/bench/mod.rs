@@ -2,6 +2,7 @@
 //! `docs/development/performance.md` has the method.
 
 mod borrowing;
+mod docker;
 mod scale;
 mod usage;
 
