@@ -13,7 +13,7 @@ head -c 3000000 /dev/zero | run --rm -i probe sh -c 'wc -c; echo after the end' 
 { run --rm probe sh -c 'echo wrong >&2; exit 7' 2>&1 || echo $?; } | say status
 
 began=$(date +%s)
-run -di --name suite probe sh -c 'echo first; read -r line; echo $line; exit 3' >/dev/null
+run -di --name suite probe sh -c 'echo first; read -r line; echo $line; read -r line; exit 3' >/dev/null
 echo piped | docker exec -i suite cat | say exec
 docker stats --no-stream --format '{{.Name}}' suite | say stats
 seq 500000 >numbers
@@ -22,8 +22,16 @@ docker cp suite:/tmp/numbers - | tar -xO | cmp - numbers && echo same | say cp
 exec {logs}< <(docker logs -f suite)
 read -r line <&$logs
 exec {waited}< <(docker wait suite)
-# At the end of its input, `attach` stops reading. So the input lasts as long as the container.
-{ docker attach suite < <(echo second; docker wait suite >/dev/null) || echo $?; } | say attach
+# Docker can drop what a container prints just before it ends, so this one waits to be heard.
+mkfifo typed shown
+{ docker attach suite || echo $?; } <typed >shown &
+{
+    echo second >&3
+    read -r -t 120 heard
+    echo "$heard"
+    echo >&3
+    cat
+} 3>typed <shown | say attach
 { echo "$line"; cat <&$logs; } | say logs
 say wait <&$waited
 exec {events}< <(exec docker events --since "$began" --filter container=suite --filter event=destroy --format '{{.Action}}')
