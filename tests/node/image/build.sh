@@ -33,7 +33,7 @@ build() {
     mkdir "$image.part"
     [[ -f $cache/key ]] || ssh-keygen -q -t ed25519 -N '' -C gpu-gate-node -f "$cache/key"
     cp "$cache/key.pub" "$image.part/"
-    as_root ./disk.sh "$tree" "$nvidia" "$image.part" &>"$log"
+    as_root ./disk.sh "$release" "$tree" "$nvidia" "$image.part" &>"$log"
     mv "$image.part" "$image"
 }
 

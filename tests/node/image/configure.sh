@@ -1,6 +1,8 @@
 #!/bin/bash
 # Runs inside the guest's tree, from the directory that holds its sources.
+# Usage: configure.sh RELEASE
 set -euo pipefail
+release=$1
 
 kernel=$(basename /lib/modules/*)
 make -s -C "/lib/modules/$kernel/build" M="$PWD/driver" modules
@@ -49,6 +51,7 @@ else
 fi
 systemctl enable gpu-sim node-network ssh
 systemctl set-default multi-user.target
+[[ $release != rhel-like ]] || rhel-like/configure.sh
 
 # Scenarios that need these start them.
 for unit in slurmdbd.service condor.service docker.service docker.socket containerd.service jupyterhub.service \
@@ -62,7 +65,7 @@ done
 rm -f /etc/systemd/system/timers.target.wants/* /etc/cron.{d,hourly,daily,weekly}/*
 rm -f /etc/systemd/user/sockets.target.wants/*
 systemctl mask e2scrub_reap.service getty-static.service getty@tty1.service \
-    serial-getty@ttyS0.service systemd-tmpfiles-clean.timer systemd-pstore.service \
+    serial-getty@tty{S,AMA}0.service systemd-tmpfiles-clean.timer systemd-pstore.service \
     systemd-binfmt.service ldconfig.service systemd-hwdb-update.service \
     systemd-journal-catalog-update.service sys-kernel-debug.mount sys-kernel-tracing.mount \
     sys-kernel-config.mount dev-hugepages.mount modprobe@efi_pstore.service \

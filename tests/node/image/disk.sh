@@ -1,9 +1,9 @@
 #!/bin/bash
 # The image's second layer: adds the guest's files and the driver to a package tree, and makes a disk.
-# Usage, as root: disk.sh TREE NVIDIA OUT
+# Usage, as root: disk.sh RELEASE TREE NVIDIA OUT
 # NVIDIA is the directory that nvidia.sh made. It may be absent.
 set -euo pipefail
-tree=$1 nvidia=$2 out=$3 here=$(dirname "$0")
+release=$1 tree=$2 nvidia=$3 out=$4 here=$(dirname "$0")
 root=$out/root
 
 # /usr is nearly all of the tree. Hard links spare copying it, so its files must only be replaced.
@@ -14,11 +14,11 @@ cp -r --remove-destination "$here/guest/." "$root/"
 
 sources=$root/tmp/sources
 mkdir "$sources"
-cp -r "$here"/{driver,nvml,*.c,*.py,configure.sh} "$out/key.pub" "$sources/"
-[[ ! -d $nvidia ]] || cp -r "$nvidia" "$sources/nvidia"
+cp -r "$here"/{driver,nvml,*.c,*.py,configure.sh,rhel-like} "$out/key.pub" "$sources/"
+[[ ! -d $nvidia || $release == arm64 ]] || cp -r "$nvidia" "$sources/nvidia"
 # The kernel's objtool reads /proc. In a namespace, the mount cannot outlive a failure.
 env -i PATH=/usr/sbin:/usr/bin:/sbin:/bin unshare --mount-proc=/proc --root="$root" \
-    --wd=/tmp/sources ./configure.sh
+    --wd=/tmp/sources ./configure.sh "$release"
 rm -r "$sources"
 
 mv "$root"/boot/vmlinuz-* "$out/vmlinuz"

@@ -3,9 +3,10 @@
 # Usage, as root: packages.sh RELEASE MIRROR TREE
 set -euo pipefail
 release=$1 mirror=$2 tree=$3
+suite=$release architecture=amd64
 
 packages=(
-    linux-image-cloud-amd64 linux-headers-cloud-amd64 initramfs-tools zstd kmod
+    initramfs-tools zstd kmod
     gcc make libc6-dev
     systemd systemd-sysv udev dbus dbus-user-session libpam-systemd login passwd
     openssh-server openssh-sftp-server openssh-client cron at sudo
@@ -22,11 +23,24 @@ case $release in
     trixie)
         packages+=(polkitd "${slurm[@]}" "${accounting[@]}" condor minicondor)
         packages+=(docker.io docker-cli docker-compose docker-buildx python3-docker busybox-static)
-        packages+=(jupyterhub jupyter-notebook)
+        packages+=(jupyterhub jupyter-notebook python3-apt)
         ;;
     forky) packages+=(mount polkitd "${slurm[@]}" condor minicondor) ;;
-    *) echo "unknown release $release: use bullseye, bookworm, trixie or forky" >&2; exit 2 ;;
+    # Debian 12 has RHEL 9's version of systemd.
+    rhel-like)
+        suite=bookworm
+        packages+=(polkitd "${slurm[@]}" dbus-broker rpm dnf)
+        ;;
+    arm64)
+        suite=trixie architecture=arm64
+        packages+=(polkitd "${slurm[@]}")
+        ;;
+    *)
+        echo "unknown release $release: use bullseye, bookworm, trixie, forky, rhel-like or arm64" >&2
+        exit 2
+        ;;
 esac
+packages+=(linux-{image,headers}-cloud-"$architecture")
 
 # The host's proxy and mirror settings apply to the guest's packages too.
 aptconf=$(mktemp)
@@ -35,7 +49,7 @@ apt-config dump | grep -E '^Acquire::https?::' >"$aptconf" || true
 echo 'Acquire::Check-Valid-Until "false";' >>"$aptconf"
 
 # shellcheck disable=SC2016 # mmdebstrap gives each hook the tree as $1
-mmdebstrap --mode=root --variant=apt --include="${packages[*]}" \
+mmdebstrap --mode=root --variant=apt --architectures="$architecture" --include="${packages[*]}" \
     --aptopt="$aptconf" \
     --dpkgopt=force-unsafe-io \
     --dpkgopt='path-exclude=/usr/share/doc/*' \
@@ -45,4 +59,4 @@ mmdebstrap --mode=root --variant=apt --include="${packages[*]}" \
     --essential-hook='printf "%s\n" virtio_pci virtio_blk ext4 >"$1/etc/initramfs-tools/modules"' \
     --dpkgopt=force-confold \
     --customize-hook='rm "$1/etc/apt/apt.conf.d/99mmdebstrap" "$1/etc/dpkg/dpkg.cfg.d/99mmdebstrap"' \
-    "$release" "$tree" "deb $mirror $release main"
+    "$suite" "$tree" "deb $mirror $suite main"

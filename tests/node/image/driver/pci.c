@@ -44,8 +44,29 @@ static int write_config(struct pci_bus *bus, unsigned int devfn, int where, int 
 }
 
 static struct pci_ops config_ops = { .read = read_config, .write = write_config };
-static struct pci_sysdata domain = { .node = NUMA_NO_NODE };
 static struct sim_drm bmc_display;
+
+#ifdef CONFIG_X86
+static struct pci_bus *scan_bus(u8 number)
+{
+	static struct pci_sysdata domain = { .node = NUMA_NO_NODE };
+
+	return pci_scan_bus(number, &config_ops, &domain);
+}
+#else
+/* Here pci_scan_bus() would put each bus in a domain of its own. */
+static struct pci_bus *scan_bus(u8 number)
+{
+	struct pci_host_bridge *bridge = pci_alloc_host_bridge(0);
+
+	if (!bridge)
+		return NULL;
+	bridge->domain_nr = 0;
+	bridge->busnr = number;
+	bridge->ops = &config_ops;
+	return pci_scan_root_bus_bridge(bridge) ? NULL : bridge->bus;
+}
+#endif
 
 static int __init board_init(void)
 {
@@ -57,7 +78,7 @@ static int __init board_init(void)
 	/* The buses point into this module from here on, so it must neither fail nor go. */
 	__module_get(THIS_MODULE);
 	for (slot = slots; slot < slots + ARRAY_SIZE(slots); slot++) {
-		struct pci_bus *bus = pci_scan_bus(slot->bus, &config_ops, &domain);
+		struct pci_bus *bus = scan_bus(slot->bus);
 
 		if (WARN_ON(!bus))
 			continue;
