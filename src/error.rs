@@ -2,10 +2,12 @@
 
 use std::fmt::{self, Display};
 
+use serde::Serialize;
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// The class of a failure. Each is a named error on D-Bus.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The class of a failure. Each is a named error on D-Bus, and has the same name in JSON.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Kind {
     InvalidArgument,
     UnknownUser,
@@ -17,7 +19,7 @@ pub enum Kind {
     Failed,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Error {
     pub kind: Kind,
     pub message: String,

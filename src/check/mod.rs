@@ -88,6 +88,30 @@ pub fn config_file(gate: &Gate, path: &Path) -> Vec<Finding> {
     vec![Finding::of("config", valid)]
 }
 
+/// A file as this host would take it. It fails where a reload would, and on an unknown name.
+pub fn config_file_on_host(gate: &Gate, path: &Path) -> Vec<Finding> {
+    let file = match ConfigFile::read(path, &gate.store) {
+        Ok(file) => file,
+        Err(error) => return vec![Finding::failed("config", error)],
+    };
+    let faults = match gate.preview(&file) {
+        Ok(world) => gate.unknown_names(&world),
+        Err(error) => vec![error],
+    };
+    let name = path.display().to_string();
+    if faults.is_empty() {
+        let message = format!("{name} is valid, and fits this host");
+        return vec![Finding::ok("config", message)];
+    }
+    let mut findings = Vec::new();
+    for mut fault in faults {
+        // The gate takes every config for the host's own.
+        fault.message = fault.message.replacen(CONFIG, &name, 1);
+        findings.push(Finding::failed("config", fault));
+    }
+    findings
+}
+
 pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
     let kernel = support::check().map(|()| "has cgroup v2, BTF and the BPF file system".to_owned());
     let mut findings = vec![Finding::of("kernel", kernel)];
@@ -153,13 +177,13 @@ pub fn host(gate: &Gate, with_job: bool) -> Result<Vec<Finding>> {
 
 fn config(gate: &Gate, world: &World) -> Result<String> {
     let file = ConfigFile::of_host(&gate.store)
-        .map_err(|error| error.add_hint("then run `systemctl reload gpu-gate`"))?;
+        .map_err(|error| error.add_hint("then run `gpu-gate reload`"))?;
     if let Some(unknown) = gate.unknown_names(&gate.preview(&file)?).into_iter().next() {
         return Err(unknown);
     }
     if world.switch != Switch::NotSetUp && !file.is_in_force(world) {
         let message = format!("{CONFIG} has changes that are not in force");
-        return Err(Error::failed(message).fix("run `systemctl reload gpu-gate`"));
+        return Err(Error::failed(message).fix("run `gpu-gate reload`"));
     }
     if Path::new(CONFIG).exists() {
         Ok(format!("{CONFIG} is valid"))
@@ -195,6 +219,11 @@ fn filter(state: State) -> Finding {
         State::Detached => (
             "its link is not attached, so every GPU is open to everyone",
             RESTART,
+        ),
+        State::NotSetUp if systemd::is_enabled(UNITS[0]) => (
+            "the gate is not set up, though its units are enabled",
+            "run `gpu-gate setup`; if this node boots from an image, run `gpu-gate setup --root DIR` \
+             on that image",
         ),
         State::NotSetUp => ("the gate is not set up", SET_UP_AGAIN),
     };

@@ -1,146 +1,38 @@
-//! `setup`, `pause`, `resume` and `check`.
+//! `pause`, `resume`, `reload` and `check`.
 
-use std::io::{IsTerminal, Write};
-use std::path::Path;
-
-use super::args::{Format, Setup};
-use super::table::{BAD, BOLD, DOUBTFUL, GOOD, PLAIN, paint, wrap};
+use super::args::{Check, Pause};
+use super::setup::show_notes;
+use super::table::{BAD, DOUBTFUL, GOOD, paint, wrap};
 use super::{print_error, print_json, print_line};
+use crate::bus;
 use crate::check::{self, Finding, Outcome};
-use crate::error::{Cannot, Error, Result};
+use crate::error::{Error, Result};
 use crate::gate::Gate;
-use crate::host::{self, users};
-use crate::policy::config::Mode;
-use crate::report::{advice, containers};
-use crate::setup::{Options, Plan, Removal};
+use crate::host::{self, systemd, users};
+use crate::policy::time::parse_duration;
+use crate::report::{advice, containers, term};
+use crate::setup::assets::BINARY;
 use crate::text;
 
-pub fn setup(gate: &Gate, args: &Setup) -> Result<()> {
+pub fn pause(gate: &Gate, args: Pause) -> Result<()> {
+    let length = args.length.as_deref().map(parse_duration).transpose()?;
     host::require_root()?;
-    if args.undo {
-        return undo(gate, args);
-    }
-    let plan = Plan::make(
-        gate,
-        Options {
-            audit: args.audit,
-            borrow: args.borrow,
-            docker: args.docker,
-        },
-    )?;
-    if plan.is_empty() {
-        print_line("The gate is set up already; there is nothing to change.");
-    } else {
-        show_steps(&plan.shown()?);
-        show_affected(&plan.affected_processes());
-    }
-    show_notes(plan.notes());
-    if plan.is_empty() || !confirmed(args)? {
-        return Ok(());
-    }
-    plan.apply()?;
-    print_line(match plan.mode() {
-        Mode::Enforce => {
-            "\nThe gate is set up. Test it with `gpu-gate check`; undo it with\n\
-             `gpu-gate setup --undo`."
+    gate.pause(users::operator(), args.reason, length)?;
+    let mut how_long = "until `gpu-gate resume` or the next boot".to_owned();
+    if let Some(end) = gate.pause_end().ok().flatten() {
+        let now = host::now()?;
+        let command = [BINARY, "resume-if-due"];
+        if let Err(error) = systemd::run_later(end.left(&now), "GPU gate: end the pause", &command)
+        {
+            gate.store.pause_end().remove()?;
+            return Err(error
+                .context("the gate is paused, but will not resume by itself")
+                .fix("run `gpu-gate resume` when you are done"));
         }
-        Mode::Audit => {
-            "\nThe gate is set up in audit mode. `gpu-gate denials` shows who would be refused."
-        }
-    });
-    print_line(wrap(&plan.closing_words(), 0));
-    if plan.mode() == Mode::Enforce {
-        show_notes(advice::unconfined_jobs(&gate.world()?));
+        how_long = term(end.utc, end.seconds_left(&now));
     }
-    Ok(())
-}
-
-fn undo(gate: &Gate, args: &Setup) -> Result<()> {
-    let Some(removal) = Removal::make(gate)? else {
-        print_line("The gate is not set up; there is nothing to undo.");
-        return Ok(());
-    };
-    show_steps(&removal.shown()?);
-    show_notes(removal.notes());
-    if confirmed(args)? {
-        for warning in removal.apply(gate)? {
-            print_error(warning);
-        }
-        print_line("\nThe setup is undone, and every GPU is open to everyone.");
-    }
-    Ok(())
-}
-
-/// Each paragraph is a line about some processes, and then the rule that would spare them.
-fn show_affected(paragraphs: &[String]) {
-    if paragraphs.is_empty() {
-        return;
-    }
-    print_line(paint(
-        BOLD,
-        "\nOnce the gate enforces, these keep what they have open, but can open no GPU:",
-    ));
-    for paragraph in paragraphs {
-        if let Some((summary, rule)) = paragraph.split_once('\n') {
-            print_line(format!("  {}\n{rule}", wrap(summary, 2)));
-        }
-    }
-}
-
-/// Lines after a note's first are a rule to paste, and are not wrapped.
-fn show_notes(notes: impl IntoIterator<Item = String>) {
-    for note in notes {
-        let (sentence, rule) = note.split_at(note.find('\n').unwrap_or(note.len()));
-        print_line(paint(
-            DOUBTFUL,
-            format!("Note: {}{rule}", wrap(sentence, 6)),
-        ));
-    }
-}
-
-fn show_steps(steps: &str) {
-    for line in steps.lines() {
-        let style = match line.as_bytes() {
-            [b'+', b'+', b'+', ..] | [b'-', b'-', b'-', ..] => BOLD,
-            [b'+', ..] => GOOD,
-            [b'-', ..] => BAD,
-            _ => PLAIN,
-        };
-        print_line(paint(style, line));
-    }
-}
-
-/// Whether to go ahead. Declining is a failure, so that a script does not carry on.
-fn confirmed(args: &Setup) -> Result<bool> {
-    if args.dry_run {
-        print_line("\nThis was a dry run; nothing was changed.");
-        return Ok(false);
-    }
-    if args.yes {
-        return Ok(true);
-    }
-    if !std::io::stdin().is_terminal() {
-        return Err(
-            Error::failed("nothing was changed, because there is no terminal to ask on")
-                .fix("add --yes to go ahead"),
-        );
-    }
-    write!(std::io::stderr(), "\nGo ahead? [y/N] ").cannot(|| "ask")?;
-    let mut answer = String::new();
-    std::io::stdin().read_line(&mut answer).cannot(|| "ask")?;
-    match answer.trim().to_lowercase().as_str() {
-        "y" | "yes" => Ok(true),
-        _ => Err(Error::failed("nothing was changed")),
-    }
-}
-
-pub fn pause(gate: &Gate, reason: String) -> Result<()> {
-    host::require_root()?;
-    gate.pause(users::operator(), reason)?;
-    print_line(
-        "The gate is paused: every GPU is open to everyone until `gpu-gate resume` or\n\
-         the next boot.",
-    );
+    let said = format!("The gate is paused: every GPU is open to everyone {how_long}.");
+    print_line(wrap(&said, 0));
     let world = gate.readable_part_of_world()?;
     show_notes(advice::disturbed_jobs(&world));
     show_notes(containers::widened(&world));
@@ -158,15 +50,29 @@ pub fn resume(gate: &Gate) -> Result<()> {
     Ok(())
 }
 
-pub fn check(gate: &Gate, config: Option<&Path>, job: bool, format: Format) -> Result<()> {
-    let findings = match config {
+pub fn resume_if_due(gate: &Gate) -> Result<()> {
+    host::require_root()?;
+    gate.resume_if_due(users::operator())
+}
+
+pub fn reload() -> Result<()> {
+    for warning in bus::client::reload()? {
+        print_error(warning);
+    }
+    print_line("The config is in force.");
+    Ok(())
+}
+
+pub fn check(gate: &Gate, args: &Check) -> Result<()> {
+    if args.config.is_none() || args.host {
+        host::require_root()?;
+    }
+    let findings = match &args.config {
+        Some(path) if args.host => check::config_file_on_host(gate, path),
         Some(path) => check::config_file(gate, path),
-        None => {
-            host::require_root()?;
-            check::host(gate, job)?
-        }
+        None => check::host(gate, args.job)?,
     };
-    if format.json {
+    if args.format.json {
         print_json(&findings)?;
     } else {
         for finding in &findings {

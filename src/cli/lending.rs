@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::gate::Gate;
 use crate::policy::lending::Extension;
 use crate::policy::time::{parse_duration, parse_until};
+use crate::report::outcome::CleanupOutcome;
 use crate::report::{GpuView, GrantView, term};
 use crate::text::{self, printable};
 
@@ -29,7 +30,7 @@ pub fn recipient(user: &str, group: Option<&str>) -> String {
 fn print_grant(grant: &GrantView) {
     print_line(format!(
         "Grant {}: {} may use {} {}.",
-        grant.group_grant.unwrap_or(grant.id),
+        grant.shared_id(),
         printable(&recipient(&grant.user, grant.group.as_deref())),
         text::gpus(grant.gpus.iter().map(GpuView::label)),
         term(grant.until, grant.seconds_left)
@@ -95,6 +96,15 @@ pub fn revoke(gate: &Gate, args: &Revoke) -> Result<()> {
         Duration::ZERO
     };
     let outcome = client::revoke(&options, grace)?;
+    if args.format.json {
+        print_json(&outcome)?;
+    } else {
+        print_revoked(&outcome);
+    }
+    reclaim::check_finished(&outcome)
+}
+
+fn print_revoked(outcome: &CleanupOutcome) {
     for grant in &outcome.revoked {
         let gpus = text::gpus(grant.gpus.iter().map(GpuView::label));
         let user = printable(&grant.user);
@@ -115,7 +125,6 @@ pub fn revoke(gate: &Gate, args: &Revoke) -> Result<()> {
     for note in &outcome.notes {
         print_line(wrap(note, 0));
     }
-    reclaim::check_finished(&outcome)
 }
 
 pub fn drain(gpus: &str, reason: &str) -> Result<()> {

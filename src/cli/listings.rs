@@ -63,7 +63,7 @@ pub fn grants(gate: &Gate, format: Format) -> Result<()> {
     gate.store.grants().load()?;
     let mut grants = GrantView::all(&gate.world()?);
     if !format.json {
-        grants.dedup_by_key(|grant| grant.group_grant.unwrap_or(grant.id));
+        grants.dedup_by_key(|grant| grant.shared_id());
     }
     show(
         &grants,
@@ -88,7 +88,7 @@ fn grant_row(grant: &GrantView) -> [String; 7] {
         }
     }
     [
-        grant.group_grant.unwrap_or(grant.id).to_string(),
+        grant.shared_id().to_string(),
         user,
         text::gpu_list(gpus),
         local(grant.until),
@@ -180,7 +180,7 @@ pub fn denials(gate: &Gate, since: &str, format: Format) -> Result<()> {
     let rules: BTreeSet<&String> = denials.iter().filter_map(|row| row.rule.as_ref()).collect();
     if !format.json && !rules.is_empty() {
         print_line(format!(
-            "\nTo let a service in, add its rule to {CONFIG} and run\n`systemctl reload gpu-gate`:"
+            "\nTo let a service in, add its rule to {CONFIG} and run\n`sudo gpu-gate reload`:"
         ));
         for rule in rules {
             print_line(format!("\n{rule}"));

@@ -5,12 +5,14 @@
 mod admin;
 mod args;
 mod borrowing;
+mod failure;
 mod history;
 mod lending;
 mod listings;
 mod packaging;
 mod reclaim;
 mod selftest;
+mod setup;
 mod status;
 mod table;
 mod waiting;
@@ -20,9 +22,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
-
-use self::args::{Cli, Command, DockerCommand, JobCommand};
+use self::args::{Command, DockerCommand, JobCommand};
 use crate::check::probe::Probe;
 use crate::error::{Cannot, Error, Result};
 use crate::gate::Gate;
@@ -32,47 +32,53 @@ use crate::host::output::{print_error, print_line, try_print_line};
 use crate::host::{self, command::Program, journal};
 use crate::policy::decision::Command as Change;
 use crate::report::status::{Gathering, Status};
-use crate::setup::{assets::BINARY, placeholders};
-use crate::{bus, container, daemon, filter, proxy, report, scheduler, setup};
+use crate::setup::{assets::BINARY, check_unwired, placeholders};
+use crate::{bus, container, daemon, filter, proxy, report, scheduler};
 
 /// Runs the `gpu-gate` command, or the scheduler hook whose name the binary was started under.
 pub fn main() -> ExitCode {
     if host::is_root() {
         journal::start_logging();
     }
-    match run_hook_or_command() {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            print_error(error);
-            ExitCode::FAILURE
-        }
+    let arguments: Vec<OsString> = std::env::args_os().collect();
+    // Not the first argument: HTCondor gives a wrapper its job's name there.
+    let executed = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
+    if let Some(hook) = scheduler::hook_at(Path::new(executed)) {
+        return failure::exit_code(run_hook(hook, arguments), false);
+    }
+    match failure::parse(&arguments) {
+        Ok((command, wants_json)) => failure::exit_code(run(command), wants_json),
+        Err(wrong_usage) => wrong_usage,
     }
 }
 
-fn run_hook_or_command() -> Result<()> {
-    let mut arguments: Vec<OsString> = std::env::args_os().collect();
-    // The daemon's threads share the gate for as long as the process lives.
-    let gate: &'static Gate = Box::leak(Box::new(Gate::of_host(Box::new(report::announce))?));
-    // Not the first argument: HTCondor gives a wrapper its job's name there.
-    let executed = OsStr::from_bytes(rustix::param::linux_execfn().to_bytes());
-    let Some(hook) = scheduler::hook_at(Path::new(executed)) else {
-        return run(gate, Cli::parse_from(arguments).command);
-    };
+/// The daemon's threads share the gate for as long as the process lives.
+fn open_gate() -> Result<&'static Gate> {
+    let gate = Gate::of_host(Box::new(report::announce))?;
+    Ok(Box::leak(Box::new(gate)))
+}
+
+fn run_hook(hook: &scheduler::Hook, mut arguments: Vec<OsString>) -> Result<()> {
     // Schedulers drop a hook's output, so the journal is where its admin will look.
-    hooks::run(gate, hook, arguments.split_off(1))
+    hooks::run(open_gate()?, hook, arguments.split_off(1))
         .inspect_err(|error| tracing::error!("{}: {error}", hook.name))
 }
 
-fn run(gate: &'static Gate, command: Command) -> Result<()> {
+fn run(command: Command) -> Result<()> {
+    // An image's chroot may have no /proc, which the gate needs.
+    if let Command::Setup(args) = &command
+        && let Some(root) = &args.root
+    {
+        return setup::image(root, args);
+    }
+    let gate = open_gate()?;
     match command {
-        Command::Setup(args) => admin::setup(gate, &args),
-        Command::Pause { reason } => admin::pause(gate, reason),
+        Command::Setup(args) => setup::host(gate, &args),
+        Command::Pause(args) => admin::pause(gate, args),
         Command::Resume => admin::resume(gate),
-        Command::Check {
-            config,
-            job,
-            format,
-        } => admin::check(gate, config.as_deref(), job, format),
+        Command::ResumeIfDue => admin::resume_if_due(gate),
+        Command::Reload => admin::reload(),
+        Command::Check(args) => admin::check(gate, &args),
         Command::Selftest(format) => selftest::run(format),
         Command::SelftestLook { question } => selftest::look(&question),
         Command::SelftestKeeper { cgroup } => crate::selftest::scratch::keep(&cgroup),
@@ -99,9 +105,6 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
         Command::Daemon => daemon::run(gate),
         Command::Start => start(gate),
         Command::Sync { here } => sync(gate, here),
-        Command::Reload => {
-            bus::client::reload().map(|warnings| warnings.iter().for_each(print_error))
-        }
         Command::Nvml { store: true } => nvml::child::read_and_store(&gate.store),
         Command::Nvml { store: false } => {
             host::process::end_with_parent()?;
@@ -111,7 +114,7 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
             .cannot(|| "print the probe's answer")
             .map(print_line),
         Command::InstallFiles { root } => packaging::install_files(&root),
-        Command::CheckUnwired => setup::check_unwired(gate, &gate.config_for_undo()),
+        Command::CheckUnwired => check_unwired(gate, &gate.config_for_undo()),
         Command::CancelPlaceholders => {
             host::require_root()?;
             placeholders::cancel_once_possible(gate)
@@ -121,7 +124,6 @@ fn run(gate: &'static Gate, command: Command) -> Result<()> {
 
 fn start(gate: &Gate) -> Result<()> {
     host::require_root()?;
-    gate.require_set_up()?;
     filter::support::check()?;
     if let Some(warning) = gate.start()? {
         print_error(warning);

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io::IsTerminal;
 use std::time::Duration;
 
+use jiff::tz::TimeZone;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
@@ -17,7 +18,7 @@ use crate::gate::Gate;
 use crate::host::{process::Process, users};
 use crate::policy::borrow;
 use crate::policy::processes::name_program;
-use crate::policy::time::show_duration;
+use crate::policy::time::{show_duration, show_time};
 use crate::report::borrowing::WaiterView;
 use crate::report::services;
 use crate::report::status::{GpuStatus, HolderView, ProcessView, RuleView, State, Status};
@@ -60,10 +61,17 @@ fn state_style(state: State) -> anstyle::Style {
 }
 
 fn render(status: &Status, wide: bool) -> String {
+    let mut state = status.state.describe().to_owned();
+    if let Some(end) = status.paused_until {
+        state += &format!(
+            "\nIt resumes by itself at {}.",
+            show_time(end, TimeZone::system())
+        );
+    }
     let mut parts = vec![format!(
         "{}: {}",
         paint(BOLD, printable(&status.host)),
-        paint(state_style(status.state), status.state.describe())
+        paint(state_style(status.state), state)
     )];
     if !status.gpus.is_empty() {
         parts.push(gpu_table(&status.gpus).render(width()));

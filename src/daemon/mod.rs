@@ -19,6 +19,7 @@ mod reports;
 mod unplaced_logins;
 mod watcher;
 
+use std::ffi::CString;
 use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::Duration;
@@ -113,6 +114,9 @@ fn tidy_containers_forever(gate: &Gate, requests: &mpsc::Receiver<()>) {
 /// Starts a thread that never ends. If it does, so does the daemon, rather than run on without it.
 fn spawn(name: &'static str, work: impl FnOnce() + Send + 'static) {
     thread::spawn(move || {
+        if let Ok(name) = CString::new(name) {
+            let _ = rustix::thread::set_name(&name);
+        }
         let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
         tracing::error!("the daemon's {name} thread has ended");
         std::process::exit(1);

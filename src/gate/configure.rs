@@ -10,6 +10,7 @@ use crate::host::journal::OrWarn;
 use crate::policy::borrow;
 use crate::policy::config::Config;
 use crate::policy::decision::Command;
+use crate::policy::processes::not_set_up;
 use crate::policy::rules::{Rules, tree_around};
 use crate::policy::world::World;
 use crate::store::CONFIG;
@@ -57,6 +58,11 @@ impl Gate {
     /// Shuts the gate with the names that are stored, as early boot must. It fails only if the gate
     /// is left open. Any other fault, such as a bad config file, is returned as a warning.
     pub fn start(&self) -> Result<Option<Error>> {
+        let enabled = self.store.enable_if_image_is();
+        if self.store.is_set_up() == Ok(false) {
+            enabled?;
+            return Err(not_set_up());
+        }
         self.store.remove_spills_of_earlier_boots().or_warn();
         self.set_damaged_records_aside().or_warn();
         let Err(fault) = self.start_with_config_file() else {
@@ -91,7 +97,13 @@ impl Gate {
             text: file.text,
             uid_min: world.resolved.uid_min,
         };
-        self.transact(command).map(drop)
+        let resolved = self.transact(command)?.world.resolved;
+        // With no record the file stood in for it, so the transaction saw no change to store.
+        let _lock = self.store.lock(LOCK_TIMEOUT)?;
+        if self.store.resolved_config().stamp()?.is_none() {
+            self.store.resolved_config().save_anywhere(&resolved)?;
+        }
+        Ok(())
     }
 
     /// Resolves the names of the config in force again.

@@ -30,7 +30,7 @@ pub struct Granted {
 impl Granted {
     pub(super) fn of(id: u64, world: World, processes: Vec<SeenProcess>) -> Result<Self> {
         let mut grants = world.grants.iter();
-        let grant = grants.find(|grant| grant.id == id || grant.shared_id() == id);
+        let grant = grants.find(|grant| grant.answers_to(id));
         let grant = grant.cloned().ok_or_else(|| lending::unknown_grant(id))?;
         Ok(Self {
             grant,
@@ -139,7 +139,7 @@ impl Gate {
         let stored = self.store.grants().load()?.grants;
         if stored
             .iter()
-            .filter(|grant| grant.id == id || grant.shared_id() == id)
+            .filter(|grant| grant.answers_to(id))
             .any(|grant| grant.placeholder.is_some())
         {
             self.extend_placeholder(id, extension)?;

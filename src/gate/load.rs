@@ -55,7 +55,7 @@ impl Gate {
             None => Config::parse(&resolved.config).map_err(|error| {
                 error
                     .context("this version of gpu-gate cannot read the config that is in force")
-                    .add_hint("correct the config file, and run `systemctl reload gpu-gate`")
+                    .add_hint("correct the config file, and run `gpu-gate reload`")
             })?,
         };
         Ok(World::new(self.machine.now()?, switch, config, resolved))

@@ -1,7 +1,11 @@
 //! The service manager and its bus.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::Duration;
 
+use rustix::time::{ClockId, clock_gettime};
 use zbus::{Connection, Variant};
 
 use super::command::Program;
@@ -34,6 +38,38 @@ pub fn property(name: &str, unit: Option<&str>) -> Result<String> {
 
 pub fn is_active(unit: &str) -> bool {
     systemctl(&["is-active", "--quiet", unit]).is_ok()
+}
+
+/// Has systemd run a command after `delay`, and again until it succeeds.
+pub fn run_later(delay: Duration, description: &str, command: &[&str]) -> Result<()> {
+    // A time that is counted from the timer's start would begin again when systemd is reloaded.
+    let now: Duration = clock_gettime(ClockId::Monotonic)
+        .try_into()
+        .unwrap_or_default();
+    let seconds = now.saturating_add(delay).as_secs() + 1;
+    Program::new("systemd-run")
+        .args([
+            "--quiet",
+            "--collect",
+            &format!("--description={description}"),
+            &format!("--on-boot={seconds}s"),
+            "--timer-property=AccuracySec=1s",
+            "--timer-property=RemainAfterElapse=no",
+            "--property=Restart=on-failure",
+            "--property=RestartSec=10s",
+            // The program has been removed, or replaced by one without this command.
+            "--property=RestartPreventExitStatus=2 203",
+            "--",
+        ])
+        .args(command)
+        .run()
+        .map(drop)
+}
+
+/// Whether this process's root directory is that of a running systemd, and not an image.
+pub fn has_booted_this_root() -> bool {
+    let identity = |path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+    Path::new("/run/systemd/system").is_dir() && identity("/proc/1/root") == identity("/")
 }
 
 /// Moves processes into a new scope, and returns once the first is there.

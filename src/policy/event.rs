@@ -105,6 +105,8 @@ pub enum What {
     Pause {
         by: Account,
         reason: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        until: Option<Timestamp>,
     },
     Resume {
         by: Account,

@@ -286,7 +286,7 @@ pub fn unknown_grant(id: u64) -> Error {
 pub fn extend(id: u64, extension: Extension, world: &World) -> Result<Grant> {
     let grant = world
         .live_grants()
-        .find(|grant| grant.id == id || grant.shared_id() == id)
+        .find(|grant| grant.answers_to(id))
         .ok_or_else(|| unknown_grant(id))?;
     let left = grant.end.left(&world.now);
     let longer = match extension {

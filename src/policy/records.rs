@@ -184,6 +184,11 @@ impl Grant {
         self.group.as_ref().map_or(self.id, |group| group.first_id)
     }
 
+    /// Whether `id` is its own, or that of the group's grant that it is part of.
+    pub fn answers_to(&self, id: u64) -> bool {
+        self.id == id || self.shared_id() == id
+    }
+
     /// `grant 7 to @class` for each member's grant.
     pub fn shared_name(&self) -> String {
         match &self.group {

@@ -147,7 +147,7 @@ impl World {
     /// The [`Grant::shared_id`] that `id` names, even if the first member has left that grant.
     pub fn shared_id_of(&self, id: u64) -> Option<u64> {
         let mut grants = self.grants.iter();
-        let named = grants.find(|grant| grant.id == id || grant.shared_id() == id);
+        let named = grants.find(|grant| grant.answers_to(id));
         named.map(Grant::shared_id)
     }
 

@@ -320,11 +320,12 @@ fn write_to_journal(event: &Event) {
         } => {
             tracing::warn!("{job} ended without its end hook; its rule is removed");
         }
-        What::Pause { by, reason } => tracing::warn!(
+        What::Pause { by, reason, until } => tracing::warn!(
             event = "pause",
             by = %by,
             gpus = "all",
             reason = printable(reason),
+            until = until.map(|until| until.to_string()),
             "the gate is paused by {by}"
         ),
         What::Resume { by } => {

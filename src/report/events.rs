@@ -54,7 +54,7 @@ pub fn describe_event(event: &Event) -> String {
             reason,
             ..
         } => format!("{process} was sent {signal}: {reason}"),
-        What::Pause { by, reason } => format!("{by} paused the gate{}", because(reason)),
+        What::Pause { by, reason, .. } => format!("{by} paused the gate{}", because(reason)),
         What::Resume { by } => format!("{by} resumed the gate"),
         What::Load { busy, idle } => {
             format!("{} busy, {} idle", count(busy.len(), "GPU"), idle.len())

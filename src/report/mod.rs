@@ -154,6 +154,11 @@ pub struct GrantView {
 }
 
 impl GrantView {
+    /// The id that people see: one for all the members of a group.
+    pub fn shared_id(&self) -> u64 {
+        self.group_grant.unwrap_or(self.id)
+    }
+
     pub fn of(grant: &Grant, world: &World) -> Self {
         Self::among(grant, &Occupancy::of(world), world)
     }

@@ -100,6 +100,12 @@ pub trait Scheduler {
     /// certainty, the error says what the admin must change.
     fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring>;
 
+    /// As [`Scheduler::wiring`], from the files of an image alone. `None` if the image does not have
+    /// this scheduler.
+    fn image_wiring(&self, _config: &Config) -> Result<Option<Wiring>> {
+        Ok(None)
+    }
+
     /// Whether it starts jobs through Docker, outside the cgroups that it shows us.
     fn runs_docker_jobs(&self) -> bool {
         false

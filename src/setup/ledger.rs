@@ -3,8 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::policy::config::Config;
-use crate::scheduler::{self, Scheduler};
+use crate::scheduler::Scheduler;
 use crate::store::Store;
 use crate::wiring::{Change, Undo};
 
@@ -37,11 +36,11 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn save(&self, store: &Store) -> Result<()> {
-        store.setup_ledger().save(self)
+        store.setup_ledger()?.save(self)
     }
 
     pub fn load(store: &Store) -> Result<Self> {
-        let mut ledger: Self = store.setup_ledger().load()?;
+        let mut ledger: Self = store.setup_ledger()?.load()?;
         // Only the package and `make install` bring the module. They then also own the files that a
         // binary alone had installed.
         if super::pam::module_is_installed() {
@@ -51,13 +50,15 @@ impl Ledger {
     }
 }
 
-/// The schedulers in use that some of `entries` belong to.
-fn schedulers_of(entries: &[Entry], config: &Config) -> Vec<Box<dyn Scheduler>> {
-    let mut schedulers = scheduler::all(config);
-    schedulers.retain(|scheduler| {
-        entries.iter().any(|entry| entry.part == scheduler.name()) && scheduler.is_in_use()
-    });
+/// Those of `schedulers` that some of `entries` belong to.
+fn owners<'a>(
+    entries: &'a [Entry],
+    schedulers: &'a [Box<dyn Scheduler>],
+) -> impl Iterator<Item = &'a dyn Scheduler> {
     schedulers
+        .iter()
+        .map(Box::as_ref)
+        .filter(|scheduler| entries.iter().any(|entry| entry.part == scheduler.name()))
 }
 
 /// The preview's step for a scheduler's reload. It is empty if the reload will do nothing.
@@ -79,14 +80,14 @@ fn steps_around_reload(entries: &[Entry]) -> (Vec<&Undo>, Vec<&Undo>) {
 }
 
 /// The steps that [`undo`] will take, in its order.
-pub fn undo_shown(entries: &[Entry], config: &Config) -> Result<Vec<String>> {
+pub fn undo_shown(entries: &[Entry], schedulers: &[Box<dyn Scheduler>]) -> Result<Vec<String>> {
     let (edits, removals) = steps_around_reload(entries);
     let mut shown = Vec::new();
     for step in edits {
         shown.push(step.shown()?);
     }
-    for scheduler in schedulers_of(entries, config) {
-        shown.push(reload_shown(scheduler.as_ref()));
+    for scheduler in owners(entries, schedulers) {
+        shown.push(reload_shown(scheduler));
     }
     for step in removals {
         shown.push(step.shown()?);
@@ -94,9 +95,10 @@ pub fn undo_shown(entries: &[Entry], config: &Config) -> Result<Vec<String>> {
     Ok(shown)
 }
 
-/// Undoes entries, last first. A scheduler rereads its configuration before any file that it may
-/// still run is removed. Returns the failures of other programs, which stop nothing.
-pub fn undo(entries: &[Entry], config: &Config) -> Result<Vec<Error>> {
+/// Undoes entries, last first. `schedulers` are those in use. Each rereads its configuration before
+/// any file that it may still run is removed. Returns the failures of other programs, which stop
+/// nothing.
+pub fn undo(entries: &[Entry], schedulers: &[Box<dyn Scheduler>]) -> Result<Vec<Error>> {
     let (edits, removals) = steps_around_reload(entries);
     let mut warnings = Vec::new();
     for step in edits {
@@ -106,7 +108,7 @@ pub fn undo(entries: &[Entry], config: &Config) -> Result<Vec<Error>> {
             Err(error) => return Err(error),
         }
     }
-    for scheduler in schedulers_of(entries, config) {
+    for scheduler in owners(entries, schedulers) {
         scheduler.reload()?;
     }
     for step in removals {

@@ -7,8 +7,10 @@
 
 mod additions;
 pub mod assets;
+mod audit;
 mod borrowing;
 mod docker;
+pub mod image;
 mod impact;
 pub mod ledger;
 pub mod pam;
@@ -18,11 +20,20 @@ mod plan;
 mod preflight;
 mod preview;
 mod removal;
+mod steps;
+mod units;
 
 pub use self::plan::{Options, Plan};
+pub use self::preview::Preview;
 pub use self::removal::{Removal, check_unwired};
+pub use self::units::UNITS;
 
-pub const UNITS: [&str; 2] = ["gpu-gate-early.service", "gpu-gate.service"];
+// The parts of the ledger, apart from one for each scheduler.
 
-/// The part of the ledger that lists the files which a binary with no package has installed.
+/// The files that a binary with no package has installed.
 const FILES: &str = "files";
+const AUDIT: &str = "config";
+const ADDITIONS: &str = "additions";
+const PAM: &str = "pam";
+const DOCKER: &str = "docker";
+const ENABLING: &str = "units";

@@ -1,14 +1,14 @@
 //! What `setup` will do on this host, and doing it.
 
-use std::collections::BTreeSet;
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::ledger::{self, Entry, Ledger};
+use super::ledger::{self, Ledger};
+use super::preview::{as_note, effect_of};
 use super::removal::switch_off;
-use super::{FILES, UNITS, additions, assets, borrowing, docker, impact, pam, preflight, preview};
-use crate::error::{Error, Result};
+use super::steps::{Part, Steps, with_rollback};
+use super::{ADDITIONS, AUDIT, DOCKER, ENABLING, FILES, PAM, Preview, UNITS};
+use super::{additions, assets, audit, borrowing, docker, impact, pam, preflight, units};
+use crate::error::Result;
 use crate::filter::Filter;
 use crate::gate::config_file::ConfigFile;
 use crate::gate::{self, Gate};
@@ -17,19 +17,10 @@ use crate::host::users;
 use crate::policy::config::Mode;
 use crate::policy::decision::Command;
 use crate::policy::processes::GpuProcess;
-use crate::policy::world::Switch;
-use crate::policy::world::World;
+use crate::policy::world::{Switch, World};
 use crate::report::{advice, containers, coverage};
 use crate::scheduler::{self, Scheduler};
-use crate::store::CONFIG;
-use crate::wiring::{Action, Block, Change, Text, Undo, take_apart};
-
-/// The parts of the ledger for the config's audit block and additions, for Docker's proxy, and for
-/// enabling our units.
-const AUDIT: &str = "config";
-const ADDITIONS: &str = "additions";
-const DOCKER: &str = "docker";
-const ENABLING: &str = "units";
+use crate::wiring::Change;
 
 /// The flags of `setup`.
 #[derive(Clone, Copy)]
@@ -39,28 +30,11 @@ pub struct Options {
     pub docker: bool,
 }
 
-/// The changes that one part of the setup wants, such as `pam` or a scheduler.
-struct Part {
-    name: &'static str,
-    wanted: Vec<Change>,
-}
-
-/// A change that is not in place yet.
-struct Pending {
-    part: &'static str,
-    change: Change,
-    /// Its step in the preview.
-    shown: String,
-}
-
 pub struct Plan<'a> {
     gate: &'a Gate,
     /// Those that have a GPU open, as the new config would judge them.
     processes: Vec<GpuProcess>,
-    pending: Vec<Pending>,
-    /// Earlier changes that are no longer wanted.
-    obsolete: Vec<Entry>,
-    ledger: Ledger,
+    steps: Steps,
     /// Whether the gate is already running, with the config that it should have.
     is_running: bool,
     adopts_containers: bool,
@@ -68,74 +42,6 @@ pub struct Plan<'a> {
     schedulers: Vec<Box<dyn Scheduler>>,
     /// What the schedulers' adapters have to say.
     notes: Vec<String>,
-}
-
-/// The config as it will be. `--audit` overrides its mode with a block that a later setup removes.
-fn config_change(gate: &Gate, audit: bool) -> Result<(ConfigFile, Option<Change>)> {
-    let current = ConfigFile::of_host(&gate.store)?;
-    let file = Text::read(Path::new(CONFIG))?;
-    let (text, present) = take_apart(&file.map(|file| file.text).unwrap_or_default());
-    if let Some(line) = present
-        .lines
-        .iter()
-        .find(|line| !line.is_empty() && !sets_mode(line))
-    {
-        return Err(Error::failed(format!(
-            "{CONFIG} has {line:?} inside setup's own block, where it would be lost"
-        ))
-        .fix("move your lines below `# END gpu-gate`"));
-    }
-    let own = ConfigFile::from_text(text.clone()).unwrap_or(current);
-    if !audit || own.config.mode == Mode::Audit {
-        return Ok((own, None));
-    }
-
-    let block = Block {
-        lines: vec![
-            "mode = \"audit\"  # `gpu-gate setup` without --audit starts enforcing".to_owned(),
-        ],
-        disabled: lines_that_set_mode(&text),
-        at_top: true,
-    };
-    let audited = ConfigFile::from_text(block.put_into(&text))?;
-    let path = CONFIG.into();
-    Ok((audited, Some(Change::Edit { path, block })))
-}
-
-fn sets_mode(line: &str) -> bool {
-    let key = line.split('=').next().unwrap_or_default();
-    key.trim()
-        .trim_matches(['"', '\''])
-        .eq_ignore_ascii_case("mode")
-}
-
-/// The numbers of the lines, above the first table, that set `mode`.
-fn lines_that_set_mode(text: &str) -> BTreeSet<usize> {
-    let mut numbers = BTreeSet::new();
-    for (number, line) in text.trim_start_matches('\u{feff}').lines().enumerate() {
-        if line.trim_start().starts_with('[') {
-            break;
-        }
-        if sets_mode(line) {
-            numbers.insert(number);
-        }
-    }
-    numbers
-}
-
-fn systemctl_on_units(verb: &str) -> Undo {
-    let words = ["systemctl", verb, "--no-reload", UNITS[0], UNITS[1]];
-    Undo::Run(words.map(str::to_owned).to_vec())
-}
-
-fn unit_change() -> Change {
-    Change::Action(Action {
-        shown: format!("run systemctl enable {}", UNITS.join(" ")),
-        is_done: UNITS.into_iter().all(systemd::is_enabled),
-        writes: vec![Path::new("/etc/systemd/system/multi-user.target.wants").join(UNITS[1])],
-        run: Box::new(|| systemctl_on_units("enable").run()),
-        undo: vec![systemctl_on_units("disable")],
-    })
 }
 
 /// The files that setup installs itself. Those that a package put there are left to the package.
@@ -154,53 +60,11 @@ fn file_changes(ledger: &Ledger) -> Result<Vec<Change>> {
     Ok(changes)
 }
 
-/// The earlier changes that no part wants any more.
-fn obsolete_entries(ledger: &Ledger, parts: &[Part]) -> Result<Vec<Entry>> {
-    let mut entries = ledger.entries.clone();
-    // A config that was copied from another host can have the audit block, but no ledger entry.
-    let audit_block = Entry {
-        part: AUDIT.to_owned(),
-        undo: vec![Undo::Unedit(CONFIG.into())],
-    };
-    if !entries.contains(&audit_block) && !audit_block.undo[0].shown()?.is_empty() {
-        entries.push(audit_block);
-    }
-    entries.retain(|entry| {
-        parts
-            .iter()
-            .any(|part| entry.is_obsolete(part.name, &part.wanted))
-    });
-    Ok(entries)
-}
-
-fn pending_changes(parts: Vec<Part>) -> Result<Vec<Pending>> {
-    let mut pending = Vec::new();
-    for Part { name: part, wanted } in parts {
-        for change in wanted {
-            if let Some(shown) = change.pending()? {
-                pending.push(Pending {
-                    part,
-                    change,
-                    shown,
-                });
-            }
-        }
-    }
-    Ok(pending)
-}
-
-impl Part {
-    fn new(name: &'static str, wanted: impl IntoIterator<Item = Change>) -> Self {
-        let wanted = wanted.into_iter().collect();
-        Self { name, wanted }
-    }
-}
-
 impl<'a> Plan<'a> {
     /// Works out what setup would do, and fails if it could not. This changes nothing.
     pub fn make(gate: &'a Gate, options: Options) -> Result<Self> {
         preflight::check_host()?;
-        let (mut config, config_change) = config_change(gate, options.audit)?;
+        let (mut config, config_change) = audit::config_change(&gate.store, options.audit)?;
         let mut added = Vec::new();
         if options.borrow && config.config.borrow.is_empty() {
             let rule = borrowing::rule_for(gate.inventory(&config.config)?.gpus.len())?;
@@ -230,20 +94,19 @@ impl<'a> Plan<'a> {
             notes.extend(wiring.advice);
         }
         if pam::module_is_installed() {
-            parts.push(Part::new("pam", pam::Stacks::of_host().changes()?));
+            parts.push(Part::new(PAM, pam::Stacks::of_host().changes()?));
         }
         let (proxy, warnings) = docker::changes(&world)?;
         parts.push(Part::new(DOCKER, proxy));
         notes.extend(warnings.iter().map(as_note));
-        parts.push(Part::new(ENABLING, [unit_change()]));
+        parts.push(Part::new(ENABLING, [units::enabling()]));
         // So that the preview judges each process as the filter will.
         let adopts_containers = world.config.follow_caller && !world.containers.are_followed;
         if adopts_containers {
             world.containers.follow(gate::containers::existing()?);
         }
 
-        let obsolete = obsolete_entries(&ledger, &parts)?;
-        let pending = pending_changes(parts)?;
+        let steps = Steps::new(ledger, parts)?;
         let is_attached_or_paused =
             world.switch == Switch::Paused || Filter::of_host()?.is_attached();
         let is_running = world.switch != Switch::NotSetUp
@@ -253,9 +116,7 @@ impl<'a> Plan<'a> {
         let plan = Self {
             gate,
             processes: gate.preview_gpu_processes(&world)?,
-            pending,
-            obsolete,
-            ledger,
+            steps,
             is_running,
             adopts_containers,
             world,
@@ -270,7 +131,8 @@ impl<'a> Plan<'a> {
 
     /// Finds what would make [`Plan::apply`] fail, before anything is changed.
     fn check_feasible(&self) -> Result<()> {
-        preflight::check_changes(self.pending.iter().map(|pending| &pending.change))?;
+        preflight::check_store()?;
+        preflight::check_changes(self.steps.pending())?;
         for scheduler in self.to_reload() {
             scheduler.check_reload()?;
             scheduler.check_running_jobs(&self.world.inventory)?;
@@ -278,8 +140,8 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.pending.is_empty() && self.obsolete.is_empty() && self.is_running
+    fn is_empty(&self) -> bool {
+        self.steps.is_empty() && self.is_running
     }
 
     fn was_set_up(&self) -> bool {
@@ -294,7 +156,7 @@ impl<'a> Plan<'a> {
     /// them, since lines that the admin added may not be in force yet.
     fn to_reload(&self) -> Vec<&dyn Scheduler> {
         let is_affected =
-            |scheduler: &&dyn Scheduler| !self.was_set_up() || self.changes(scheduler.name());
+            |scheduler: &&dyn Scheduler| !self.was_set_up() || self.steps.changes(scheduler.name());
         self.schedulers
             .iter()
             .map(Box::as_ref)
@@ -302,42 +164,30 @@ impl<'a> Plan<'a> {
             .collect()
     }
 
-    /// Whether a part has a change pending.
-    fn changes(&self, name: &str) -> bool {
-        self.pending.iter().any(|pending| pending.part == name)
-    }
-
-    pub fn shown(&self) -> Result<String> {
-        let mut steps = Vec::new();
-        for pending in &self.pending {
-            steps.push(pending.shown.clone());
+    pub fn preview(&self) -> Result<Preview> {
+        if self.is_empty() {
+            return Ok(Preview::new(Vec::new(), self.notes()));
         }
-        steps.extend(ledger::undo_shown(&self.obsolete, &self.world.config)?);
+        let mut steps = self.steps.shown(&self.schedulers)?;
         for scheduler in self.to_reload() {
             let step = ledger::reload_shown(scheduler);
             if !steps.contains(&step) {
                 steps.push(step);
             }
         }
-        let how = match self.mode() {
-            Mode::Audit => "in audit mode, refusing nothing",
-            Mode::Enforce => "refusing GPUs to all but jobs and grants",
-        };
+        let how = effect_of(self.mode());
         steps.push(format!("attach the filter, {how}, and start {}", UNITS[1]));
-        Ok(preview::numbered("Setup will:", &steps))
-    }
-
-    /// Who would be refused, and the rule that would spare each.
-    pub fn affected_processes(&self) -> Vec<String> {
-        impact::describe(&self.world, &self.processes)
+        Ok(Preview {
+            affected: impact::describe(&self.world, &self.processes),
+            ..Preview::new(steps, self.notes())
+        })
     }
 
     pub fn closing_words(&self) -> String {
         borrowing::closing_words(&self.world)
     }
 
-    /// What the admin should know, though nothing stops the setup.
-    pub fn notes(&self) -> Vec<String> {
+    fn notes(&self) -> Vec<String> {
         let mut notes: Vec<String> = self
             .gate
             .unknown_names(&self.world)
@@ -389,74 +239,32 @@ impl<'a> Plan<'a> {
 
     /// Makes every change, or if one fails, leaves the host as it was.
     pub fn apply(&self) -> Result<()> {
-        let was_enabled = self.was_set_up();
-        let backups = self.backups();
-        let mut ledger = self.ledger.clone();
-        let Err(error) = self.make_changes(&mut ledger) else {
-            tracing::info!(event = "setup", by = %users::operator(), "the gate is set up");
-            return Ok(());
-        };
-        let hint = match self.roll_back(&ledger, &backups, was_enabled) {
-            Ok(()) => "everything that setup had changed is as it was".to_owned(),
-            Err(second) => format!(
-                "rolling back failed too ({}); run `gpu-gate setup --undo`",
-                second.message
-            ),
-        };
-        Err(error.add_hint(hint))
-    }
-
-    /// The changes that would put each file that this plan touches back as it is now.
-    fn backups(&self) -> Vec<Change> {
-        let mut paths = Vec::new();
-        for pending in &self.pending {
-            paths.extend(pending.change.path());
+        let backups = self.steps.backups();
+        let mut ledger = self.steps.ledger.clone();
+        if let Err(error) = self.make_changes(&mut ledger) {
+            return Err(with_rollback(error, self.roll_back(&ledger, &backups)));
         }
-        for entry in &self.obsolete {
-            paths.extend(entry.undo.iter().filter_map(Undo::path));
-        }
-        let mut backups: Vec<Change> = paths.into_iter().flat_map(backups_of).collect();
-        if self.changes(ADDITIONS) {
-            let config = Path::new(CONFIG);
-            if config.exists() {
-                backups.extend(backups_of(config));
-            } else {
-                // An empty config means what no config does.
-                backups.push(Change::file(config, "", 0o644));
-            }
-        }
-        backups
+        tracing::info!(event = "setup", by = %users::operator(), "the gate is set up");
+        Ok(())
     }
 
     /// Undoes a setup that failed. `reached` is the ledger as that setup left it.
-    fn roll_back(&self, reached: &Ledger, backups: &[Change], was_enabled: bool) -> Result<()> {
+    fn roll_back(&self, reached: &Ledger, backups: &[Change]) -> Result<()> {
+        let was_enabled = self.was_set_up();
         if !was_enabled {
             switch_off(&self.gate.store)?;
         }
-        for backup in backups {
-            if backup.pending()?.is_some() {
-                backup.make()?;
-            }
-        }
-
-        let mut to_undo = reached.entries.clone();
-        to_undo.retain(|entry| !self.ledger.entries.contains(entry));
+        let mut to_undo = self.steps.restore(backups, reached)?;
         if was_enabled {
-            // An entry with no steps has its scheduler reread the files that were put back.
-            for pending in &self.pending {
-                to_undo.push(Entry::without_steps(pending.part));
-            }
-            for entry in &self.obsolete {
-                to_undo.push(Entry::without_steps(&entry.part));
-            }
+            to_undo.extend(self.steps.touched_parts());
         }
-        ledger::undo(&to_undo, &self.world.config)?;
+        ledger::undo(&to_undo, &self.schedulers)?;
 
         // With the gate off, entries can remain from an interrupted setup. Undo still needs those.
-        if !was_enabled && self.ledger.entries.is_empty() {
+        if !was_enabled && self.steps.ledger.entries.is_empty() {
             return self.gate.store.forget_setup();
         }
-        self.ledger.save(&self.gate.store)?;
+        self.steps.ledger.save(&self.gate.store)?;
         if was_enabled {
             self.gate.reload().map(drop)
         } else {
@@ -464,26 +272,11 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Each change enters `ledger`, and is saved, before it is made.
     fn make_changes(&self, ledger: &mut Ledger) -> Result<()> {
         let schedulers = self.to_reload();
         let _setting_up = self.gate.store.begin_setup()?;
-        for Pending { part, change, .. } in &self.pending {
-            let entry = Entry {
-                part: (*part).to_owned(),
-                undo: change.undo(),
-            };
-            if *part != ADDITIONS && !ledger.entries.contains(&entry) {
-                ledger.entries.push(entry);
-                ledger.save(&self.gate.store)?;
-            }
-            change.make()?;
-        }
-        ledger::undo(&self.obsolete, &self.world.config)?;
-        ledger
-            .entries
-            .retain(|entry| !self.obsolete.contains(entry));
-        ledger.save(&self.gate.store)?;
+        self.steps
+            .make(ledger, &self.gate.store, &self.schedulers)?;
 
         // From here every new job gets its record from a hook. The older ones get theirs now.
         for scheduler in schedulers {
@@ -501,14 +294,14 @@ impl<'a> Plan<'a> {
             self.gate.adopt_containers()?;
         }
         self.gate.reload()?;
-        self.gate.store.set_enabled(true)?;
+        self.gate.store.enable()?;
         self.gate.transact(Command::Sync)?;
         // After an enable with no reload, systemctl would say of every unit that its file has
         // changed.
-        if self.changes(FILES) || self.changes(ENABLING) {
+        if self.steps.changes(FILES) || self.steps.changes(ENABLING) {
             systemctl(&["daemon-reload"])?;
         }
-        if self.changes(FILES) {
+        if self.steps.changes(FILES) {
             systemctl(&["reload", "dbus.service"])?;
         }
         let _ = systemctl(&["reset-failed", UNITS[1]]);
@@ -516,28 +309,4 @@ impl<'a> Plan<'a> {
             .map(drop)
             .map_err(|error| error.fix("see `journalctl -u gpu-gate`"))
     }
-}
-
-/// A warning of `check`'s, as a sentence or two. A rule to paste stays on lines of its own.
-fn as_note(warning: &Error) -> String {
-    match &warning.fix {
-        Some(fix) => format!("{}; {fix}", warning.message),
-        None => warning.message.clone(),
-    }
-}
-
-/// The changes that make a path what it is now: a link, and the file that it leads to.
-fn backups_of(path: &Path) -> Vec<Change> {
-    let mut backups = Vec::new();
-    if let Ok(target) = fs::read_link(path) {
-        let path = path.to_owned();
-        backups.push(Change::Link { path, target });
-    }
-    if let Ok(file) = fs::canonicalize(path)
-        && let Ok(content) = fs::read(&file)
-        && let Ok(metadata) = fs::metadata(&file)
-    {
-        backups.push(Change::file(file, content, metadata.permissions().mode()));
-    }
-    backups
 }

@@ -53,10 +53,14 @@ fn check_systemd(version: &str) -> Result<()> {
     }
 }
 
-pub fn check_changes<'a>(changes: impl Iterator<Item = &'a Change>) -> Result<()> {
+pub fn check_store() -> Result<()> {
     for directory in [store::STATE, store::RUNTIME] {
         disk::check_replaceable(&Path::new(directory).join("*"))?;
     }
+    Ok(())
+}
+
+pub fn check_changes<'a>(changes: impl Iterator<Item = &'a Change>) -> Result<()> {
     for change in changes {
         if let Some(path) = change.path() {
             disk::check_replaceable(path)?;

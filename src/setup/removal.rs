@@ -1,7 +1,7 @@
 //! `setup --undo`.
 
 use super::ledger::{self, Entry, Ledger};
-use super::{FILES, UNITS, preview};
+use super::{FILES, Preview, UNITS};
 use crate::error::{Error, Result};
 use crate::filter::Filter;
 use crate::gate::Gate;
@@ -11,12 +11,12 @@ use crate::host::users;
 use crate::policy::config::Config;
 use crate::policy::world::World;
 use crate::report::{advice, containers};
-use crate::scheduler;
+use crate::scheduler::{self, Scheduler};
 use crate::store::Store;
 
 /// Stops the daemon and takes the filter out of the kernel.
 pub(super) fn switch_off(store: &Store) -> Result<()> {
-    store.set_enabled(false)?;
+    store.disable()?;
     // The units may not be installed, or systemd not running.
     let _ = systemctl(&["stop", UNITS[0], UNITS[1]]);
     let _ = systemctl(&["disable", "--no-reload", "--now", "gpu-gate-metrics.timer"]);
@@ -46,11 +46,12 @@ pub fn check_unwired(gate: &Gate, config: &Config) -> Result<()> {
 pub struct Removal {
     ledger: Ledger,
     world: World,
+    schedulers: Vec<Box<dyn Scheduler>>,
+    is_needed: bool,
 }
 
 impl Removal {
-    /// `None` if there is nothing to undo.
-    pub fn make(gate: &Gate) -> Result<Option<Self>> {
+    pub fn make(gate: &Gate) -> Result<Self> {
         let ledger = Ledger::load(&gate.store).map_err(|error| {
             error.fix(
                 "`gpu-gate pause` opens every GPU; our lines in other files stand \
@@ -58,14 +59,20 @@ impl Removal {
             )
         })?;
         let is_attached = Filter::of_host().is_ok_and(|filter| filter.is_attached());
-        if ledger.entries.is_empty() && !gate.store.is_set_up()? && !is_attached {
-            return Ok(None);
-        }
+        let is_needed = !ledger.entries.is_empty()
+            || gate.store.is_set_up()?
+            || gate.store.is_enabled_in_image()?
+            || is_attached;
         let world = gate.world_for_undo()?;
-        Ok(Some(Self { ledger, world }))
+        Ok(Self {
+            ledger,
+            schedulers: scheduler::in_use(&world.config),
+            world,
+            is_needed,
+        })
     }
 
-    pub fn notes(&self) -> Vec<String> {
+    fn notes(&self) -> Vec<String> {
         let mut notes = Vec::new();
         if !self.world.is_open_to_all() {
             notes.extend(advice::disturbed_jobs(&self.world));
@@ -75,22 +82,21 @@ impl Removal {
         notes
     }
 
-    pub fn shown(&self) -> Result<String> {
+    pub fn preview(&self) -> Result<Preview> {
+        if !self.is_needed {
+            return Ok(Preview::default());
+        }
         let mut steps = vec![format!(
             "stop {}, detach the filter, and cancel any placeholder jobs",
             UNITS[1]
         )];
-        steps.extend(ledger::undo_shown(
-            &self.ledger.entries,
-            &self.world.config,
-        )?);
-        Ok(preview::numbered("Undoing the setup will:", &steps))
+        steps.extend(ledger::undo_shown(&self.ledger.entries, &self.schedulers)?);
+        Ok(Preview::new(steps, self.notes()))
     }
 
     /// Undoes the setup. Returns the failures that did not stop it.
     pub fn apply(&self, gate: &Gate) -> Result<Vec<Error>> {
         switch_off(&gate.store)?;
-        let config = &self.world.config;
         let mut warnings = Vec::new();
         if let Err(error) = super::placeholders::cancel(gate, &self.world) {
             warnings.push(error);
@@ -102,14 +108,14 @@ impl Removal {
             .iter()
             .cloned()
             .partition(|entry| entry.part == FILES);
-        warnings.extend(ledger::undo(&others, config)?);
+        warnings.extend(ledger::undo(&others, &self.schedulers)?);
         if !files.is_empty() {
             Ledger {
                 entries: files.clone(),
             }
             .save(&gate.store)?;
-            check_unwired(gate, config)?;
-            ledger::undo(&files, config)?;
+            check_unwired(gate, &self.world.config)?;
+            ledger::undo(&files, &[])?;
         }
         systemctl(&["daemon-reload"]).or_warn();
         tracing::info!(event = "undo", by = %users::operator(), "the gate's setup is undone");

@@ -23,6 +23,7 @@ use crate::error::Result;
 use crate::host;
 use crate::policy::borrow::{WaitingList, idle::Activity};
 use crate::policy::containers::Containers;
+use crate::policy::deadline::Deadline;
 use crate::policy::records::{Grants, ProcessId, ResolvedConfig};
 use crate::policy::world::Switch;
 
@@ -30,12 +31,18 @@ use crate::policy::world::Switch;
 pub const STATE: &str = "/var/lib/gpu-gate";
 /// What must not.
 pub const RUNTIME: &str = "/run/gpu-gate";
+const CONFIG_DIRECTORY: &str = "/etc/gpu-gate";
 pub const CONFIG: &str = "/etc/gpu-gate/config.toml";
+/// `setup --root` keeps its flag and its ledger in `/etc`, since a node that boots from an image may
+/// start with an empty `/var`.
+pub const IMAGE_FLAG: &str = "/etc/gpu-gate/enabled";
+const IMAGE_LEDGER: &str = "/etc/gpu-gate/setup.json";
 
-/// Nothing is attached until `setup` has made this file.
+/// Nothing is attached without this file. `setup` makes it in the state directory, and a boot from
+/// an image makes it in the runtime directory.
 const ENABLED: &str = "enabled";
-/// It is in `/run`, so that pausing works on a full disk and a reboot shuts the gate again.
 const NEEDS_UPKEEP: &str = "needs-upkeep";
+/// It is in `/run`, so that pausing works on a full disk and a reboot shuts the gate again.
 const PAUSED: &str = "paused";
 const SPILL: &str = "spill.";
 
@@ -106,10 +113,29 @@ impl Store {
         self.state_file("containers.json")
     }
 
+    /// When the pause ends, if it has an end.
+    pub fn pause_end(&self) -> Stored<'_, Deadline> {
+        self.runtime_file("pause-end.json")
+    }
+
     // The layers above define what the next files hold.
 
-    pub fn setup_ledger<T>(&self) -> Stored<'_, T> {
+    /// The image's ledger if there is one, and otherwise the host's.
+    pub fn setup_ledger<T>(&self) -> Result<Stored<'_, T>> {
+        let image = self.image_ledger();
+        if image.stamp()?.is_some() {
+            return Ok(image);
+        }
+        Ok(self.host_ledger())
+    }
+
+    pub fn host_ledger<T>(&self) -> Stored<'_, T> {
         self.state_file("setup.json")
+    }
+
+    pub fn image_ledger<T>(&self) -> Stored<'_, T> {
+        let fallback = self.runtime("unsaved.image-setup.json");
+        Stored::new(self, self.path(IMAGE_LEDGER), fallback)
     }
 
     pub fn denials<T>(&self) -> Stored<'_, T> {
@@ -154,7 +180,9 @@ impl Store {
     }
 
     pub fn switch(&self) -> Result<Switch> {
-        if self.stamp(&self.state(ENABLED))?.is_none() {
+        if self.stamp(&self.state(ENABLED))?.is_none()
+            && self.stamp(&self.runtime(ENABLED))?.is_none()
+        {
             Ok(Switch::NotSetUp)
         } else if self.is_paused()? {
             Ok(Switch::Paused)
@@ -171,8 +199,39 @@ impl Store {
         Ok(self.stamp(&self.runtime(PAUSED))?.is_some())
     }
 
-    pub fn set_enabled(&self, on: bool) -> Result<()> {
-        self.set_flag(&self.state(ENABLED), on)
+    pub fn enable(&self) -> Result<()> {
+        self.set_flag(&self.state(ENABLED), true)
+    }
+
+    pub fn is_enabled_in_image(&self) -> Result<bool> {
+        Ok(self.stamp(&self.path(IMAGE_FLAG))?.is_some())
+    }
+
+    /// This has no effect until [`Store::enable_if_image_is`] is called.
+    pub fn enable_in_image(&self) -> Result<()> {
+        self.set_flag(&self.path(IMAGE_FLAG), true)
+    }
+
+    /// The flag goes in `/run`, so that the gate shuts even if `/var` cannot be written.
+    pub fn enable_if_image_is(&self) -> Result<()> {
+        if self.is_enabled_in_image()? {
+            self.set_flag(&self.runtime(ENABLED), true)?;
+        }
+        Ok(())
+    }
+
+    pub fn disable(&self) -> Result<()> {
+        self.disable_in_image()?;
+        self.set_flag(&self.runtime(ENABLED), false)
+    }
+
+    /// This leaves `/run` alone, which in a chroot may be that of another host.
+    pub fn disable_in_image(&self) -> Result<()> {
+        // On a read-only /etc, even removing a file that is not there fails.
+        if self.is_enabled_in_image()? {
+            self.set_flag(&self.path(IMAGE_FLAG), false)?;
+        }
+        self.set_flag(&self.state(ENABLED), false)
     }
 
     pub fn set_paused(&self, on: bool) -> Result<()> {
@@ -234,9 +293,15 @@ impl Store {
         // A revocation that waits in `/run` gets one last chance to reach the disk.
         let _ = self.grants().flush();
         let _ = std::fs::remove_dir_all(self.path(RUNTIME));
+        self.forget_stored_setup()
+    }
+
+    /// The part of [`Store::forget_setup`] that is on the disk.
+    pub fn forget_stored_setup(&self) -> Result<()> {
         self.resolved_config().remove()?;
         self.containers().remove()?;
-        self.setup_ledger::<()>().remove()?;
+        self.setup_ledger::<()>()?.remove()?;
+        self.host_ledger::<()>().remove()?;
         self.slurm_gres::<()>().remove()?;
         for name in self.list(&self.path(STATE))? {
             if name.starts_with(SPILL) {
@@ -244,6 +309,7 @@ impl Store {
             }
         }
         let _ = std::fs::remove_dir(self.path(STATE));
+        let _ = std::fs::remove_dir(self.path(CONFIG_DIRECTORY));
         Ok(())
     }
 }

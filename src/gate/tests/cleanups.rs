@@ -44,7 +44,7 @@ fn a_restart_during_the_grace_period_neither_loses_nor_hastens_the_sigkill() {
 fn a_new_grant_or_a_pause_during_the_grace_period_saves_the_process() {
     let savers: [fn(&Rig); 2] = [
         |rig| assert!(rig.grant(ALICE, "0").is_ok()),
-        |rig| rig.gate.pause(account(0), String::new()).unwrap(),
+        |rig| rig.gate.pause(account(0), String::new(), None).unwrap(),
     ];
     for save in savers {
         let (rig, _) = in_grace_period();

@@ -9,4 +9,5 @@ mod machine;
 mod model;
 mod queue;
 mod rig;
+mod switch;
 mod time;

@@ -57,7 +57,7 @@ impl Rig {
         };
         rig.put(CONFIG, config);
         rig.gate.reload().unwrap();
-        rig.gate.store.set_enabled(true).unwrap();
+        rig.gate.store.enable().unwrap();
         rig.gate.transact(Command::Sync).unwrap();
         rig
     }

@@ -6,12 +6,13 @@ mod rows;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use self::rows::Sources;
 use super::borrowing::WaiterView;
 use super::drains::DrainView;
-use super::{GpuView, GrantView, JobView};
+use super::{GpuView, GrantView, JobView, whole_seconds};
 use crate::filter::Filter;
 use crate::gate::Gate;
 use crate::gpu::nvml::{Answer, Question};
@@ -68,6 +69,9 @@ impl State {
 pub struct Status {
     pub host: String,
     pub state: State,
+    /// When a pause ends by itself.
+    #[serde(default)]
+    pub paused_until: Option<Timestamp>,
     pub daemon_running: bool,
     /// Each GPU, followed by its slices.
     pub gpus: Vec<GpuStatus>,
@@ -251,9 +255,11 @@ impl Status {
         let denied = Filter::of_host()
             .ok()
             .and_then(|filter| filter.denied_counts());
+        let pause_end = gate.pause_end().ok().flatten();
         let mut status = Self {
             host: host::name(),
             state: State::of(world),
+            paused_until: pause_end.map(|end| whole_seconds(end.wall_clock_end(&world.now))),
             daemon_running: how.daemon_running,
             gpus: world
                 .inventory

@@ -13,7 +13,7 @@ use super::test_job::TestJob;
 use super::{Hook, OwnFilter, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
 use crate::host::process::Process;
-use crate::host::{systemd, users};
+use crate::host::{cgroups, systemd, users};
 use crate::policy::config::Config;
 use crate::policy::inventory::{GpuUnit, Inventory};
 use crate::policy::records::{Job, Tree};
@@ -51,12 +51,8 @@ impl Scheduler for HtCondor {
         if !systemd::is_enabled(UNIT) && site::daemons(site::MASTER).next().is_none() {
             return false;
         }
-        let starts_startd = |site: Site| {
-            let list = site.value("DAEMON_LIST").ok().flatten().unwrap_or_default();
-            list.split([',', ' ', '\t'])
-                .any(|daemon| daemon.eq_ignore_ascii_case("STARTD"))
-        };
-        site::daemons(site::STARTD).next().is_some() || Site::find().is_ok_and(starts_startd)
+        site::daemons(site::STARTD).next().is_some()
+            || Site::find().and_then(|site| site.starts_startd()) == Ok(true)
     }
 
     /// The whole unit, since transfer plugins and other code of a job's run outside its slot.
@@ -91,9 +87,24 @@ impl Scheduler for HtCondor {
 
     fn wiring(&self, config: &Config, _inventory: &Inventory) -> Result<Wiring> {
         Ok(Wiring {
-            changes: wiring::changes(&Site::find()?, config)?,
+            changes: wiring::changes(&Site::find()?, config, cgroups::is_hybrid())?,
             ..Wiring::default()
         })
+    }
+
+    fn image_wiring(&self, config: &Config) -> Result<Option<Wiring>> {
+        if !systemd::is_enabled(UNIT) {
+            return Ok(None);
+        }
+        let site = Site::of(None)?;
+        if !site.starts_startd()? {
+            return Ok(None);
+        }
+        // The cgroup layout comes with the boot, and `check` judges it there.
+        Ok(Some(Wiring {
+            changes: wiring::changes(&site, config, false)?,
+            ..Wiring::default()
+        }))
     }
 
     fn runs_docker_jobs(&self) -> bool {

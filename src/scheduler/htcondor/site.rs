@@ -75,7 +75,11 @@ pub struct Site {
 
 impl Site {
     pub fn find() -> Result<Self> {
-        let master = daemons(MASTER).next();
+        Self::of(daemons(MASTER).next())
+    }
+
+    /// The installation that a master runs from, or with none, the one in the system's directories.
+    pub fn of(master: Option<Process>) -> Result<Self> {
         let tool = master
             .as_ref()
             .and_then(config_val_beside)
@@ -90,6 +94,13 @@ impl Site {
             tools,
             config: master.and_then(|master| master.variable("CONDOR_CONFIG")),
         })
+    }
+
+    pub fn starts_startd(&self) -> Result<bool> {
+        let list = self.value("DAEMON_LIST")?.unwrap_or_default();
+        Ok(list
+            .split([',', ' ', '\t'])
+            .any(|daemon| daemon.eq_ignore_ascii_case("STARTD")))
     }
 
     pub fn tool(&self, name: &str) -> Program {

@@ -9,7 +9,7 @@ use super::NAME;
 use super::site::{Site, is_true};
 use super::{HOOK, SITE_WRAPPER};
 use crate::error::{Error, Result};
-use crate::host::{cgroups, command::Program};
+use crate::host::command::Program;
 use crate::policy::config::Config;
 use crate::wiring::{Block, Change};
 
@@ -17,10 +17,10 @@ const FILE: &str = "99-gpu-gate.conf";
 const WRAPPER: &str = "USER_JOB_WRAPPER";
 const HIDE: &str = "STARTER_HIDE_GPU_DEVICES";
 
-pub fn changes(site: &Site, config: &Config) -> Result<Vec<Change>> {
+pub fn changes(site: &Site, config: &Config, is_hybrid: bool) -> Result<Vec<Change>> {
     let is_enforced_by_scheduler = config.enforced_by_scheduler.contains(NAME);
     check_version(&site.tool("condor_version").run()?)?;
-    check_cgroups(site, is_enforced_by_scheduler)?;
+    check_cgroups(site, is_hybrid, is_enforced_by_scheduler)?;
     let directories = site.required("LOCAL_CONFIG_DIR")?;
     let path = Path::new(
         directories
@@ -113,14 +113,14 @@ fn check_version(printed: &str) -> Result<()> {
     }
 }
 
-fn check_cgroups(site: &Site, is_enforced_by_scheduler: bool) -> Result<()> {
+fn check_cgroups(site: &Site, is_hybrid: bool, is_enforced_by_scheduler: bool) -> Result<()> {
     if site.starters_value("BASE_CGROUP")?.is_none() {
         return Err(Error::failed(
             "HTCondor's BASE_CGROUP is empty, so its jobs have no cgroup to match",
         )
         .fix("set BASE_CGROUP = htcondor, and restart HTCondor when no job runs"));
     }
-    if cgroups::is_hybrid() && !is_enforced_by_scheduler {
+    if is_hybrid && !is_enforced_by_scheduler {
         return Err(Error::failed(
             "on this hybrid cgroup host, HTCondor's jobs are in v1 trees that the filter cannot \
              see",

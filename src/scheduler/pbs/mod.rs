@@ -74,6 +74,21 @@ impl Scheduler for Pbs {
         })
     }
 
+    /// The hook is kept in the server, so an image needs no change.
+    fn image_wiring(&self, _config: &Config) -> Result<Option<Wiring>> {
+        if !Site::find().is_ok_and(|site| site.starts_mom) {
+            return Ok(None);
+        }
+        let note = format!(
+            "PBS jobs get no GPU unless the server has our hook. To add it, run there:\n{}",
+            wiring::as_steps(&wiring::qmgr_commands(false))
+        );
+        Ok(Some(Wiring {
+            advice: vec![note],
+            ..Wiring::default()
+        }))
+    }
+
     fn reload(&self) -> Result<()> {
         wiring::wait_for_mom(&Site::find()?)
     }

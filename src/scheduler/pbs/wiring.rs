@@ -125,7 +125,7 @@ fn served(site: &Site) -> Result<Option<BTreeSet<String>>> {
 }
 
 /// The commands that install our hook, or correct the one that exists.
-fn qmgr_commands(hook_exists: bool) -> Vec<String> {
+pub fn qmgr_commands(hook_exists: bool) -> Vec<String> {
     let mut commands = Vec::new();
     if !hook_exists {
         commands.push("create hook gpu_gate".to_owned());
@@ -136,6 +136,15 @@ fn qmgr_commands(hook_exists: bool) -> Vec<String> {
         "set hook gpu_gate enabled=true,fail_action=offline_vnodes".to_owned(),
     ]);
     commands
+}
+
+/// The commands as an admin would type them.
+pub fn as_steps(commands: &[String]) -> String {
+    let mut steps = Vec::new();
+    for command in commands {
+        steps.push(format!("    qmgr -c '{command}'"));
+    }
+    steps.join("\n")
 }
 
 pub fn change(site: Site) -> Result<Change> {
@@ -154,11 +163,7 @@ pub fn change(site: Site) -> Result<Change> {
         Installed::in_mom(&site)
     };
     let commands = qmgr_commands(hook.is_some());
-    let steps = commands
-        .iter()
-        .map(|command| format!("    qmgr -c '{command}'"))
-        .collect::<Vec<_>>()
-        .join("\n");
+    let steps = as_steps(&commands);
     let fault = fault(hook.as_ref()).map(|fault| format!("the PBS hook gpu_gate {fault}"));
     if !is_single_host && let Some(fault) = &fault {
         return Err(Error::failed(format!(

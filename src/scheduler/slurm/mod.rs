@@ -8,6 +8,7 @@ mod edits;
 mod gres;
 pub mod hooks;
 mod hostlist;
+mod image;
 pub mod node;
 mod placeholder;
 pub mod queue;
@@ -171,6 +172,10 @@ impl Scheduler for Slurm {
 
     fn wiring(&self, config: &Config, inventory: &Inventory) -> Result<Wiring> {
         wiring::plan(&self.site()?, config, inventory)
+    }
+
+    fn image_wiring(&self, config: &Config) -> Result<Option<Wiring>> {
+        image::wiring(config)
     }
 
     fn check_reload(&self) -> Result<()> {

@@ -3,7 +3,7 @@
 use super::NAME;
 use super::conf::{Conf, Line};
 use super::node;
-use super::site::{Site, lines_for};
+use super::site::{Site, lines_for, only_node};
 use super::slurmd;
 use super::version::Version;
 use crate::error::{Error, Result};
@@ -66,6 +66,14 @@ pub fn check_conf(
         .as_ref()
         .and_then(|slurmd| slurmd.options.dynamic_node.as_deref());
     check_consumable(conf, node_name, described.unwrap_or_default())
+}
+
+/// What can be said of an image, whose cgroup layout and node name come with the boot.
+pub fn check_image(conf: &Conf, version: Version, config: &Config) -> Result<()> {
+    let may_be_hybrid = config.enforced_by_scheduler.contains(NAME);
+    check_version(version, may_be_hybrid)?;
+    check_plugins(conf)?;
+    check_consumable(conf, only_node(conf), "")
 }
 
 fn check_version(version: Version, is_hybrid: bool) -> Result<()> {

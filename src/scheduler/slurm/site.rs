@@ -24,6 +24,8 @@ pub struct Site {
     pub slurmd: Option<Slurmd>,
     executable: PathBuf,
     pub conf_path: PathBuf,
+    /// An image has no host name of its own yet.
+    is_image: bool,
 }
 
 /// The running slurmd's answer to `scontrol show slurmd`.
@@ -112,6 +114,21 @@ impl Site {
             slurmd,
             executable,
             conf_path,
+            is_image: false,
+        })
+    }
+
+    /// The Slurm that an image has installed. `None` if its slurm.conf is not in the image.
+    pub fn in_image(executable: PathBuf, conf_path: Option<&Path>) -> Option<Self> {
+        let conf_path = match conf_path {
+            Some(path) => given_conf(path).ok()?,
+            None => installed_conf(&executable).ok()?,
+        };
+        Some(Self {
+            slurmd: None,
+            executable,
+            conf_path,
+            is_image: true,
         })
     }
 
@@ -237,7 +254,7 @@ impl Site {
                 .status()
                 .map(|status| (status.node_name, status.version));
         }
-        let version = Version::parse(&self.client("scontrol").args(["--version"]).run()?)?;
+        let version = self.installed_version()?;
         let name = self.aliases()?.into_iter().next().ok_or_else(|| {
             Error::failed(format!(
                 "{} names no node for the host {}",
@@ -249,11 +266,20 @@ impl Site {
         Ok((name, version))
     }
 
+    pub fn installed_version(&self) -> Result<Version> {
+        Version::parse(&self.client("scontrol").args(["--version"]).run()?)
+    }
+
     /// Whether this host is the whole cluster, so that no other has a copy of the configuration.
     pub fn is_single_host(&self, conf: &Conf) -> bool {
+        let this_host = if self.is_image {
+            only_node(conf).to_owned()
+        } else {
+            host::name()
+        };
         let is_this_host = |name: &str| {
             let name = short_name(name.split('(').next().unwrap_or(name));
-            name == "localhost" || name.eq_ignore_ascii_case(short_name(&host::name()))
+            name == "localhost" || name.eq_ignore_ascii_case(short_name(&this_host))
         };
         let mut controllers = ["SlurmctldHost", "ControlMachine"]
             .into_iter()
@@ -285,6 +311,14 @@ impl Site {
         Ok(self.conf_beside("cgroup.conf")?.is_on("ConstrainDevices")
             && conf.uses_cgroup("TaskPlugin") == Some(true))
     }
+}
+
+/// The name of a cluster's only node. It is empty if there are several.
+pub fn only_node(conf: &Conf) -> &str {
+    if cluster_size(conf) != 1 {
+        return "";
+    }
+    conf.get("NodeName").unwrap_or_default()
 }
 
 /// How many nodes the cluster has or may get.

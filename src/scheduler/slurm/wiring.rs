@@ -8,7 +8,8 @@ use super::gres::{self, Listing};
 use super::hooks::{ALL, EPILOG, PROLOG, TASK_PROLOG, key_of};
 use super::node::Node;
 use super::scripts::Scripts;
-use super::site::{Site, read_file};
+use super::site::{Site, only_node, read_file};
+use super::version::Version;
 use super::{PROLOG_AT_ALLOCATION, containers, reload, requirements};
 use crate::error::{Error, Result};
 use crate::policy::config::Config;
@@ -29,8 +30,6 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
     requirements::check_slurmd(site)?;
     let (node_name, version) = site.name_and_version()?;
     let current = site.conf()?;
-    // slurm.conf as it would be without our lines.
-    let own = Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?;
     requirements::check_conf(site, &current, &node_name, version, config)?;
     let listing = Listing::ask(site, &node_name)?;
     let positions = listing.positions()?;
@@ -50,22 +49,67 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
 
     let has_detected_slices =
         gres::is_autodetected(site, &node_name)? && units.iter().all(|unit| unit.slice.is_some());
-    let task_prolog = if !listing.sets_numbers || has_detected_slices {
+    let is_always_zero = positions.len() == 1 && config.naming() != Naming::Uuids;
+    let task_prolog = if !listing.sets_numbers || has_detected_slices || is_always_zero {
         TaskProlog::NotNeeded
-    } else if config.naming() == Naming::Uuids {
+    } else {
+        task_prolog_for_several_gpus(site, &current, config)?
+    };
+    let mut wiring = wire(site, &current, &node_name, version, task_prolog, config)?;
+    if site.slurmd.is_none() {
+        let path = site.conf_path.display();
+        wiring.advice.push(format!(
+            "slurmd is not running, so {path} is taken for its file. \
+             Run `gpu-gate check` once it runs."
+        ));
+    }
+    if node_as_read(site).is_some_and(|node| node.differs_from(&listing, &positions)) {
+        let unread = "Slurm's files list other GPUs than slurmd has read, and jobs get those that \
+                      it has read";
+        wiring
+            .warnings
+            .push(Error::failed(unread).fix("restart slurmd"));
+    }
+    Ok(wiring)
+}
+
+/// An image does not show which GPUs its nodes have, so this plans for several.
+pub fn plan_for_image(site: &Site, config: &Config) -> Result<Wiring> {
+    let version = site.installed_version()?;
+    let current = site.conf()?;
+    requirements::check_image(&current, version, config)?;
+    let task_prolog = task_prolog_for_several_gpus(site, &current, config)?;
+    let node_name = only_node(&current);
+    wire(site, &current, node_name, version, task_prolog, config)
+}
+
+fn task_prolog_for_several_gpus(site: &Site, conf: &Conf, config: &Config) -> Result<TaskProlog> {
+    Ok(if config.naming() == Naming::Uuids {
         TaskProlog::ForUuids
-    } else if site.constrains_devices(&current)? || positions.len() == 1 {
+    } else if site.constrains_devices(conf)? {
         TaskProlog::NotNeeded
     } else {
         TaskProlog::ToRenumber
-    };
-    let hidden_by = containers::hiding_setting(site, &current, &node_name)?;
+    })
+}
+
+fn wire(
+    site: &Site,
+    current: &Conf,
+    node_name: &str,
+    version: Version,
+    task_prolog: TaskProlog,
+    config: &Config,
+) -> Result<Wiring> {
+    // slurm.conf as it would be without our lines.
+    let own = Conf::read(&site.conf_path, &|path| Ok(without_ours(&read_file(path)?)))?;
+    let hidden_by = containers::hiding_setting(site, current, node_name)?;
     if task_prolog != TaskProlog::NotNeeded
         && let Some(hidden_by) = &hidden_by
     {
         return Err(task_prolog_would_fail(
             site,
-            &current,
+            current,
             hidden_by,
             task_prolog,
         ));
@@ -73,14 +117,14 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
 
     let scripts = Scripts {
         conf_directory: site.conf_path.parent().unwrap_or(Path::new("/")),
-        node_name: &node_name,
+        node_name,
     };
     let lines = |conf| HookLines {
         conf,
         version,
         scripts: &scripts,
     };
-    let current = lines(&current);
+    let current = lines(current);
     let own = lines(&own);
     // Where setup adds a hook, it has slurmd read its files anyway.
     let is_wired = config.slurm.wired_by_site || current.that_runs(&PROLOG).is_some();
@@ -98,33 +142,15 @@ pub fn plan(site: &Site, config: &Config, inventory: &Inventory) -> Result<Wirin
     } else {
         hook_changes(site, &current, &own, task_prolog, hidden_by.as_deref())?
     };
-    add_advice(&mut wiring, site, current.conf, task_prolog);
-    if node_as_read(site).is_some_and(|node| node.differs_from(&listing, &positions)) {
-        let unread = "Slurm's files list other GPUs than slurmd has read, and jobs get those that \
-                      it has read";
-        wiring
-            .warnings
-            .push(Error::failed(unread).fix("restart slurmd"));
-    }
-    add_notes_on_helpers(&mut wiring, &own, config);
-    Ok(wiring)
-}
-
-fn add_advice(wiring: &mut Wiring, site: &Site, conf: &Conf, need: TaskProlog) {
-    if need == TaskProlog::ToRenumber {
+    if task_prolog == TaskProlog::ToRenumber {
         wiring.advice.push(format!(
             "Consider {}. Slurm then needs no TaskProlog of ours, and the numbers in \
              CUDA_VISIBLE_DEVICES stay right when the gate is set up, paused or resumed.",
-            how_to_constrain(site, conf)
+            how_to_constrain(site, current.conf)
         ));
     }
-    if site.slurmd.is_none() {
-        let path = site.conf_path.display();
-        wiring.advice.push(format!(
-            "slurmd is not running, so {path} is taken for its file. \
-             Run `gpu-gate check` once it runs."
-        ));
-    }
+    add_notes_on_helpers(&mut wiring, &own, config);
+    Ok(wiring)
 }
 
 /// What the running slurmd has read, if the gate has asked it before.
