@@ -1,25 +1,43 @@
-# `make demo` shows it, `make test` tests it, `make deb` or `make install` delivers it.
-# `make`, `make install` and `make deb` install no tools: `make deps` does that for them, through
-# sudo and apt. The demo and the tests install their own. docs/development/testing.md describes the
-# test targets.
+# `make demo` shows it, `make test` tests it, and `make deb`, `make rpm` or `make install` delivers
+# it. Those three install no system packages: `make deps` does that for them, through sudo and apt.
+# The demo and the tests install their own. docs/development/testing.md describes the test targets.
 
 CARGO ?= cargo
+# One whose Rust has the standard library for ARCH.
+CROSS_CARGO ?= $(CARGO)
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gpu-gate
 VENV := $(CACHE)/venv
+ANSIBLE := $(CACHE)/ansible
 PROMTOOL := $(CACHE)/bin/promtool
+HOST_ARCH := $(shell uname -m)
+# The architecture to package for: x86_64 or aarch64.
+ARCH ?= $(HOST_ARCH)
 # On a fresh machine this is needed before a compiler has been installed.
-MULTIARCH := $(or $(shell $(CC) -print-multiarch 2>/dev/null),$(shell uname -m)-linux-gnu)
+MULTIARCH := $(or $(shell $(CC) -print-multiarch 2>/dev/null),$(HOST_ARCH)-linux-gnu)
 PAM_DIRECTORY ?= $(shell packaging/pam-directory.sh $(MULTIARCH))
 
-# The package is linked against Debian 11's C library, so that it runs on old hosts too. That takes
-# a Debian mirror, so elsewhere it is linked against the host's.
-PORTABLE ?= $(if $(or $(NODE_MIRROR),$(shell grep -x ID=debian /etc/os-release)),yes,no)
-SYSROOT := $(CACHE)/sysroot-$(MULTIARCH)
-OLD_LIBRARIES := -C link-arg=--sysroot=$(SYSROOT) -C link-arg=-B$(SYSROOT)/usr/lib/$(MULTIARCH) \
-	-C link-arg=-L$(SYSROOT)/usr/lib/$(MULTIARCH) -C link-arg=-L$(SYSROOT)/lib/$(MULTIARCH)
+ifeq ($(ARCH),$(HOST_ARCH))
+LINKER := cc
+PACKAGED := $(TARGET)/release
+PACKAGES := target
+else
+LINKER := $(ARCH)-linux-gnu-gcc
+TRIPLE := $(ARCH)-unknown-linux-gnu
+PACKAGED := $(TARGET)/$(TRIPLE)/release
+PACKAGES := target/$(TRIPLE)
+CROSS := --target $(TRIPLE) --config 'target.$(TRIPLE).linker="$(LINKER)"'
+endif
 
-export PATH := $(PATH):$(CACHE)/bin
+# A package is linked against glibc 2.28, so that it runs on old hosts too. micromamba fetches that
+# library. Without it, a package is linked against this host's.
+PORTABLE ?= $(if $(or $(CROSS),$(shell command -v micromamba)),yes,no)
+SYSROOT := $(if $(filter yes,$(PORTABLE)),$(CACHE)/glibc-2.28-$(ARCH))
+# The compiler's own libgcc_s is built for a newer C library.
+OLD_LIBRARIES := -C link-arg=--sysroot=$(SYSROOT) -C link-arg=-B$(SYSROOT)/usr/lib64 \
+	-C link-arg=-L$(SYSROOT)/usr/lib64 -C link-arg=-Wl,--allow-shlib-undefined
+
+export PATH := $(PATH):$(CACHE)/bin:$(ANSIBLE)/bin
 
 NODE := $(CARGO) run -q -p gpu-gate-node --
 SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
@@ -27,21 +45,30 @@ SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
 HOST := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p' | tr a-z- A-Z_)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_$(HOST)_RUNNER=sudo)
 ON_NODE := tests/node/with-node.sh
+# The wide targets share their scenarios among several one-CPU nodes, by default one a core, up to 4.
+NODES ?= $(shell OMP_THREAD_LIMIT=4 nproc)
+ON_NODES := NODE_POOL=$(NODES) RUST_TEST_THREADS=$(NODES) NODE_CPUS=1 $(ON_NODE)
+PLATFORMS := bullseye bookworm trixie forky rhel-like arm64
 QUICK_SCENARIOS := $(ON_NODE) $(SCENARIOS) --skip long::
 
-.PHONY: all deps install uninstall deb demo lint node-tools bench fuzz clean
-.PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-upgrade test-matrix test-pbs
+.PHONY: all deps install uninstall packaged deb rpm demo lint lint-packages node-tools bench fuzz clean
+.PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-upgrade test-pbs
+.PHONY: test-matrix test-compilers test-boots $(addprefix test-on-,$(PLATFORMS))
+# The targets share the nodes and the staged files.
+.NOTPARALLEL:
 
-# $(call build,LINKER FLAGS)
+# $(call build,CARGO,ITS FLAGS,LINKER FLAGS)
 define build
-	$(CARGO) rustc --locked --release -p gpu-gate --bin gpu-gate -- $(1)
-	$(CARGO) rustc --locked --release -p pam_gpu_gate -- $(1)
+	$(1) rustc --locked --release $(2) -p gpu-gate --bin gpu-gate -- $(3)
+	$(1) rustc --locked --release $(2) -p pam_gpu_gate -- $(3)
 endef
 
-# $(call stage,ROOT)
+# $(call stage,ROOT,DIRECTORY OF THE BUILD,PAM'S DIRECTORY)
+# The binary writes most files itself. One for another architecture cannot run, so this host's does.
 define stage
 	$(TARGET)/release/gpu-gate install-files $(1)/
-	install -D -m 644 $(TARGET)/release/libpam_gpu_gate.so $(1)$(PAM_DIRECTORY)/pam_gpu_gate.so
+	install -m 755 $(2)/gpu-gate $(1)/usr/bin/gpu-gate
+	install -D -m 644 $(2)/libpam_gpu_gate.so $(1)$(3)/pam_gpu_gate.so
 	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate README.md CONTRIBUTING.md SECURITY.md LICENSE-*
 	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs/guide docs/guide/*
 	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs/development docs/development/*.md
@@ -49,34 +76,51 @@ endef
 
 all:
 	@packaging/require.sh build
-	$(call build,)
+	$(call build,$(CARGO),,)
 
 deps:
-	tests/tools.sh build deb
+	tests/tools.sh build deb rpm $(if $(CROSS),$(ARCH))
 
 # Under sudo there is often no cargo, or an old one, so there this takes what `make` has built.
 install: $(if $(SUDO_USER),,all)
 	@test -x $(TARGET)/release/gpu-gate || { echo 'run `make` first, as a user who has cargo' >&2; exit 1; }
-	$(call stage,$(DESTDIR))
-	$(if $(DESTDIR),,sh packaging/debian/postinst configure)
+	$(call stage,$(DESTDIR),$(TARGET)/release,$(PAM_DIRECTORY))
+	$(if $(DESTDIR),,sh packaging/after-install.sh)
 
 uninstall:
-	$(if $(DESTDIR),,sh packaging/debian/prerm remove)
+	$(if $(DESTDIR),,sh packaging/before-removal.sh)
 	rm -rf $(TARGET)/uninstall
-	$(call stage,$(TARGET)/uninstall)
+	$(call stage,$(TARGET)/uninstall,$(TARGET)/release,$(PAM_DIRECTORY))
 	cd $(TARGET)/uninstall && find . ! -type d -exec rm -f $(DESTDIR)/{} \;
 	rm -rf $(addprefix $(DESTDIR)/usr/,libexec/gpu-gate share/gpu-gate share/doc/gpu-gate)
 
-$(SYSROOT):
+$(CACHE)/glibc-2.28-%:
 	@packaging/require.sh sysroot
-	packaging/sysroot.sh $@
+	packaging/sysroot.sh $* $(LINKER) $@
 
-deb: $(if $(filter yes,$(PORTABLE)),$(SYSROOT))
-	@packaging/require.sh build deb
-	$(call build,$(if $(filter yes,$(PORTABLE)),$(OLD_LIBRARIES)))
+packaged: $(SYSROOT)
+	@packaging/require.sh build
+	$(if $(CROSS),$(MAKE) packaged ARCH=$(HOST_ARCH))
+	$(call build,$(if $(CROSS),$(CROSS_CARGO),$(CARGO)),$(CROSS),$(if $(SYSROOT),$(OLD_LIBRARIES)))
+
+deb: packaged
+	@packaging/require.sh deb
 	rm -rf $(TARGET)/stage
-	$(call stage,$(TARGET)/stage)
-	packaging/deb.sh $(TARGET)/stage target/debian
+	$(call stage,$(TARGET)/stage,$(PACKAGED),/usr/lib/$(ARCH)-linux-gnu/security)
+	packaging/deb.sh $(ARCH) $(TARGET)/stage $(PACKAGES)/debian
+
+rpm: packaged
+	@packaging/require.sh rpm
+	rm -rf $(TARGET)/stage-rpm
+	$(call stage,$(TARGET)/stage-rpm,$(PACKAGED),/usr/lib64/security)
+	packaging/rpm.sh $(ARCH) $(TARGET)/stage-rpm $(PACKAGES)/rpm
+
+lint-packages: $(ANSIBLE)/bin/ansible-lint
+	tests/tools.sh build deb rpm lint-packages
+	$(MAKE) -s deb rpm
+	lintian --fail-on error,warning $(PACKAGES)/debian/*.deb
+	rpmlint --strict --config packaging/rpm/rpmlint.toml $(PACKAGES)/rpm/*.rpm
+	cd ansible && ansible-lint --offline --strict --project-dir . . </dev/null
 
 demo: node-tools
 	$(NODE) demo $(if $(STAY),--stay)
@@ -85,6 +129,12 @@ $(VENV):
 	python3 -m venv $@.new
 	$@.new/bin/python -m pip install -q mypy ruff
 	mv $@.new $@
+
+# Its programs name their directory, so it cannot be made elsewhere and then moved.
+$(ANSIBLE)/bin/ansible-lint:
+	tests/tools.sh lint
+	python3 -m venv $(ANSIBLE)
+	$(ANSIBLE)/bin/python -m pip install -q ansible-core ansible-lint
 
 # Unpacked rather than installed, since in Debian 12 its package would start a server.
 $(PROMTOOL):
@@ -129,7 +179,7 @@ test-gpu:
 
 # The node and the package are prepared side by side, since each leaves a core idle for minutes.
 NODE_STEP := build
-demo test test-node test-long: NODE_STEP := up
+demo test test-node: NODE_STEP := up
 node-tools:
 	tests/tools.sh build deb node
 	@$(NODE) $(NODE_STEP) >/dev/null & $(MAKE) -s deb && wait $$! || { wait; $(ON_NODE) false; }
@@ -137,13 +187,13 @@ node-tools:
 test-node: $(PROMTOOL) node-tools
 	$(QUICK_SCENARIOS)
 
-test-long: $(PROMTOOL) node-tools
-	$(ON_NODE) $(SCENARIOS) long:: --skip faults::
+test-long: $(PROMTOOL) node-tools lint-packages
+	$(ON_NODES) $(SCENARIOS) long:: --skip faults::
 
 LAST_RELEASE := NODE_LAST_DEB=$(TARGET)/last/last-release.deb
 
 test-faults: node-tools
-	tests/node/next-release.sh $(TARGET)/next
+	tests/node/next-release.sh $(TARGET)/next deb
 	tests/node/last-release.sh $(TARGET)/last
 	$(LAST_RELEASE) NODE_NEXT_DEB=$$(echo $(TARGET)/next/target/debian/*.deb) \
 		$(ON_NODE) $(SCENARIOS) --nocapture faults:: daemon_down::
@@ -155,16 +205,38 @@ test-upgrade: node-tools
 CORE_SCENARIOS := ways_in::every_way_in_is_closed ways_in::root ways_in::other logins:: \
 	daemon_down:: grants::a_grant_works grants::a_grant_can grants::a_member grants::the_daemon platforms::a_deep \
 	setup::grants_and_reloads
+BASIC_JOB_SCENARIOS := slurm_jobs::a_batch slurm_jobs::srun_opens slurm_jobs::jobs_that_run
 JOB_SCENARIOS := slurm_jobs:: slurm_gres::long::a_job slurm_site:: slurm_visible:: slurm_changes:: reserve:: race::
 
+test-matrix: test-compilers $(addprefix test-on-,$(PLATFORMS)) test-boots
+
 # Compilers differ in how much of the filter's small stack they use.
-test-matrix: node-tools
-	tests/tools.sh matrix
+test-compilers:
+	tests/tools.sh build matrix
 	for clang in /usr/bin/clang-[0-9]*; do CLANG=$$clang $(MAKE) test-kernel || exit; done
-	NODE_RELEASE=bullseye $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) --skip queues_command
-	NODE_RELEASE=bookworm $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS)
-	NODE_RELEASE=trixie $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS) htcondor
-	NODE_RELEASE=forky $(ON_NODE) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS) htcondor
+
+test-on-bullseye: node-tools
+	NODE_RELEASE=bullseye $(ON_NODES) $(SCENARIOS) $(CORE_SCENARIOS) --skip queues_command
+
+test-on-bookworm: node-tools
+	NODE_RELEASE=bookworm $(ON_NODES) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS)
+
+test-on-trixie test-on-forky: test-on-%: node-tools
+	NODE_RELEASE=$* $(ON_NODES) $(SCENARIOS) $(CORE_SCENARIOS) $(JOB_SCENARIOS) htcondor
+
+test-on-rhel-like: node-tools
+	tests/tools.sh rpm
+	$(MAKE) -s rpm
+	tests/node/next-release.sh $(TARGET)/next rpm
+	NODE_RELEASE=rhel-like NODE_NEXT_RPM=$$(echo $(TARGET)/next/target/rpm/*.rpm) \
+		$(ON_NODES) $(SCENARIOS) --include-ignored $(CORE_SCENARIOS) $(BASIC_JOB_SCENARIOS) rhel_like::
+
+test-on-arm64: node-tools
+	tests/tools.sh aarch64 arm64-node
+	cargo=$$(tests/arm64-cargo.sh $(CACHE)) && $(MAKE) -s deb ARCH=aarch64 CROSS_CARGO="$$cargo"
+	NODE_RELEASE=arm64 $(ON_NODES) $(SCENARIOS) $(CORE_SCENARIOS) $(BASIC_JOB_SCENARIOS)
+
+test-boots: node-tools
 	NODE_NAME=boots $(ON_NODE) $(SCENARIOS) --ignored platforms::boots
 
 test-pbs: node-tools

@@ -21,13 +21,14 @@ for set in "$@"; do
             fi
             ;;
         deb) require_programs dpkg-deb objdump ;;
-        sysroot) require_programs mmdebstrap ;;
+        rpm) require_programs rpmbuild objdump ;;
+        sysroot) require_programs micromamba ;;
         *) echo "unknown set of tools: $set" >&2; exit 2 ;;
     esac
 done
 
 if ((${#missing[@]})); then
     printf 'this build needs %s\n' "${missing[@]}" >&2
-    echo "on Debian or Ubuntu, \`make deps\` installs what is missing, with sudo apt-get" >&2
+    echo "on Debian or Ubuntu, \`make deps\` installs all but micromamba, with sudo apt-get" >&2
     exit 1
 fi

@@ -1,22 +1,15 @@
 #!/bin/bash
-# Unpacks Debian 11's C library and libpam into a directory. What is linked against them needs no
-# glibc newer than 2.31. Usage: sysroot.sh DIRECTORY
+# Makes a directory with RHEL 8's C library, glibc 2.28, to link against.
+# Usage: sysroot.sh ARCHITECTURE LINKER DIRECTORY
 set -euo pipefail
-sysroot=$1
+architecture=$1 linker=$2 sysroot=$3
+prefix=$sysroot.new
 
-# shellcheck disable=SC2016 # apt expands it
-mirror=${NODE_MIRROR:-$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)}
-if [[ -z $mirror ]]; then
-    echo "apt knows no Debian mirror: run \`make deps\`, set NODE_MIRROR, or build for this host with PORTABLE=no" >&2
-    exit 1
-fi
-
-rm -rf "$sysroot" "$sysroot.new"
-mkdir -p "$(dirname "$sysroot")"
-mmdebstrap --quiet --variant=extract --include=libc6-dev,libpam0g-dev,libgcc-s1 \
-    --aptopt='Acquire::Check-Valid-Until "false"' bullseye "$sysroot.new" "deb $mirror bullseye main"
-# Absolute links would lead back to the host's libraries.
-find "$sysroot.new"/{lib*,usr/lib} -type l -lname '/*' -print0 | while IFS= read -r -d '' link; do
-    ln -sfr "$sysroot.new$(readlink "$link")" "$link"
-done
-mv "$sysroot.new" "$sysroot"
+rm -rf "$prefix"
+micromamba create -q -y -p "$prefix" -c conda-forge "sysroot_linux-${architecture/x86_64/64}=2.28"
+files=$prefix/$architecture-conda-linux-gnu/sysroot
+# It has no libpam. The linker needs only that library's name, and one function that we call in it.
+echo 'void pam_get_item(void) {}' |
+    "$linker" -shared -nostdlib -Wl,-soname,libpam.so.0 -o "$files/usr/lib64/libpam.so" -x c -
+mv "$files" "$sysroot"
+rm -r "$prefix"

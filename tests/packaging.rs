@@ -51,7 +51,7 @@ fn a_build_that_lacks_a_tool_stops_and_names_make_deps() {
 fn building_and_packaging_install_no_tools() {
     let commands = Command::new("make")
         .args(["--dry-run", "--always-make", "PORTABLE=yes"])
-        .args(["all", "install", "deb"])
+        .args(["all", "install", "deb", "rpm"])
         .current_dir(env!("CARGO_MANIFEST_DIR"))
         .output()
         .unwrap();
