@@ -1,0 +1,81 @@
+---
+- name: Configure, and ask for the plan
+  when: gpu_gate_state in ['audit', 'enforce'] and gpu_gate_binary.stat.exists
+  block:
+    - name: Make the config's directory
+      ansible.builtin.file:
+        path: /etc/gpu-gate
+        state: directory
+        mode: "0755"
+      when: gpu_gate_config != ''
+
+    - name: Write the config
+      ansible.builtin.template:
+        src: config.toml.j2
+        dest: /etc/gpu-gate/config.toml
+        mode: "0644"
+        backup: true
+        validate: gpu-gate check --host --config %s
+      when: gpu_gate_config != ''
+
+    # On a cluster it stops, and names the lines that slurm.conf lacks.
+    - name: Ask setup what it would do
+      ansible.builtin.command:
+        cmd: gpu-gate setup --json --dry-run {{ '--audit' if gpu_gate_state == 'audit' else '' }}
+      check_mode: false
+      register: gpu_gate_plan
+      changed_when: ansible_check_mode and (gpu_gate_plan.rc != 0 or (gpu_gate_plan.stdout | from_json).changed)
+      failed_when:
+        - gpu_gate_plan.rc != 0
+        - "'log=/usr/libexec/gpu-gate/' not in gpu_gate_plan.stderr
+          or gpu_gate_hosts | selectattr('edits_slurm') | list == []"
+
+- name: Gather the lines that any node lacks
+  ansible.builtin.set_fact:
+    gpu_gate_lines: >-
+      {{ ansible_play_batch | map('extract', hostvars, 'gpu_gate_plan') | map(attribute='stderr', default='')
+         | join | regex_findall('[A-Za-z]+log=/usr/libexec/gpu-gate/[a-z-]+') | unique }}
+
+- name: Have Slurm run the hooks
+  when: gpu_gate_lines != [] and gpu_gate_host.edits_slurm
+  block:
+    - name: See that every node has the package
+      ansible.builtin.include_tasks: whole_cluster.yml
+      vars:
+        gpu_gate_needed_states: [installed, audit, enforce]
+
+    # At the top they hide none of the site's lines. The file may be shared, so hosts take turns.
+    - name: Add the hooks to slurm.conf
+      ansible.builtin.lineinfile:
+        path: "{{ gpu_gate_slurm_conf }}"
+        line: "{{ item }}"
+        insertbefore: BOF
+      loop: "{{ gpu_gate_lines }}"
+      throttle: 1
+
+    - name: Have Slurm reread slurm.conf
+      ansible.builtin.command: scontrol reconfigure
+      changed_when: true
+      when: gpu_gate_speaks_to_slurm
+
+- name: Set up, and verify
+  when: gpu_gate_state in ['audit', 'enforce'] and not ansible_check_mode
+  block:
+    # A configless node gets the new lines a moment after the controller has read them.
+    - name: Set up the gate
+      ansible.builtin.command:
+        cmd: gpu-gate setup --json --yes {{ '--audit' if gpu_gate_state == 'audit' else '' }}
+      register: gpu_gate_setup
+      changed_when: gpu_gate_setup.rc == 0 and (gpu_gate_setup.stdout | from_json).changed
+      until: gpu_gate_lines == [] or 'comes from the controller' not in gpu_gate_setup.stderr
+      retries: 12
+      delay: 5
+
+    - name: Show what setup has to say
+      ansible.builtin.debug:
+        msg: "{{ (gpu_gate_setup.stdout | from_json).affected + (gpu_gate_setup.stdout | from_json).notes }}"
+      when: gpu_gate_setup.changed # noqa: no-handler
+
+    - name: Verify the gate
+      ansible.builtin.command: gpu-gate check
+      changed_when: false
