@@ -1,7 +1,8 @@
 #!/bin/bash
 # Builds, in a directory, the package of a made-up later release whose maps have another layout.
+# Usage: next-release.sh DIRECTORY (deb | rpm)
 set -euo pipefail
-copy=$1
+copy=$1 kind=$2
 
 rm -rf "$copy"
 mkdir -p "$copy"
@@ -13,4 +14,4 @@ sed -i 's/RIGHT_WORDS: usize = 84/RIGHT_WORDS: usize = 96/' "$copy/src/policy/ri
 # this build for that of the real sources from then on.
 mkdir "$copy/target"
 cp -a "${CARGO_TARGET_DIR:-target}/release" "$copy/target/"
-CARGO_TARGET_DIR=$copy/target make -s -C "$copy" deb
+SOURCE_DATE_EPOCH=$(date +%s) CARGO_TARGET_DIR=$copy/target make -s -C "$copy" "$kind"

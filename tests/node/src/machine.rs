@@ -1,11 +1,12 @@
 //! The QEMU process behind a node. It outlives the program that started it.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::net::TcpListener;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 use std::time::Duration;
 
 use crate::spec::{Link, Spec, cache};
@@ -14,7 +15,7 @@ use crate::{Output, wait_for};
 
 /// With `norandmaps` programs start twice as fast, since QEMU can reuse the code that it
 /// translated.
-const KERNEL_ARGS: &str = "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 preempt=full \
+const KERNEL_ARGS: &str = "root=/dev/vda rw quiet net.ifnames=0 preempt=full \
                            mitigations=off norandmaps init_on_alloc=0 audit=0 no_timer_check \
                            cryptomgr.notests fsck.mode=skip";
 /// QEMU 7.2 can leave an operand in the flags after `cmpxchg16b`. The kernel's allocator uses that
@@ -39,11 +40,20 @@ impl Machine {
         &self.spec
     }
 
-    /// Waits until no other thread or process is using this node.
-    pub fn lock(&self) -> File {
-        let file = File::create(self.dir.join("lock")).expect("cannot make the node's lock");
-        file.lock().expect("cannot lock the node");
-        file
+    /// Waits for a node of the pool that no other thread or process is using, and returns its lock.
+    pub fn take(spec: &Spec) -> (Self, File) {
+        loop {
+            for member in spec.members() {
+                let machine = Self::new(member);
+                let file = File::create(machine.dir.join("lock")).expect("cannot make a lock");
+                match file.try_lock() {
+                    Ok(()) => return (machine, file),
+                    Err(TryLockError::WouldBlock) => {}
+                    Err(TryLockError::Error(error)) => panic!("cannot lock the node: {error}"),
+                }
+            }
+            thread::sleep(Duration::from_millis(50));
+        }
     }
 
     pub fn is_running(&self) -> bool {
@@ -64,9 +74,13 @@ impl Machine {
         self.ssh().interactive(user, terminal)
     }
 
+    /// The loopback port of its sshd.
+    pub fn port(&self) -> String {
+        fs::read_to_string(self.dir.join("port")).expect("the node has never run")
+    }
+
     pub(crate) fn ssh(&self) -> Ssh {
-        let port = fs::read_to_string(self.dir.join("port")).expect("the node has never run");
-        Ssh::new(port, self.dir.join("ssh"))
+        Ssh::new(self.port(), self.dir.join("ssh"))
     }
 
     /// Leaves the node running as specified, replacing one with another image or other hardware.
@@ -81,7 +95,8 @@ impl Machine {
             return;
         }
         // A guest can hang at its start, most often under nested KVM, so there is a second try.
-        for kvm in [!self.spec.icount && has_kvm(), false] {
+        let can_use_kvm = !self.spec.icount && !self.spec.is_arm64() && has_kvm();
+        for kvm in [can_use_kvm, false] {
             self.stop();
             let how = if kvm { "KVM" } else { "emulation" };
             eprintln!("Booting the node {} under {how}.", self.spec.name);
@@ -110,7 +125,12 @@ impl Machine {
         // If the last guest hung, this is all that says why.
         let _ = fs::rename(self.dir.join("console"), self.dir.join("console.before"));
 
-        let mut qemu = Command::new("qemu-system-x86_64");
+        let (program, board, emulated_cpu, console) = if spec.is_arm64() {
+            ("qemu-system-aarch64", "virt", "neoverse-n1", "ttyAMA0")
+        } else {
+            ("qemu-system-x86_64", "pc", EMULATED_CPU, "ttyS0")
+        };
+        let mut qemu = Command::new(program);
         let mut option = |name: &str, value: &str| {
             qemu.args([name, value]);
         };
@@ -120,13 +140,17 @@ impl Machine {
         } else {
             option("-accel", if kvm { "kvm" } else { "tcg,thread=multi" });
         }
-        option("-cpu", if kvm { "host" } else { EMULATED_CPU });
+        option("-machine", board);
+        option("-cpu", if kvm { "host" } else { emulated_cpu });
         option("-smp", &cpus.to_string());
         option("-m", "3G");
         option("-display", "none");
         option("-kernel", &format!("{image}/vmlinuz"));
         option("-initrd", &format!("{image}/initrd"));
-        option("-append", &format!("{KERNEL_ARGS} {}", spec.kernel_args));
+        option(
+            "-append",
+            &format!("{KERNEL_ARGS} console={console} {}", spec.kernel_args),
+        );
         // Writes go to a temporary overlay, which lasts through reboots and resets.
         option(
             "-drive",
@@ -152,7 +176,7 @@ impl Machine {
         option("-pidfile", &format!("{dir}/pid"));
         qemu.args(["-nodefaults", "-daemonize"])
             .args(&spec.qemu_args);
-        Output::of(&mut qemu, "qemu-system-x86_64", &[])
+        Output::of(&mut qemu, program, &[])
     }
 
     /// Ends the node and discards what was written to its disk.

@@ -43,8 +43,7 @@ impl Node {
     /// Waits for its turn on a node, booting it if need be, and clears what a killed test left.
     /// The node keeps running afterwards.
     pub fn attach(spec: Spec) -> Self {
-        let machine = Machine::new(spec);
-        let _lock = machine.lock();
+        let (machine, _lock) = Machine::take(&spec);
         machine.ensure_running();
         let ssh = machine.ssh();
         let node = Self {

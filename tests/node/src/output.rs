@@ -20,7 +20,7 @@ pub struct Output {
 
 impl Output {
     /// Runs `command` to its end. `shown` stands for it in messages.
-    pub(crate) fn of(command: &mut Command, shown: &str, input: &[u8]) -> Self {
+    pub fn of(command: &mut Command, shown: &str, input: &[u8]) -> Self {
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -8,6 +8,7 @@ use crate::spec::variable;
 use crate::{Guard, Node, Output, quote};
 
 const DEB: &str = "/var/lib/node/gpu-gate.deb";
+const RPM: &str = "/var/lib/node/gpu-gate.rpm";
 /// The checksum of the installed package.
 const INSTALLED: &str = "/var/lib/node/installed";
 /// Present from the end of a setup until it is undone.
@@ -23,20 +24,47 @@ pub struct Grant<'a> {
 }
 
 impl Node {
+    /// `NODE_PACKAGE`, or else the one that make has built for this kind of node.
+    pub fn package(&self) -> PathBuf {
+        if let Some(path) = variable("NODE_PACKAGE") {
+            return path.into();
+        }
+        let spec = self.machine().spec();
+        let (directory, command) = if spec.is_like_rhel() {
+            ("rpm", "make rpm")
+        } else if spec.is_arm64() {
+            ("aarch64-unknown-linux-gnu/debian", "make deb ARCH=aarch64")
+        } else {
+            ("debian", "make deb")
+        };
+        let target = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target");
+        let mut files = fs::read_dir(target.join(directory)).into_iter().flatten();
+        match files.next() {
+            Some(Ok(file)) => file.path(),
+            _ => panic!("no package in target/{directory}: run `{command}`, or set NODE_PACKAGE"),
+        }
+    }
+
     /// Makes sure that the package on the node is the one that was last built.
     pub fn install(&self) {
-        let deb = package();
-        let checksum = Output::of(Command::new("sha256sum").arg(&deb), "sha256sum", &[]).text();
+        let package = self.package();
+        let checksum = Output::of(Command::new("sha256sum").arg(&package), "sha256sum", &[]).text();
         let checksum = &checksum[..64];
         let current = format!("[[ $(<{INSTALLED}) == {checksum} ]] && command -v gpu-gate");
         if self.try_run(&current).success() {
             return;
         }
-        self.put(DEB, fs::read(&deb).expect("cannot read the package"));
+        // rpm does not know that Debian's packages meet the dependencies.
+        let (copy, installer) = if self.machine().spec().is_like_rhel() {
+            (RPM, "rpm --upgrade --nodeps --force")
+        } else {
+            (DEB, "dpkg -i")
+        };
+        self.put(copy, fs::read(&package).expect("cannot read the package"));
         // The old build undoes its own setup, so that the new one starts from a clean node.
         self.run(&format!(
             "if command -v gpu-gate; then gpu-gate setup --undo --yes || true; fi
-             rm -f {SET_UP}; dpkg -i {DEB}; echo {checksum} >{INSTALLED}"
+             rm -f {SET_UP}; {installer} {copy}; echo {checksum} >{INSTALLED}"
         ));
     }
 
@@ -87,21 +115,4 @@ impl Node {
         // They may have ended or been revoked already.
         self.defer(&format!("gpu-gate revoke --user {} || true", quote(user)))
     }
-}
-
-/// `NODE_DEB`, or else the newest package in `target/debian`.
-fn package() -> PathBuf {
-    if let Some(path) = variable("NODE_DEB") {
-        return path.into();
-    }
-    let built = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../target/debian");
-    let entries = fs::read_dir(built).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            name.starts_with("gpu-gate_") && name.ends_with(".deb")
-        })
-        .max_by_key(|entry| entry.metadata().and_then(|file| file.modified()).ok())
-        .expect("no package in target/debian: run `make deb`, or set NODE_DEB")
-        .path()
 }

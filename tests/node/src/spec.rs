@@ -9,6 +9,8 @@ use std::process::{Command, Stdio};
 pub struct Spec {
     /// Nodes with different names run side by side.
     pub name: String,
+    /// How many such nodes there are. A test takes whichever is free.
+    pub pool: u32,
     pub release: String,
     pub cpus: u32,
     /// Ties the guest's clock to its instruction count, on one CPU, so that timings repeat.
@@ -33,6 +35,8 @@ impl Spec {
         let qemu_args = variable("NODE_QEMU_ARGS").unwrap_or_default();
         Self {
             name: variable("NODE_NAME").unwrap_or_else(|| release.clone()),
+            pool: variable("NODE_POOL")
+                .map_or(1, |pool| pool.parse().expect("NODE_POOL is not a number")),
             release,
             cpus: variable("NODE_CPUS")
                 .map_or(2, |cpus| cpus.parse().expect("NODE_CPUS is not a number")),
@@ -41,6 +45,31 @@ impl Spec {
             qemu_args: qemu_args.split_whitespace().map(Into::into).collect(),
             link: None,
         }
+    }
+
+    /// Each node of the pool. The first has the plain name.
+    pub fn members(&self) -> Vec<Self> {
+        let mut members = Vec::new();
+        for number in 1..=self.pool {
+            let name = match number {
+                1 => self.name.clone(),
+                _ => format!("{}-{number}", self.name),
+            };
+            members.push(Self {
+                name,
+                pool: 1,
+                ..self.clone()
+            });
+        }
+        members
+    }
+
+    pub(crate) fn is_arm64(&self) -> bool {
+        self.release == "arm64"
+    }
+
+    pub fn is_like_rhel(&self) -> bool {
+        self.release == "rhel-like"
     }
 
     /// The directory with this release's disk and kernel, built first if its inputs changed.

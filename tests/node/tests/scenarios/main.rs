@@ -5,7 +5,9 @@
 
 mod accounts;
 mod amd;
+mod ansible;
 mod apptainer;
+mod automation;
 mod bad_input;
 mod bench;
 mod borrowing;
@@ -22,6 +24,7 @@ mod hardware;
 mod harness;
 mod htcondor;
 mod htcondor_pool;
+mod images;
 mod installing;
 mod logins;
 mod mending;
@@ -37,6 +40,7 @@ mod race;
 mod reboot;
 mod reclaim;
 mod reserve;
+mod rhel_like;
 mod seeing;
 mod selftest;
 mod services;

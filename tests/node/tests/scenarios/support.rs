@@ -11,7 +11,12 @@ pub const CONFIG: &str = "/etc/gpu-gate/config.toml";
 pub const REPORT: &str = "gpu-probe; echo visible=$CUDA_VISIBLE_DEVICES";
 
 pub fn without_pam_systemd(node: &Node) -> Guard<'_> {
-    node.edit("/etc/pam.d/common-session", "/pam_systemd.so/d")
+    let stack = if node.machine().spec().is_like_rhel() {
+        "/etc/pam.d/password-auth"
+    } else {
+        "/etc/pam.d/common-session"
+    };
+    node.edit(stack, "/pam_systemd.so/d")
 }
 
 /// The array that `gpu-gate NAME --json` prints.

@@ -53,7 +53,11 @@ fn main() -> ExitCode {
             );
             drop(Node::attach(spec));
         }
-        Action::Down => Machine::new(spec).stop(),
+        Action::Down => {
+            for member in spec.members() {
+                Machine::new(member).stop();
+            }
+        }
         Action::Ssh { user, command } => return ssh(&Machine::new(spec), &user, &command),
         Action::Install { setup: false } => Node::attach(spec).install(),
         Action::Install { setup: true } => Node::attach(spec).gate(),

@@ -186,19 +186,30 @@ mod long {
         let _ranges = node.preserve("/etc/subuid");
         // A range that is not aligned takes about thirty blocks.
         node.run("seq -f 'alice:%.0f:65534' 1048577 65536 330000000 >>/etc/subuid");
+        // With the daemon's own lookups stopped, only a login can show it a change.
+        node.put(
+            "/tmp/hold_thread.py",
+            include_str!("../../guest/hold_thread.py"),
+        );
+        let _held = node.change(
+            "systemd-run --unit=hold-thread -p Type=notify python3 /tmp/hold_thread.py \
+             $(systemctl show --value -p MainPID gpu-gate) refresh",
+            "systemctl stop hold-thread",
+        );
         node.run("gpasswd -a alice lab");
+        let mut alice = node.user("alice").shell();
         // So many entries can take longer to write than a login waits for the daemon.
         wait_for("alice to gain the group's GPUs", || {
-            node.user("alice").opens().len() == 8
+            alice.opens().len() == 8
         });
         assert_has(
             &node.run("gpu-gate sync 2>&1"),
             &["fewer than 131072 user entries"],
         );
-        node.run("gpasswd -d bob lab");
-        wait_for("bob to lose the group's GPUs", || {
-            node.user("bob").opens() == NONE
-        });
+        node.run("gpasswd -d bob lab; gpu-gate sync");
+        assert_eq!(bob.opens().len(), 8);
+        node.user("bob").run("true");
+        wait_for("bob to lose the group's GPUs", || bob.opens() == NONE);
         // Someone whose rule was left out would look just the same.
         assert_has(&node.run("gpu-gate reclaim"), &["For now, no process"]);
         assert_has(

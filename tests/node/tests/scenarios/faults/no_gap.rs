@@ -11,7 +11,7 @@ const RULE: &str = "[[access]]\nusers = ['bob']\ngpus = '/dev/nvidia3'\n";
 
 /// Runs `faults` while a login, the holders of a grant and of a rule, and a job each open one GPU
 /// in a loop.
-fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
+pub fn assert_no_gap(node: &Node, at_least: u64, faults: impl FnOnce()) {
     assert_no_gap_with_rules(node, "", at_least, faults);
 }
 
