@@ -3,7 +3,10 @@
 //! It changes only files. The kernel, the GPUs and the running programs here are those of the
 //! machine that builds the image, so they are neither asked nor touched.
 
+use std::fs;
 use std::path::Path;
+
+use rustix::fs::{CWD, FileType, makedev, mknodat};
 
 use super::ledger::{self, Ledger};
 use super::preview::{as_note, effect_of};
@@ -16,10 +19,21 @@ use crate::scheduler;
 use crate::store::{CONFIG, IMAGE_FLAG, STATE, Store};
 use crate::wiring::Change;
 
+const NULL: &str = "/dev/null";
+
 /// The image that this process has made its root directory. Every path is then the image's, also
 /// behind a link, and so is every program that is run.
 pub struct Image {
     store: Store,
+    has_made_null: bool,
+}
+
+impl Drop for Image {
+    fn drop(&mut self) {
+        if self.has_made_null {
+            let _ = fs::remove_file(NULL);
+        }
+    }
 }
 
 impl Image {
@@ -29,20 +43,25 @@ impl Image {
             return Err(Error::invalid(format!("{name} is no image: it has no etc"))
                 .fix("name the directory that holds the image's files"));
         }
-        if !root.join("dev/null").exists() {
-            return Err(Error::failed(format!(
-                "{name} has no dev/null, which the image's programs need"
-            ))
-            .fix(format!(
-                "run `mount --bind /dev {}` first",
-                root.join("dev").display()
-            )));
-        }
         if root != Path::new("/") {
             std::os::unix::fs::chroot(root).cannot(|| format!("enter {name}"))?;
         }
         std::env::set_current_dir("/").cannot(|| format!("enter {name}"))?;
+        // The image's programs need it, and one that comes from a container has nothing in /dev.
+        let has_made_null = !Path::new(NULL).exists();
+        if has_made_null {
+            let everyone = rustix::fs::Mode::from(0o666);
+            mknodat(
+                CWD,
+                NULL,
+                FileType::CharacterDevice,
+                everyone,
+                makedev(1, 3),
+            )
+            .cannot(|| format!("make {NULL} in {name}"))?;
+        }
         Ok(Self {
+            has_made_null,
             store: Store::new(Path::new("/"), "image"),
         })
     }
@@ -66,6 +85,7 @@ impl Image {
     pub fn undo(&self) -> Result<Vec<Error>> {
         let ledger = Ledger::load(&self.store)?;
         self.store.disable_in_image()?;
+        self.store.disable_on_disk()?;
         let warnings = ledger::undo(&ledger.entries, &[])?;
         self.store.forget_stored_setup()?;
         Ok(warnings)
@@ -90,7 +110,10 @@ impl<'a> ImagePlan<'a> {
             return Err(Error::failed(format!(
                 "{CONFIG} sets follow_caller, but Docker's proxy cannot be set up in an image"
             ))
-            .fix("take it out, and run `gpu-gate setup --docker --yes` on each node as it boots"));
+            .fix(
+                "take it out, and run `gpu-gate setup --docker --yes` on each node as it boots, \
+                 with --audit if the image has that",
+            ));
         }
 
         let mut parts = vec![Part::new(AUDIT, config_change)];

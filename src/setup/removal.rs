@@ -96,6 +96,12 @@ impl Removal {
 
     /// Undoes the setup. Returns the failures that did not stop it.
     pub fn apply(&self, gate: &Gate) -> Result<Vec<Error>> {
+        gate.store.disable_in_image().map_err(|error| {
+            error.fix(
+                "`gpu-gate pause` opens every GPU; to undo the setup, run \
+                 `gpu-gate setup --root DIR --undo` on this node's image",
+            )
+        })?;
         switch_off(&gate.store)?;
         let mut warnings = Vec::new();
         if let Err(error) = super::placeholders::cancel(gate, &self.world) {

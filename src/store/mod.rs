@@ -221,17 +221,21 @@ impl Store {
     }
 
     pub fn disable(&self) -> Result<()> {
-        self.disable_in_image()?;
-        self.set_flag(&self.runtime(ENABLED), false)
+        self.set_flag(&self.runtime(ENABLED), false)?;
+        self.disable_on_disk()
     }
 
     /// This leaves `/run` alone, which in a chroot may be that of another host.
+    pub fn disable_on_disk(&self) -> Result<()> {
+        self.set_flag(&self.state(ENABLED), false)
+    }
+
     pub fn disable_in_image(&self) -> Result<()> {
         // On a read-only /etc, even removing a file that is not there fails.
         if self.is_enabled_in_image()? {
             self.set_flag(&self.path(IMAGE_FLAG), false)?;
         }
-        self.set_flag(&self.state(ENABLED), false)
+        Ok(())
     }
 
     pub fn set_paused(&self, on: bool) -> Result<()> {

@@ -9,6 +9,7 @@ mod gres;
 pub mod hooks;
 mod hostlist;
 mod image;
+mod leftovers;
 pub mod node;
 mod placeholder;
 pub mod queue;
@@ -236,7 +237,7 @@ impl Scheduler for Slurm {
     }
 
     fn leftovers(&self) -> Option<Error> {
-        wiring::leftovers(&self.site().ok()?)
+        leftovers::find(&self.site().ok()?)
     }
 
     fn controller(&self) -> Option<&dyn Controller> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::conf::{Conf, Line};
 use super::edits::{CHAIN_DIRECTORY, HookLines};
 use super::gres::{self, Listing};
-use super::hooks::{ALL, EPILOG, PROLOG, TASK_PROLOG, key_of};
+use super::hooks::{EPILOG, PROLOG, TASK_PROLOG, key_of};
 use super::node::Node;
 use super::scripts::Scripts;
 use super::site::{Site, only_node, read_file};
@@ -387,30 +387,4 @@ fn add_notes_on_helpers(wiring: &mut Wiring, own: &HookLines, config: &Config) {
         Error::failed(format!("{cause} runs outside the job, and gets no GPU"))
             .fix(format!("if it needs one, {FIX}")),
     );
-}
-
-pub fn leftovers(site: &Site) -> Option<Error> {
-    let conf = site.conf().ok()?;
-    let node_name = site
-        .name_and_version()
-        .map(|(name, _)| name)
-        .unwrap_or_default();
-    let scripts = Scripts {
-        conf_directory: site.conf_path.parent()?,
-        node_name: &node_name,
-    };
-    let line = ALL.iter().find_map(|hook| {
-        let key = key_of(hook);
-        conf.lines_with(key)
-            .find(|line| line.get(key).is_some_and(|value| scripts.runs(value, hook)))
-    })?;
-    let message = format!(
-        "{} still runs a gpu-gate hook, and Slurm drains a node whose hook is missing",
-        line.place()
-    );
-    let fix = format!(
-        "take our hooks out of slurm.conf on every host, and {}",
-        reload::by_hand(site)
-    );
-    Some(Error::failed(message).fix(fix))
 }

@@ -4,8 +4,8 @@ argument_specs:
     short_description: Install, configure, audit, enforce or remove gpu-gate
     options:
       gpu_gate_state:
-        description: What the host should end up as. With `installed`, every GPU is open.
-        choices: [installed, audit, enforce, absent]
+        description: What the host should end up as. `installed` leaves the gate as it is.
+        choices: [installed, open, audit, enforce, absent]
       gpu_gate_package:
         description: A .deb or .rpm on the Ansible host. If empty, the host's repositories have it.
       gpu_gate_config:

@@ -27,8 +27,10 @@
       changed_when: ansible_check_mode and (gpu_gate_plan.rc != 0 or (gpu_gate_plan.stdout | from_json).changed)
       failed_when:
         - gpu_gate_plan.rc != 0
-        - "'log=/usr/libexec/gpu-gate/' not in gpu_gate_plan.stderr
-          or gpu_gate_hosts | selectattr('edits_slurm') | list == []"
+        # The admin must add a hook that is to be called from a script of the site's.
+        - "not gpu_gate_edits_slurm
+          or 'log=/usr/libexec/gpu-gate/' not in gpu_gate_plan.stderr
+          or '(call /usr/libexec/gpu-gate/' in gpu_gate_plan.stderr"
 
 - name: Gather the lines that any node lacks
   ansible.builtin.set_fact:
@@ -36,14 +38,15 @@
       {{ ansible_play_batch | map('extract', hostvars, 'gpu_gate_plan') | map(attribute='stderr', default='')
          | join | regex_findall('[A-Za-z]+log=/usr/libexec/gpu-gate/[a-z-]+') | unique }}
 
+- name: See that every node has the package
+  ansible.builtin.include_tasks: whole_cluster.yml
+  vars:
+    gpu_gate_needed_states: [installed, open, audit, enforce]
+  when: gpu_gate_lines != []
+
 - name: Have Slurm run the hooks
   when: gpu_gate_lines != [] and gpu_gate_host.edits_slurm
   block:
-    - name: See that every node has the package
-      ansible.builtin.include_tasks: whole_cluster.yml
-      vars:
-        gpu_gate_needed_states: [installed, audit, enforce]
-
     # At the top they hide none of the site's lines. The file may be shared, so hosts take turns.
     - name: Add the hooks to slurm.conf
       ansible.builtin.lineinfile:
@@ -79,3 +82,10 @@
     - name: Verify the gate
       ansible.builtin.command: gpu-gate check
       changed_when: false
+      register: gpu_gate_check
+
+    - name: Stop if the host's own config keeps it in audit mode
+      ansible.builtin.assert:
+        that: gpu_gate_state == 'audit' or 'in audit mode' not in gpu_gate_check.stdout
+        fail_msg: Nothing is refused yet. Take mode = "audit" out of /etc/gpu-gate/config.toml, or set gpu_gate_config.
+        quiet: true

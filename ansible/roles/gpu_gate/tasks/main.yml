@@ -8,14 +8,6 @@
       ansible.builtin.setup:
         gather_subset: ["!all", "!min", pkg_mgr, platform]
 
-    - name: Tell the other hosts what this one is
-      ansible.builtin.set_fact:
-        gpu_gate_host:
-          name: "{{ inventory_hostname }}"
-          state: "{{ gpu_gate_state }}"
-          node: "{{ gpu_gate_slurm_node or ansible_facts.hostname }}"
-          edits_slurm: "{{ gpu_gate_slurm_conf != '' }}"
-
     - name: Install the package
       ansible.builtin.include_tasks: install.yml
       when: gpu_gate_state != 'absent'
@@ -29,13 +21,33 @@
         get_attributes: false
       register: gpu_gate_binary
 
+    - name: Tell the other hosts what this one is
+      ansible.builtin.set_fact:
+        gpu_gate_host:
+          name: "{{ inventory_hostname }}"
+          state: "{{ gpu_gate_state }}"
+          node: "{{ gpu_gate_slurm_node or ansible_facts.hostname }}"
+          edits_slurm: "{{ gpu_gate_slurm_conf != '' }}"
+          loses_package: "{{ gpu_gate_state == 'absent' and gpu_gate_binary.stat.exists }}"
+
+    - name: See that the whole cluster is to lose the hooks
+      ansible.builtin.include_tasks: whole_cluster.yml
+      vars:
+        gpu_gate_needed_states: [absent]
+      when: gpu_gate_removes_hooks
+
     - name: Open the GPUs
       ansible.builtin.command:
         cmd: gpu-gate setup --undo --json {{ '--dry-run' if ansible_check_mode else '--yes' }}
       check_mode: false
       register: gpu_gate_undo
       changed_when: gpu_gate_undo.rc == 0 and (gpu_gate_undo.stdout | from_json).changed
-      when: gpu_gate_state in ['installed', 'absent'] and gpu_gate_binary.stat.exists
+      when: gpu_gate_state in ['open', 'absent'] and gpu_gate_binary.stat.exists
+
+    - name: Show what the undo has to say
+      ansible.builtin.debug:
+        msg: "{{ (gpu_gate_undo.stdout | from_json).notes + (gpu_gate_undo.stdout | from_json).warnings }}"
+      when: gpu_gate_undo.changed # noqa: no-handler
 
     - name: Gate the GPUs
       ansible.builtin.include_tasks: gate.yml
@@ -43,4 +55,4 @@
 
     - name: Remove the hooks and the package
       ansible.builtin.include_tasks: remove.yml
-      when: gpu_gate_state == 'absent'
+      when: gpu_gate_state == 'absent' or gpu_gate_removes_hooks

@@ -1,12 +1,7 @@
 ---
 - name: Have Slurm stop running the hooks
-  when: gpu_gate_binary.stat.exists and gpu_gate_hosts | selectattr('edits_slurm') | list != []
+  when: gpu_gate_removes_hooks
   block:
-    - name: See that no node is still gated
-      ansible.builtin.include_tasks: whole_cluster.yml
-      vars:
-        gpu_gate_needed_states: [absent]
-
     - name: Take the hooks out of slurm.conf
       ansible.builtin.lineinfile:
         path: "{{ gpu_gate_slurm_conf }}"
@@ -29,9 +24,10 @@
   ansible.builtin.package:
     name: gpu-gate
     state: absent
-  when: gpu_gate_binary.stat.exists
+  when: gpu_gate_host.loses_package
 
 - name: Remove its copy
   ansible.builtin.file:
     path: "{{ gpu_gate_package_copy }}"
     state: absent
+  when: gpu_gate_state == 'absent'

@@ -1,4 +1,21 @@
 ---
+# What must hold before the role edits slurm.conf.
+- name: Look for a future node's slurmd
+  ansible.builtin.command:
+    argv: [pgrep, --full, "^[^ ]*slurmd( .*)? -[A-Za-z]*F"]
+  check_mode: false
+  changed_when: false
+  register: gpu_gate_future
+  failed_when: gpu_gate_future.rc > 1
+
+- name: Stop if there is one
+  ansible.builtin.assert:
+    that: gpu_gate_future.rc != 0
+    fail_msg: >-
+      slurm.conf was left alone, because a slurmd with -F loses its jobs when Slurm is reconfigured.
+      Unset gpu_gate_slurm_conf, and edit that file as the manual's section on future nodes says.
+    quiet: true
+
 - name: List Slurm's nodes
   ansible.builtin.command: sinfo --all --noheader --Node --format=%N
   check_mode: false

@@ -42,6 +42,7 @@ mod long {
             .env("ANSIBLE_HOST_KEY_CHECKING", "false")
             .env("ANSIBLE_PIPELINING", "true")
             .env("ANSIBLE_TIMEOUT", "120");
+        println!("playing with {variables} {}", flags.join(" "));
         Output::of(&mut ansible, &format!("the play with {variables}"), &[])
     }
 
@@ -90,7 +91,7 @@ mod long {
         stream.start(
             "n=0; until [[ -e /tmp/stop ]]; do
                  srun -Q -N 2 --gres=gpu:1 gpu-probe --summary >/dev/null || { echo a job failed; break; }
-                 ((++n)); sleep 10
+                 ((++n)); sleep 20
              done; echo $n jobs",
         );
 
@@ -101,7 +102,7 @@ mod long {
         assert_has(&stopped.stdout, &["would harm the jobs on gpu02"]);
         assert_eq!(first.get(SLURM_CONF), slurm_conf);
 
-        assert_reached_in_one_run(&cluster, "audit");
+        assert_eq!(hosts_changed(&cluster, "audit", &[]), 2);
         assert_eq!(second.json("gpu-gate status --json")["state"], "audit");
         assert_eq!(second.user("alice").opens(), ALL);
 
@@ -125,6 +126,12 @@ mod long {
         let job = first.user("alice").srun("-w gpu02 --gres=gpu:2");
         assert_eq!(opened_and_numbered(&job.run(REPORT)).len(), 2);
         assert!(lasting.opens().contains(&4));
+
+        let before = snapshot(&cluster);
+        let one_leaves = "{{ 'absent' if inventory_hostname == 'gpu02' else 'installed' }}";
+        let stopped = play(&cluster, json!({ "gpu_gate_state": one_leaves }), &[]);
+        assert_has(&stopped.stdout, &["would harm the jobs on gpu01"]);
+        assert_eq!(snapshot(&cluster), before);
 
         assert_check_mode_only_reports(&cluster, "absent");
         assert_reached_in_one_run(&cluster, "absent");

@@ -77,12 +77,21 @@ mod long {
         let unchecked = node.run(&format!("{SET_UP} --dry-run"));
         assert_eq!(lines_to_add(&unchecked), lines);
 
-        node.run(&format!("mv {conf}.away {conf}; echo '{lines}' >>{conf}"));
+        node.run(&format!("mv {conf}.away {conf}"));
+        let options = "/mnt/image/etc/default/slurmd";
+        let configless = node.run(&format!(
+            "echo 'SLURMD_OPTIONS=--conf-server=head' >{options}; {SET_UP} --dry-run; rm {options}"
+        ));
+        assert_has(&configless, &["a missing Prolog drains a node"]);
+
+        // An image that comes from a container has nothing in /dev.
+        node.run(&format!("rm -r /mnt/image/dev/*; echo '{lines}' >>{conf}"));
         node.run("systemctl --root=/mnt/image enable condor");
         assert_has(
             &node.run(&format!("{SET_UP} --audit --yes")),
             &["+STARTER.USER_JOB_WRAPPER", "+mode = \"audit\""],
         );
+        assert_eq!(node.run("ls -A /mnt/image/dev"), "");
         node.run("sed -i /etc.gpu-gate/d /mnt/image/usr/lib/systemd/system/gpu-gate-early.service");
         assert_has(&refusal(), &["this version of gpu-gate is not installed"]);
     }

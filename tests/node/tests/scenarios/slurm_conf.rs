@@ -3,7 +3,7 @@
 mod long {
     use gpu_gate_node::{Guard, Node};
 
-    use crate::support::SLURM_CONF;
+    use crate::support::{SLURM_CONF, assert_has};
 
     const RAN: &str = "/tmp/site-hook-ran";
 
@@ -36,6 +36,25 @@ mod long {
         let _conf = before_setup(&node, sed);
         assert_setup_gives_exact_jobs(&node);
         node.run(&format!("test -e {RAN}"));
+    }
+
+    #[test]
+    fn the_package_stays_while_a_job_would_still_run_its_epilog_from_inside() {
+        let node = Node::ungated();
+        let _conf = before_setup(&node, "$a PrologFlags=RunInJob");
+        node.run("gpu-gate setup --yes");
+        let job = node.user("alice").srun("--gres=gpu:1").shell();
+        let refusal = node.try_run("dpkg -r gpu-gate").refusal();
+        assert_has(
+            &refusal,
+            &["RunInJob", "once this node's running jobs have ended"],
+        );
+        drop(job);
+
+        let later = node.user("alice").srun("--gres=gpu:1").shell();
+        let _package = node.change("dpkg -r gpu-gate", "dpkg -i /var/lib/node/gpu-gate.deb");
+        drop(later);
+        node.wait_until("[[ $(sinfo -h -o %t) == idle ]]");
     }
 
     #[test]
