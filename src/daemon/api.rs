@@ -159,10 +159,11 @@ impl GateInterface {
     ) -> Result<(), BusError> {
         self.change(bus, &header, move |admin| {
             let options = Options::new(options, &["reason", "reclaim"])?;
-            admin
-                .revoke(WhichGrants::Ids([id].into()), &options)?
-                .failure
-                .map_or(Ok(()), Err)
+            let report = admin.revoke(WhichGrants::Ids([id].into()), &options)?;
+            match report.failure {
+                Some(failure) => Err(failure),
+                None => Ok(()),
+            }
         })
         .await
     }
@@ -189,9 +190,10 @@ impl GateInterface {
         self.change(bus, &header, move |admin| {
             Options::new(options, &[])?;
             let report = admin.gate.reclaim(admin.account)?;
-            report
-                .failure
-                .map_or(Ok(report.signalled.len() as u64), Err)
+            match report.failure {
+                Some(failure) => Err(failure),
+                None => Ok(report.signalled.len() as u64),
+            }
         })
         .await
     }

@@ -161,7 +161,7 @@ impl Borrower {
         ))
     }
 
-    /// It also learns which of the config's groups they are in now.
+    /// The caller's account. The gate also learns which of the config's groups they are in now.
     fn account(&self) -> Result<Account> {
         let user = users::by_uid(self.uid);
         match self.gate.note_login(&user.name)? {

@@ -1,7 +1,7 @@
 //! Draining the filter's reports into the tally and, sparingly, the journal.
 
 use std::os::fd::AsFd;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use crate::error::{Cannot, Result};
 use crate::filter::{Denial, Denials, Filter};
 use crate::gate::Gate;
-use crate::host::journal::OrWarn;
+use crate::host::{self, journal::OrWarn};
 use crate::policy::cgroup::unit_of;
 use crate::policy::containers::{Container, Containers};
 use crate::policy::denials::RefusedOpen;
@@ -81,7 +81,7 @@ impl Log {
     /// Moves reports from the ring to the tally, and stores that at once. A restart of the daemon
     /// so loses nothing: the kernel keeps the ring.
     fn drained(&self) -> MutexGuard<'_, Inner> {
-        let mut inner = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut inner = host::lock(&self.0);
         let denials: Vec<Denial> = inner
             .ring
             .by_ref()

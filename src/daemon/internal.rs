@@ -40,7 +40,7 @@ impl Internal {
             let call = self.authorizer.root(bus, &header).await?;
             Process::read(call.pid)
         };
-        // One who has hung up cannot be identified.
+        // A caller that has hung up cannot be identified, so the sweeper looks for its login.
         let mut process = caller.await.inspect_err(|_| self.sweeper.request(bus))?;
         if unplaced_logins::is_unplaced(&process) {
             let name = user.clone();

@@ -25,7 +25,8 @@ use crate::policy::records::{Job, ProcessId};
 use crate::policy::world::World;
 
 const RETRY_AFTER: Duration = Duration::from_secs(5);
-/// What can be posted to the thread. An eventfd adds them up, so they are far apart.
+/// The two values that can be posted to the thread. An eventfd adds up what is posted, so `PASS` is
+/// far above any sum of `NEW_AGENDA`s.
 const NEW_AGENDA: u64 = 1;
 const PASS: u64 = 1 << 32;
 
@@ -188,7 +189,10 @@ impl Lender {
             lent.squatters,
             has_holds.then_some(state.next_sample),
         ));
-        failure.map_or(Ok(world), Err)
+        match failure {
+            Some(failure) => Err(failure),
+            None => Ok(world),
+        }
     }
 
     /// Returns whether a pass is due. If not, there is only a new agenda.
@@ -205,7 +209,7 @@ impl Lender {
             match Handle::of(process) {
                 Some(handle) => processes.push(handle),
                 None if process::liveness(process) == Liveness::Gone => return true,
-                // The daemon's regular upkeep stands in.
+                // It cannot be watched, so its end is noticed at the daemon's next upkeep.
                 None => {}
             }
         }

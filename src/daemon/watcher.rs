@@ -55,7 +55,7 @@ pub struct Watcher {
     next_upkeep: Duration,
     /// Processes whose end calls for an upkeep.
     awaited: Vec<Handle>,
-    /// Those whose GPUs have not been looked at yet.
+    /// Jobs whose GPUs have not yet been searched for conflicting processes.
     new_jobs: Vec<Job>,
 }
 
@@ -100,7 +100,7 @@ impl Watcher {
         Ok(watcher)
     }
 
-    /// It is repeated, since the directory cannot be made on a full disk, and may be deleted.
+    /// Runs at every upkeep, since the directory cannot be made on a full disk, and may be deleted.
     fn watch_log(&self) -> Result<()> {
         let directory = self.gate.store.events_directory();
         disk::make_directory(&directory)?;
@@ -144,7 +144,7 @@ impl Watcher {
             let _ = self.tidy_containers.try_send(());
         }
         let next = match expiry::next_deadline(&world) {
-            // A clean-up has been put off until NVML answers.
+            // A cleanup has been put off until NVML answers.
             Some(Duration::ZERO) => Duration::from_secs(1),
             next => next.unwrap_or(UPKEEP_EVERY),
         };
@@ -212,7 +212,7 @@ impl Watcher {
         emitted
     }
 
-    /// Under `terminate`, each job's own hook has looked.
+    /// Does nothing under `on_conflict = "terminate"`, where each job's own hook searches.
     fn warn_of_conflicts(&mut self) -> Result<()> {
         let jobs = std::mem::take(&mut self.new_jobs);
         if !jobs.is_empty() && self.gate.settings()?.on_conflict == OnConflict::Warn {

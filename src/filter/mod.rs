@@ -88,9 +88,7 @@ impl Filter {
             .prefix("loading-")
             .tempdir_in(&self.pins);
         let staging = staging.cannot(|| format!("write to {}", self.pins.display()))?;
-        let mut object = EbpfLoader::new()
-            .load(OBJECT)
-            .cannot(|| "create the filter's maps")?;
+        let mut object = create_maps()?;
         load_program(&mut object)?
             .pin(staging.path().join("program"))
             .cannot(|| "pin the filter")?;
@@ -232,6 +230,12 @@ impl Filter {
         }
         Ok(())
     }
+}
+
+fn create_maps() -> Result<aya::Ebpf> {
+    EbpfLoader::new()
+        .load(OBJECT)
+        .cannot(|| "create the filter's maps")
 }
 
 fn load_program(object: &mut aya::Ebpf) -> Result<&mut CgroupDevice> {

@@ -11,7 +11,7 @@ use crate::host;
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 const BPF_FS_MAGIC: u32 = 0xcafe_4a11;
 
-/// Looks, and changes nothing.
+/// Fails if the host lacks something that the pinned filter needs. It changes nothing.
 pub fn check() -> Result<()> {
     check_kernel()?;
     if !rustix::fs::statfs("/sys/fs/bpf").is_ok_and(|found| found.f_type as u32 == BPF_FS_MAGIC) {
@@ -53,11 +53,7 @@ pub fn check_kernel() -> Result<()> {
 ///
 /// Vendors add features to old kernels, so the version only explains a failure.
 pub fn try_loading() -> Result<()> {
-    let object = aya::EbpfLoader::new()
-        .load(super::OBJECT)
-        .cannot(|| "create the filter's maps");
-    let Err(error) = object.and_then(|mut object| super::load_program(&mut object).map(drop))
-    else {
+    let Err(error) = load_and_drop() else {
         return Ok(());
     };
     let release = host::kernel_release();
@@ -70,6 +66,12 @@ pub fn try_loading() -> Result<()> {
             .fix("boot Linux 5.10 or later"));
     }
     Err(error)
+}
+
+fn load_and_drop() -> Result<()> {
+    let mut object = super::create_maps()?;
+    super::load_program(&mut object)?;
+    Ok(())
 }
 
 /// Fails where attaching would. Needs root.

@@ -46,14 +46,12 @@ impl Gate {
             newcomer: lending.newcomer,
             ..Round::default()
         };
-        for job in world
-            .jobs
-            .iter()
-            .filter(|job| job.run.is_some() && (lending.is_run_finished)(job))
-        {
-            round
-                .finished_runs
-                .extend(job.run.as_ref().map(|run| run.ticket));
+        for job in &world.jobs {
+            if let Some(run) = &job.run
+                && (lending.is_run_finished)(job)
+            {
+                round.finished_runs.insert(run.ticket);
+            }
         }
         for waiter in &world.waiting.waiters {
             if self.machine.liveness(waiter.requester.process) != Liveness::Running {
@@ -221,7 +219,10 @@ impl Gate {
         let report = self.follow_cleanups(decision, |cleanup| {
             cleanup.grant.as_ref().is_some_and(is_tied)
         });
-        report.failure.map_or(Ok(()), Err)
+        match report.failure {
+            Some(failure) => Err(failure),
+            None => Ok(()),
+        }
     }
 }
 

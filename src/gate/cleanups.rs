@@ -1,4 +1,4 @@
-//! Carrying out clean-ups: looking for processes, having `policy` decide, and sending the signals.
+//! Carrying out cleanups: looking for processes, having `policy` decide, and sending the signals.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -21,7 +21,7 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Doubts {
     WaitForNvml,
-    /// Go on with the other clean-ups, and come back to this one.
+    /// Go on with the other cleanups, and come back to this one.
     PutOff,
 }
 
@@ -35,7 +35,7 @@ pub struct CleanupReport {
     pub survivors: Vec<LoggedProcess>,
     /// Those that still have a GPU open, and were not to be signalled.
     pub left: Vec<LoggedProcess>,
-    /// Why the clean-up could not be finished. It stays stored, and the daemon goes on with it.
+    /// Why the cleanup could not be finished. It stays stored, and the daemon goes on with it.
     pub failure: Option<Error>,
     pub world: World,
 }
@@ -58,7 +58,7 @@ impl Gate {
         Ok(self.advance(due, &world, Doubts::PutOff)?.world)
     }
 
-    /// One search of `/proc` and one transaction serve any number of clean-ups.
+    /// One search of `/proc` and one transaction serve any number of cleanups.
     fn advance(
         &self,
         mut cleanups: Vec<Cleanup>,
@@ -99,7 +99,7 @@ impl Gate {
     }
 
     /// NVML may be slow, so it is asked only if a process's fate depends on its answer. The
-    /// clean-ups that are put off for it are taken out of `cleanups`.
+    /// cleanups that are put off for it are taken out of `cleanups`.
     fn observe(
         &self,
         cleanups: &mut Vec<Cleanup>,
@@ -124,8 +124,10 @@ impl Gate {
                 .as_ref()
                 .is_none_or(|grant| doubted.contains(&grant.user.uid));
             let decides = matches!(cleanup.step, Step::Report | Step::Terminate | Step::Kill(_));
-            let time = world.now.since_boot.checked_sub(cleanup.due.since_boot);
-            time.filter(|_| is_doubted && decides)
+            if !is_doubted || !decides {
+                return None;
+            }
+            world.now.since_boot.checked_sub(cleanup.due.since_boot)
         };
         let question = match (doubts, cleanups.iter().filter_map(time_overdue).min()) {
             (Doubts::WaitForNvml, _) => Question::THOROUGH,
@@ -170,7 +172,7 @@ impl Gate {
         self.find_processes(world, Some(&is_wanted), Budget::UNLIMITED)
     }
 
-    /// Follows the clean-ups that a revocation or a reclaim has just added, until only the daemon
+    /// Follows the cleanups that a revocation or a reclaim has just added, until only the daemon
     /// can do more.
     pub(super) fn finish_cleanups(&self, decision: Decision) -> CleanupReport {
         // A revocation adds one for each grant, and a reclaim adds one.

@@ -45,14 +45,18 @@ impl Gate {
 
     /// As [`Gate::resolve_conflicts`], and returns once the signalled processes have gone.
     pub fn empty_gpus_for(&self, job: Job) -> Result<()> {
-        let ends_any = |event: &Event| matches!(&event.what, What::Conflict { ended, .. } if !ended.is_empty());
+        let ends_any = |event: &Event| match &event.what {
+            What::Conflict { ended, .. } => !ended.is_empty(),
+            _ => false,
+        };
         // A process may have handed its GPU to a child before it went.
         for _ in 0..ROUNDS {
-            let decision = self.resolve_conflicts(std::slice::from_ref(&job))?;
-            let Some(decision) = decision.filter(|decision| decision.events.iter().any(ends_any))
-            else {
+            let Some(decision) = self.resolve_conflicts(std::slice::from_ref(&job))? else {
                 break;
             };
+            if !decision.events.iter().any(ends_any) {
+                break;
+            }
             let id = decision.world.last_cleanup_id;
             let report = self.follow_cleanups(decision, |cleanup| cleanup.id == id);
             if let Some(failure) = report.failure {

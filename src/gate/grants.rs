@@ -193,7 +193,7 @@ impl Gate {
             .iter()
             .any(|grant| grant.placeholder.is_some())
         {
-            // If the scheduler does not answer, the clean-up stays stored and the daemon tries
+            // If the scheduler does not answer, the cleanup stays stored and the daemon tries
             // again.
             self.cancel_unwanted_placeholders(&report.world, &host::lock(&self.reserving))
                 .or_warn();

@@ -157,7 +157,7 @@ impl Gate {
             "{error}; changing only the rule of job {}",
             crate::text::printable(&change.key.id)
         );
-        // Their holders must hear of a suspension now, since no later decision will see it begin.
+        // A grant's holder must hear of its suspension now: no later decision will see it begin.
         if let Some(grants) = self.store.grants().load_if_valid().or_warn().flatten() {
             world.set_grants(grants);
         }

@@ -160,7 +160,7 @@ fn changed_memberships(
         let recorded = world.resolved.member_with_uid(name, user.account.uid);
         let is_as_recorded = |gid: u32| recorded == gids.contains(&gid).then_some(&user.account);
         let cached_gid = world.resolved.group_ids.get(name).copied();
-        // A cached gid may be another group's by now, so no change rests on it.
+        // A cached gid may be another group's by now, so it is looked up before any change.
         if !cached_gid.is_some_and(is_as_recorded)
             && let Some(group) = directory.group(name)?
             && (cached_gid != Some(group.gid) || !is_as_recorded(group.gid))

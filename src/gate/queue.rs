@@ -1,6 +1,6 @@
 //! Keeping the records in step with a scheduler's queue, and cancelling placeholder jobs.
 //!
-//! Every placeholder of ours in the queue that no grant or unfinished clean-up needs is cancelled.
+//! Every placeholder of ours in the queue that no grant or unfinished cleanup needs is cancelled.
 //! That also covers one whose grant was never stored, as after a crash.
 
 use std::collections::BTreeSet;
@@ -65,7 +65,8 @@ impl Gate {
             unrecorded: review.unrecorded,
             completed: review.completed,
         })?;
-        cancelled.map(|()| is_settled)
+        cancelled?;
+        Ok(is_settled)
     }
 
     /// Drops the records of jobs whose end hook never ran, for the schedulers that have no queue to

@@ -29,7 +29,7 @@ pub(super) struct Summary {
     pub trees: BTreeMap<String, Tree>,
     /// The GPUs of which some grant has a part.
     pub lent: BTreeSet<Index>,
-    /// Whether any borrowed grant, or its clean-up, is tied to a job.
+    /// Whether any borrowed grant, or its cleanup, is tied to a job.
     #[serde(default)]
     pub has_tied_grants: bool,
 }

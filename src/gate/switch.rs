@@ -62,7 +62,8 @@ impl Gate {
         if was_paused {
             self.record(What::Resume { by })?;
         }
-        synced.map(|_| was_paused)
+        synced?;
+        Ok(was_paused)
     }
 
     pub(super) fn record(&self, what: What) -> Result<()> {

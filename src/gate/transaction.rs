@@ -1,4 +1,4 @@
-//! The transaction.
+//! The transaction: reading the records, deciding, storing the result and writing the maps.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -134,14 +134,14 @@ impl Transaction<'_> {
         }
         match reconciled {
             Ok(()) => _ = gate.save_summary(&decision.world, gpus).or_warn(),
-            // They are on record as sent, so the caller must still get them.
+            // The signals are on record as sent, so the caller must still get to send them.
             Err(error) if has_signals_to_send => tracing::warn!("{error}"),
             Err(error) => return Err(error),
         }
         Ok(decision)
     }
 
-    /// Has the listener given events that did not come from [`Transaction::commit`].
+    /// Queues events for the listener that did not come from [`Transaction::commit`].
     pub fn announce(&mut self, events: Vec<Event>) {
         self.events.extend(events);
     }

@@ -20,7 +20,7 @@ fn number(text: &str, key: &str, path: &Path) -> Result<u32> {
         .ok_or_else(|| malformed(path))
 }
 
-pub fn caps_major(root: &Path) -> Result<Option<u32>> {
+fn caps_major(root: &Path) -> Result<Option<u32>> {
     let path = root.join("proc/devices");
     let devices = read_text(&path)?.unwrap_or_default();
     if !devices.starts_with("Character devices") {

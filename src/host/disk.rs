@@ -16,7 +16,9 @@ pub fn make_directory(path: &Path) -> Result<()> {
     if path.is_dir() {
         return Ok(());
     }
-    path.parent().map_or(Ok(()), make_directory)?;
+    if let Some(parent) = path.parent() {
+        make_directory(parent)?;
+    }
     match fs::create_dir(path) {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         made => made.and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755))),
@@ -82,7 +84,7 @@ fn write(
     write().cannot(|| format!("write {}", path.display()))
 }
 
-/// A complete file under a passing name. It gets that name last, so that a writer who is killed
+/// A complete file under a temporary name. It gets that name last, so that a writer who is killed
 /// leaves nothing for pam-auth-update or a scheduler to read. NFS cannot do that.
 fn draft(directory: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result<TempPath> {
     let mut names = tempfile::Builder::new();
@@ -96,7 +98,7 @@ fn draft(directory: &Path, fill: impl Fn(&File) -> io::Result<()>) -> io::Result
         io::Result::Ok(names.make_in(directory, link)?.into_temp_path())
     };
     name_last().or_else(|_| {
-        // `tempfile_in` would put the passing name in its error, which tells the admin nothing.
+        // `tempfile_in` would put the temporary name in its error, which tells the admin nothing.
         let create = |name: &Path| {
             File::options()
                 .write(true)

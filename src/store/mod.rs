@@ -118,7 +118,7 @@ impl Store {
         self.runtime_file("pause-end.json")
     }
 
-    // The layers above define what the next files hold.
+    // Where a file below is generic, a higher layer defines what it holds.
 
     /// The image's ledger if there is one, and otherwise the host's.
     pub fn setup_ledger<T>(&self) -> Result<Stored<'_, T>> {
