@@ -14,8 +14,8 @@ pub fn allocatable(world: &World) -> impl Iterator<Item = GpuUnit> {
         .filter(|&unit| unit.slice.is_some() || world.inventory.gpu(unit).slices.is_empty())
 }
 
-/// Adds GPUs that no other job has to `chosen`, until there are `count`. Lent ones come last, but
-/// for drained ones.
+/// Adds GPUs that no other job has to `chosen`, until there are `count`. It prefers free GPUs
+/// to granted ones, and takes drained ones last.
 pub fn pick(key: &JobKey, mut chosen: Vec<GpuUnit>, count: usize, world: &World) -> Vec<GpuUnit> {
     let occupancy = Occupancy::of(world);
     let is_free = |unit: &GpuUnit| {

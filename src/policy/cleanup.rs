@@ -60,7 +60,7 @@ impl Cleanup {
         }
     }
 
-    /// The processes whose end calls for a new look.
+    /// The processes to watch: when one of them ends, the clean-up may be able to go on.
     pub fn awaited(&self) -> &[LoggedProcess] {
         match &self.step {
             Step::Linger { processes, .. } => processes,
@@ -89,7 +89,7 @@ impl Cleanup {
     }
 }
 
-/// Slurm gives a borrowed GPU to its next job at once, so there nothing may be left.
+/// Slurm gives a borrowed GPU to its next job at once, so the processes on one are always ended.
 pub fn first_step(grant: &Grant, is_to_be_reclaimed: bool) -> Step {
     if is_to_be_reclaimed || (grant.borrowed.is_some() && grant.placeholder.is_some()) {
         Step::Terminate

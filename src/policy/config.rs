@@ -228,11 +228,10 @@ fn container_names(value: &Value) -> Result<Vec<String>> {
     let names = strings(value)?;
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "_.-".contains(c);
     match names.iter().find(|name| !name.chars().all(is_allowed)) {
-        Some(name) => Err(Error::invalid(format!(
-            "{} is no container's name",
-            crate::text::quoted(name)
-        ))
-        .fix("write it in full, as `docker ps` shows it")),
+        Some(name) => Err(
+            Error::invalid(format!("{} is no container's name", quoted(name)))
+                .fix("write it in full, as `docker ps` shows it"),
+        ),
         None => Ok(names),
     }
 }
@@ -376,18 +375,18 @@ impl Access {
         Ok(rule)
     }
 
-    /// Whether it holds for every uid in some place.
+    /// Whether it names cgroups or containers, and so holds for every uid in them.
     pub fn is_for_places(&self) -> bool {
         !self.cgroups.is_empty() || !self.containers.is_empty()
     }
 
     fn validate(&self) -> Result<()> {
         let is_for_people = !self.users.is_empty() || !self.groups.is_empty();
-        let is_for_cgroups = self.is_for_places();
-        if !is_for_people && !is_for_cgroups {
+        let is_for_places = self.is_for_places();
+        if !is_for_people && !is_for_places {
             return Err(bad_rule(self.line, "is for nobody").fix("add users, groups or cgroups"));
         }
-        if is_for_people && is_for_cgroups {
+        if is_for_people && is_for_places {
             return Err(bad_rule(self.line, "mixes cgroups with users or groups")
                 .fix("a cgroup's rule holds for every uid in it; write two rules"));
         }

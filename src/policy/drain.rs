@@ -49,7 +49,7 @@ pub fn check_none(units: &[GpuUnit], world: &World) -> Result<()> {
 /// As [`check_none`], for GPUs that Slurm has chosen.
 pub fn check_picked(units: &[GpuUnit], world: &World) -> Result<()> {
     check_none(units, world).map_err(|error| {
-        Error::new(Kind::GpuBusy, error.message)
+        error
             .context("Slurm has picked a drained GPU")
             .fix("it will do so until an admin takes that GPU out of Slurm's gres.conf")
     })

@@ -41,6 +41,11 @@ impl JobKey {
             id: id.to_owned(),
         }
     }
+
+    /// `slurm.41`: the key as one string, for a map that is stored as JSON.
+    pub fn qualified_id(&self) -> String {
+        format!("{}.{}", self.scheduler, self.id)
+    }
 }
 
 /// Names one process for good: a later process with the same pid has another start time.

@@ -9,7 +9,6 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::event::{Event, ExpiryCause, JobEndCause, LoggedGrant, LoggedJob, What};
-use super::records::JobKey;
 use super::world::World;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,10 +16,6 @@ pub struct Holders {
     /// By id. JSON has only text for keys.
     grants: BTreeMap<String, LoggedGrant>,
     jobs: BTreeMap<String, LoggedJob>,
-}
-
-fn name_of(job: &JobKey) -> String {
-    format!("{}.{}", job.scheduler, job.id)
 }
 
 /// GPUs' labels are left out, since they change when the driver renumbers the GPUs.
@@ -44,10 +39,10 @@ impl Holders {
                 self.grants.remove(&grant.id.to_string());
             }
             What::JobStart { job } => {
-                self.jobs.insert(name_of(&job.key), job.clone());
+                self.jobs.insert(job.key.qualified_id(), job.clone());
             }
             What::JobEnd { job, .. } => {
-                self.jobs.remove(&name_of(&job.key));
+                self.jobs.remove(&job.key.qualified_id());
             }
             _ => {}
         }
@@ -95,7 +90,7 @@ impl Holders {
         let mut missing = Vec::new();
         for stored in &world.jobs {
             let job = LoggedJob::of(stored, &world.inventory);
-            let name = name_of(&job.key);
+            let name = job.key.qualified_id();
             if gone
                 .get(&name)
                 .is_some_and(|logged| is_same_job(logged, &job))

@@ -277,10 +277,9 @@ impl Rules {
     fn fit_users(&mut self, world: &World, room: usize) {
         self.user_entries_wanted = self.uids.len().max(self.subuids.len());
         if self.uids.len() > room {
-            let borrowers: BTreeSet<u32> =
-                world.live_grants().map(|grant| grant.user.uid).collect();
+            let grantees: BTreeSet<u32> = world.live_grants().map(|grant| grant.user.uid).collect();
             let mut entries: Vec<_> = std::mem::take(&mut self.uids).into_iter().collect();
-            entries.sort_by_key(|((uid, _), _)| !borrowers.contains(uid));
+            entries.sort_by_key(|((uid, _), _)| !grantees.contains(uid));
             self.uids = entries.into_iter().take(room).collect();
         }
         // The widest blocks go first, so that none stands in for a narrower one of another owner.

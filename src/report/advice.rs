@@ -158,11 +158,7 @@ fn gpus_of_login(uid: u32, world: &World) -> Vec<String> {
         ));
     }
     for rule in &world.config.access {
-        if !world
-            .access_accounts(rule)
-            .iter()
-            .any(|user| user.uid == uid)
-        {
+        if !world.access_includes(rule, uid) {
             continue;
         }
         let units = world.access_units(rule);

@@ -2,16 +2,13 @@
 //!
 //! A job's start and end are only in the event log, since its scheduler has a log of its own.
 
-use std::time::Duration;
-
-use super::{describe_event, term};
+use super::events::{
+    because, describe_conflict, describe_event, describe_spell, how_it_ended, term_at,
+};
+use super::term;
 use crate::host::terminals;
 use crate::policy::borrow::idle::Inactivity;
-use crate::policy::event::{
-    Event, ExpiryCause, IdleAction, JobEndCause, LoggedGpu, LoggedGrant, LoggedJob, LoggedProcess,
-    What,
-};
-use crate::policy::time::show_duration;
+use crate::policy::event::{Event, IdleAction, JobEndCause, LoggedGpu, LoggedGrant, What};
 use crate::text::{self, list, printable};
 
 pub fn announce(events: &[Event]) {
@@ -92,54 +89,6 @@ fn messages_to_squatters(event: &Event) -> Vec<(u32, String)> {
         }
     }
     messages
-}
-
-/// `GPU 2, where python (pid 812) of alice is still at work`
-pub(super) fn describe_conflict(
-    job: &LoggedJob,
-    ended: &[LoggedProcess],
-    left: &[LoggedProcess],
-) -> String {
-    let mut parts = Vec::new();
-    for (processes, fate) in [
-        (ended, "being ended"),
-        (left, "still at work with no right"),
-    ] {
-        if !processes.is_empty() {
-            let verb = if processes.len() == 1 { "is" } else { "are" };
-            parts.push(format!("{} {verb} {fate}", list(processes)));
-        }
-    }
-    format!("{}, where {}", text::gpus(&job.gpus), parts.join(", and "))
-}
-
-pub(super) fn describe_spell(state: Inactivity, seconds: u64) -> String {
-    let length = show_duration(Duration::from_secs(seconds));
-    match state {
-        Inactivity::Unused => format!("has not been used for {length}"),
-        Inactivity::Idle => format!("has been idle for {length}"),
-    }
-}
-
-pub(super) fn term_at(event: &Event, grant: &LoggedGrant) -> String {
-    let now = event.moment();
-    term(grant.end.wall_clock_end(&now), grant.end.seconds_left(&now))
-}
-
-pub(super) fn because(reason: &str) -> String {
-    if reason.is_empty() {
-        String::new()
-    } else {
-        format!(": {}", printable(reason))
-    }
-}
-
-pub(super) fn how_it_ended(cause: ExpiryCause) -> &'static str {
-    match cause {
-        ExpiryCause::TimeIsUp => "has expired",
-        ExpiryCause::PlaceholderEnded => "has ended with its placeholder job",
-        ExpiryCause::Unknown => "has ended",
-    }
 }
 
 fn message_to_holder(event: &Event) -> Option<(&LoggedGrant, String)> {
@@ -346,7 +295,13 @@ fn write_to_journal(event: &Event) {
                 "it is ended"
             };
             let spell = describe_spell(*state, *seconds);
-            tracing::info!(event = "idle", user = %user, uid = user.uid, gpus = names(gpus), "{hold} {spell}, and {action}");
+            tracing::info!(
+                event = "idle",
+                user = %user,
+                uid = user.uid,
+                gpus = names(gpus),
+                "{hold} {spell}, and {action}"
+            );
         }
         What::Drain { gpus, by, reason } => tracing::info!(
             event = "drain",

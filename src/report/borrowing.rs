@@ -54,11 +54,7 @@ impl WaiterView {
             uid: waiter.user.uid,
             pid: waiter.requester.process.pid,
             count: waiter.count,
-            gpus: waiter
-                .gpus
-                .iter()
-                .map(|id| GpuView::of_id(id, &world.inventory))
-                .collect(),
+            gpus: GpuView::of_ids(&waiter.gpus, &world.inventory),
             seconds: waiter.length.map(|length| length.as_secs()),
             reason: waiter.reason.clone(),
             seconds_waited: world

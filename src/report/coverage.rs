@@ -119,7 +119,8 @@ fn people_among_greeters(world: &World) -> Option<Error> {
         return None;
     }
     let message = format!(
-        "the uids of {} are reserved for login screens, and get every GPU until one of these people logs in",
+        "the uids of {} are reserved for login screens, and get every GPU until one of these \
+         people logs in",
         list(people)
     );
     Some(Error::failed(message).fix("`su - USER -c true` counts as a login"))

@@ -1,8 +1,13 @@
-//! Each event as one sentence, for the `[notify]` command.
+//! Each event as one sentence, for the `[notify]` command, and the phrases that `announce` shares.
 
-use super::announce::{because, describe_conflict, describe_spell, how_it_ended, term_at};
+use std::time::Duration;
+
 use super::term;
-use crate::policy::event::{Event, IdleAction, WaitEnd, What};
+use crate::policy::borrow::idle::Inactivity;
+use crate::policy::event::{
+    Event, ExpiryCause, IdleAction, LoggedGrant, LoggedJob, LoggedProcess, WaitEnd, What,
+};
+use crate::policy::time::show_duration;
 use crate::text::{self, count, list};
 
 pub fn describe_event(event: &Event) -> String {
@@ -114,5 +119,53 @@ pub fn describe_event(event: &Event) -> String {
             };
             format!("{hold} {}{ending}", describe_spell(*state, *seconds))
         }
+    }
+}
+
+/// `GPU 2, where python (pid 812) of alice is still at work with no right`
+pub(super) fn describe_conflict(
+    job: &LoggedJob,
+    ended: &[LoggedProcess],
+    left: &[LoggedProcess],
+) -> String {
+    let mut parts = Vec::new();
+    for (processes, fate) in [
+        (ended, "being ended"),
+        (left, "still at work with no right"),
+    ] {
+        if !processes.is_empty() {
+            let verb = if processes.len() == 1 { "is" } else { "are" };
+            parts.push(format!("{} {verb} {fate}", list(processes)));
+        }
+    }
+    format!("{}, where {}", text::gpus(&job.gpus), parts.join(", and "))
+}
+
+pub(super) fn describe_spell(state: Inactivity, seconds: u64) -> String {
+    let length = show_duration(Duration::from_secs(seconds));
+    match state {
+        Inactivity::Unused => format!("has not been used for {length}"),
+        Inactivity::Idle => format!("has been idle for {length}"),
+    }
+}
+
+pub(super) fn term_at(event: &Event, grant: &LoggedGrant) -> String {
+    let now = event.moment();
+    term(grant.end.wall_clock_end(&now), grant.end.seconds_left(&now))
+}
+
+pub(super) fn because(reason: &str) -> String {
+    if reason.is_empty() {
+        String::new()
+    } else {
+        format!(": {}", text::printable(reason))
+    }
+}
+
+pub(super) fn how_it_ended(cause: ExpiryCause) -> &'static str {
+    match cause {
+        ExpiryCause::TimeIsUp => "has expired",
+        ExpiryCause::PlaceholderEnded => "has ended with its placeholder job",
+        ExpiryCause::Unknown => "has ended",
     }
 }

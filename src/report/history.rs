@@ -86,18 +86,24 @@ pub fn history(gate: &Gate, query: &HistoryQuery) -> Result<Vec<HistoryEntry>> {
         Some(list) => Some(GpuList::parse(list)?.resolve(&inventory)?),
         None => None,
     };
+    let mut user = None;
+    // A deleted account may still be in the log, so this is an error only if it is not.
     let mut unknown_user = None;
-    let user = query.user.map(|name| match users::require(name) {
-        Ok(account) => WhichUser::Account(account),
-        Err(error) => {
-            unknown_user = Some(error);
-            WhichUser::Named(name.to_owned())
+    if let Some(name) = query.user {
+        match users::require(name) {
+            Ok(account) => user = Some(WhichUser::Account(account)),
+            Err(error) => {
+                user = Some(WhichUser::Named(name.to_owned()));
+                unknown_user = Some(error);
+            }
         }
-    });
+    }
     let mut stays = Stays::new(&period, &inventory, user, gpus);
     gate.replay_history(&mut stays)?;
     let entries = stays.into_entries()?;
-    if let Some(error) = unknown_user.filter(|_| entries.is_empty()) {
+    if let Some(error) = unknown_user
+        && entries.is_empty()
+    {
         return Err(error);
     }
     let view = |(entry, gpus): (Entry, Vec<GpuId>)| HistoryEntry::of(entry, &gpus, &inventory);

@@ -80,6 +80,10 @@ impl GpuView {
         missing
     }
 
+    fn of_ids(ids: &[GpuId], inventory: &Inventory) -> Vec<Self> {
+        ids.iter().map(|id| Self::of_id(id, inventory)).collect()
+    }
+
     /// `2`, `2/1.0`, or the name of one that is missing.
     pub fn label(&self) -> String {
         match self.index {
@@ -173,11 +177,7 @@ impl GrantView {
             id: grant.id,
             user: grant.user.name.clone(),
             uid: grant.user.uid,
-            gpus: grant
-                .gpus
-                .iter()
-                .map(|id| GpuView::of_id(id, inventory))
-                .collect(),
+            gpus: GpuView::of_ids(&grant.gpus, inventory),
             suspended: suspended.map(|unit| GpuView::of(unit, inventory)).collect(),
             until: whole_seconds(grant.end.wall_clock_end(&world.now)),
             seconds_left: grant.end.seconds_left(&world.now),
@@ -233,11 +233,7 @@ impl JobView {
             user: job.user.name.clone(),
             uid: job.user.uid,
             cgroup: cgroup.map(ToString::to_string),
-            gpus: job
-                .gpus
-                .iter()
-                .map(|id| GpuView::of_id(id, &world.inventory))
-                .collect(),
+            gpus: GpuView::of_ids(&job.gpus, &world.inventory),
             seconds_running: world.now.since_boot.saturating_sub(job.started).as_secs(),
             unconfined: job.is_unconfined(),
             until: job.until.map(whole_seconds),

@@ -65,7 +65,7 @@ pub struct Spell {
     pub ticket: u64,
     pub state: Inactivity,
     pub length: Duration,
-    /// Without it, the hold may be ended.
+    /// Its holder is to be warned. Otherwise they have been, and the hold may be ended.
     pub is_warning: bool,
 }
 

@@ -24,8 +24,10 @@ pub fn all(world: &World) -> Vec<Leftover<'_>> {
         else {
             continue;
         };
+        if !cleanup.due.is_from_this_boot(&world.now) {
+            continue;
+        }
         let ids = match &cleanup.step {
-            _ if !cleanup.due.is_from_this_boot(&world.now) => continue,
             Step::CancelPlaceholder => continue,
             Step::Linger { processes, .. } => {
                 let gpus = processes.iter().flat_map(|process| &process.gpus);

@@ -132,7 +132,8 @@ impl<'a> Limits<'a> {
         }
         if !holding.kept_open.is_empty() {
             error = error.add_hint(format!(
-                "you still have {} open, which counts until you stop the programs that `gpu-gate reclaim` lists",
+                "you still have {} open, which counts until you stop the programs that \
+                 `gpu-gate reclaim` lists",
                 text::gpus(&holding.kept_open)
             ));
         }
@@ -214,7 +215,7 @@ impl<'a> Limits<'a> {
         Err(Objection::lasting(error))
     }
 
-    /// Whether its holder may make `grant` last as long as `longer`.
+    /// Whether some rule's limits let its holder make `grant` last as long as `longer`.
     pub fn check_extension(&self, grant: &Grant, longer: &Grant) -> Result<()> {
         let world = self.world;
         let Some(borrowed) = &longer.borrowed else {

@@ -54,17 +54,17 @@ pub fn play(world: &mut World, round: Round) -> Result<Vec<What>> {
         enlist(world, newcomer)?;
     }
     let service = serve(world, round.survey.as_ref());
-    let newcomers_ticket = round.newcomer.as_ref().map(|_| world.waiting.last_ticket);
     let waiters = std::mem::take(&mut world.waiting.waiters);
-    let mut is_newcomer_gone = false;
+    let mut is_sent_to_slurm = false;
     // Nobody loses their place to a reload of the driver.
     let knows_every_gpu =
         !world.inventory.gpus.is_empty() && world.inventory.unidentified.is_empty();
     for (waiter, turn) in waiters.into_iter().zip(&service.turns) {
-        let newcomer = round
-            .newcomer
-            .as_ref()
-            .filter(|_| newcomers_ticket == Some(waiter.ticket));
+        let newcomer = if waiter.ticket == world.waiting.last_ticket {
+            round.newcomer.as_ref()
+        } else {
+            None
+        };
         match (turn, newcomer) {
             (Turn::Starts { units, length }, _) => {
                 events.extend(start::start(&waiter, units, *length, world)?);
@@ -82,7 +82,7 @@ pub fn play(world: &mut World, round: Round) -> Result<Vec<What>> {
                     });
                     world.waiting.waiters.push(waiter);
                 } else {
-                    is_newcomer_gone = true;
+                    is_sent_to_slurm = true;
                 }
             }
             (Turn::Objected(objection), None) if !objection.is_for_now && knows_every_gpu => {
@@ -94,8 +94,9 @@ pub fn play(world: &mut World, round: Round) -> Result<Vec<What>> {
             _ => world.waiting.waiters.push(waiter),
         }
     }
-    // What it would have collected is nobody's after all.
-    if !is_newcomer_gone {
+    // `service` counted the newcomer as waiting here. If it has gone to Slurm, no process may be
+    // ended for its sake.
+    if !is_sent_to_slurm {
         end_leftovers(world, &service);
         events.extend(idle::act(world, &round.idle, &service.wanted_by));
     }
@@ -205,7 +206,8 @@ fn enlist(world: &mut World, newcomer: &Newcomer) -> Result<()> {
     check_request(&newcomer.waiter)?;
     let ticket = take_ticket(world);
     if newcomer.is_for_slurm {
-        return slurm::length_for(&newcomer.waiter, world).map(drop);
+        slurm::length_for(&newcomer.waiter, world)?;
+        return Ok(());
     }
     world.waiting.waiters.push(Waiter {
         ticket,
@@ -218,7 +220,8 @@ fn enlist(world: &mut World, newcomer: &Newcomer) -> Result<()> {
 fn must_wait_here(newcomer: &Newcomer, turn: &Turn, world: &World) -> Result<bool> {
     let waiter = &newcomer.waiter;
     if slurm::has_enough_for(waiter, world) {
-        return slurm::length_for(waiter, world).map(|_| false);
+        slurm::length_for(waiter, world)?;
+        return Ok(false);
     }
     match turn {
         // A batch of runs takes turns with itself. Two borrows in a row would only dodge a limit.
@@ -232,7 +235,9 @@ fn must_wait_here(newcomer: &Newcomer, turn: &Turn, world: &World) -> Result<boo
                 text::gpus(eligible)
             };
             let message = format!("{which} cannot be had at once");
-            return Err(Error::new(error::Kind::GpuBusy, message).fix("`gpu-gate status` shows who holds what; without --no-wait you join the waiting list"));
+            let fix = "`gpu-gate status` shows who holds what; without --no-wait you join the \
+                       waiting list";
+            return Err(Error::new(error::Kind::GpuBusy, message).fix(fix));
         }
         Turn::Waits { eligible, .. } if waiter.kind == Kind::Borrow => {
             check_waiting_borrow(waiter, eligible, world)?;
@@ -282,7 +287,8 @@ fn check_room(user: &Account, waiters: &[Waiter]) -> Result<()> {
     Err(Error::new(error::Kind::LimitExceeded, message).fix("try again when some have started"))
 }
 
-/// Has the processes ended that are in a waiter's way, or on a GPU that is someone else's by now.
+/// Starts ending the leftover processes that are in a waiter's way, or on a GPU that is someone
+/// else's by now.
 fn end_leftovers(world: &mut World, service: &Service) {
     let occupancy = Occupancy::of(world);
     let mut to_end = service.to_end.clone();
@@ -318,22 +324,16 @@ pub fn check_own_extension(grant: &Grant, longer: &Grant, world: &World) -> Resu
     let units = world.inventory.resolve_all(&grant.gpus);
     drain::check_none(&units, world)?;
     let turns = serve(world, None).turns;
-    let is_awaited = world
-        .waiting
-        .waiters
-        .iter()
-        .zip(turns)
-        .any(|(waiter, turn)| {
-            let Turn::Waits { eligible, .. } = turn else {
-                return false;
-            };
-            waiter.user.uid != grant.user.uid && eligible.iter().any(|unit| units.contains(unit))
-        });
-    if is_awaited {
-        return Err(
-            Error::new(error::Kind::GpuBusy, "someone is waiting for a GPU")
-                .fix("`gpu-gate queue` shows who; try again when nobody is"),
-        );
+    for (waiter, turn) in world.waiting.waiters.iter().zip(turns) {
+        if let Turn::Waits { eligible, .. } = turn
+            && waiter.user.uid != grant.user.uid
+            && eligible.iter().any(|unit| units.contains(unit))
+        {
+            return Err(
+                Error::new(error::Kind::GpuBusy, "someone is waiting for a GPU")
+                    .fix("`gpu-gate queue` shows who; try again when nobody is"),
+            );
+        }
     }
     Ok(())
 }

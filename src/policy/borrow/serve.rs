@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::limits::{Limits, Objection, no_rule};
+use super::limits::{Limits, Objection, check_size, no_rule};
 use super::pool::Pool;
 use super::supply::{State, Supply};
 use super::{Kind, Survey, Waiter};
@@ -31,13 +31,14 @@ pub enum Turn {
     Objected(Objection),
 }
 
+/// The outcome of one pass down the list.
 #[derive(Default)]
 pub struct Service {
     /// One for each waiter.
     pub turns: Vec<Turn>,
     /// The clean-ups whose processes are in a waiter's way.
     pub to_end: BTreeSet<u64>,
-    /// Each held GPU that would help someone, with their uids.
+    /// Each held GPU that a waiter could use, with the uids of those waiters.
     pub wanted_by: BTreeMap<GpuUnit, BTreeSet<u32>>,
 }
 
@@ -97,7 +98,7 @@ impl Server<'_> {
     }
 
     fn turn_under(&self, rule: &BorrowRule, waiter: &Waiter) -> Result<Turn, Objection> {
-        super::limits::check_size(waiter, rule).map_err(Objection::lasting)?;
+        check_size(waiter, rule).map_err(Objection::lasting)?;
         let mut eligible = self
             .eligible(&self.pools[&rule.scope.line], waiter)
             .map_err(Objection::lasting)?;

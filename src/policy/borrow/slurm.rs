@@ -40,19 +40,20 @@ pub fn length_for(waiter: &Waiter, world: &World) -> Result<Duration> {
         };
         match judged {
             Ok(length) => return Ok(length),
-            Err(error) => _ = refusal.get_or_insert(error),
+            Err(error) => {
+                refusal.get_or_insert(error);
+            }
         }
     }
-    Err(refusal.unwrap_or_else(|| {
-        if world.borrow_rules_of(waiter.user.uid).next().is_none() {
-            return no_rule(&waiter.user, world);
-        }
-        Error::invalid(format!(
-            "you cannot have {} from Slurm on this host",
-            count(waiter.count, "GPU")
-        ))
-        .fix("leave out --partition and --account")
-    }))
+    if let Some(refusal) = refusal {
+        return Err(refusal);
+    }
+    if world.borrow_rules_of(waiter.user.uid).next().is_none() {
+        return Err(no_rule(&waiter.user, world));
+    }
+    let wanted = count(waiter.count, "GPU");
+    let message = format!("you cannot have {wanted} from Slurm on this host");
+    Err(Error::invalid(message).fix("leave out --partition and --account"))
 }
 
 /// Gives the GPUs of the user's own job to all their processes.

@@ -58,12 +58,15 @@ pub fn bind(world: &mut World, start: &Start) -> Result<Vec<What>> {
     {
         check_wish(wanted, &given, &container, world)?;
     }
-    let owner = container.owner().filter(|_| !given.is_empty());
-    let event = owner.map(|user| What::ContainerStart {
-        container: container.name.clone(),
-        user: user.clone(),
-    });
-    Ok(Vec::from_iter(event))
+    if let Some(owner) = container.owner()
+        && !given.is_empty()
+    {
+        return Ok(vec![What::ContainerStart {
+            container: container.name.clone(),
+            user: owner.clone(),
+        }]);
+    }
+    Ok(Vec::new())
 }
 
 /// Whether the filter would choose among the GPUs of a new container that this caller started.

@@ -34,10 +34,9 @@ impl Boots {
     }
 
     pub fn note(&mut self, moment: Now) {
-        match self.latest.get_mut(&moment.boot_id) {
-            Some(latest) if latest.since_boot < moment.since_boot => *latest = moment,
-            Some(_) => {}
-            None => _ = self.latest.insert(moment.boot_id.clone(), moment),
+        let latest = self.latest.get(&moment.boot_id);
+        if latest.is_none_or(|latest| latest.since_boot < moment.since_boot) {
+            self.latest.insert(moment.boot_id.clone(), moment);
         }
     }
 

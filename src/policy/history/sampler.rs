@@ -11,7 +11,7 @@ use crate::policy::inventory::{GpuId, GpuUnit};
 use crate::policy::records::JobKey;
 use crate::policy::world::World;
 
-/// A little under the daemon's minute, so that it passes over none.
+/// A little under the minute between two upkeeps, so that each upkeep takes a sample.
 pub const SAMPLE_EVERY: Duration = Duration::from_secs(55);
 const LOG_EVERY: Duration = Duration::from_secs(290);
 /// A longer silence means that the daemon was down.
@@ -62,10 +62,13 @@ impl Sample {
         }
         // A slice has no load of its own.
         for id in held.into_iter().filter(|id| id.slice.is_none()) {
-            match world.inventory.resolve(id).and_then(&load_percent) {
-                Some(0) => _ = sample.idle.insert(id.gpu.clone()),
-                Some(_) => _ = sample.busy.insert(id.gpu.clone()),
-                None => {}
+            let Some(load) = world.inventory.resolve(id).and_then(&load_percent) else {
+                continue;
+            };
+            if load == 0 {
+                sample.idle.insert(id.gpu.clone());
+            } else {
+                sample.busy.insert(id.gpu.clone());
             }
         }
         sample

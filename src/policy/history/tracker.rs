@@ -22,7 +22,7 @@ pub struct Tracker {
     boot_id: String,
     boot_start: Milliseconds,
     now: Milliseconds,
-    /// By [`grant_name`] or [`job_name`].
+    /// By [`grant_name`] or [`JobKey::qualified_id`].
     holds: BTreeMap<String, Hold>,
     seats: Seats,
     /// The kernel ends a grant on time, however late the log says so.
@@ -42,10 +42,6 @@ struct Hold {
 
 fn grant_name(grant: &LoggedGrant) -> String {
     grant.id.to_string()
-}
-
-fn job_name(job: &JobKey) -> String {
-    format!("{}.{}", job.scheduler, job.id)
 }
 
 impl Tracker {
@@ -183,7 +179,7 @@ impl Tracker {
 
     fn open_grant(&mut self, grant: &LoggedGrant, start: Milliseconds, sink: &mut impl Sink) {
         // The grant stands for its placeholder, so that the two count once.
-        if let Some(name) = grant.placeholder.as_ref().map(job_name)
+        if let Some(name) = grant.placeholder.as_ref().map(JobKey::qualified_id)
             && let Some(job) = self.holds.remove(&name)
         {
             self.seats.forget(&name, &job.gpus);
@@ -223,7 +219,7 @@ impl Tracker {
     }
 
     fn start_job(&mut self, job: &LoggedJob, is_late: bool, sink: &mut impl Sink) {
-        let name = job_name(&job.key);
+        let name = job.key.qualified_id();
         // An allocation that was found in the queue starts again when its hook runs.
         let is_known = |hold: &Hold| hold.holder.user == job.user && hold.gpus == job.gpus;
         if self.holds.get(&name).is_some_and(is_known) {
@@ -259,7 +255,7 @@ impl Tracker {
             JobEndCause::Unreported => Ending::Unreported,
             JobEndCause::Replaced => return,
         };
-        let name = job_name(&job.key);
+        let name = job.key.qualified_id();
         if self.holds.contains_key(&name) {
             self.close(&name, ending, sink);
         } else if !job.gpus.is_empty() {

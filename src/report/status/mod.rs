@@ -313,7 +313,7 @@ impl RuleView {
     fn of(rule: &Access, world: &World) -> Self {
         let inventory = &world.inventory;
         let gpus = match world.resolved.gpu_lists.get(&rule.gpus.text) {
-            Some(ids) => ids.iter().map(|id| GpuView::of_id(id, inventory)).collect(),
+            Some(ids) => GpuView::of_ids(ids, inventory),
             None => world
                 .access_units(rule)
                 .into_iter()

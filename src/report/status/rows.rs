@@ -60,17 +60,19 @@ impl<'a> Sources<'a> {
             Some(load) => load == 0,
             None => processes.is_some() && all().all(|process| process.open_only),
         };
+        let has_load = load_percent.is_some_and(|load| load > 0);
+        let idle_seconds = if has_load {
+            None
+        } else {
+            self.idle_times.get(&unit).map(Duration::as_secs)
+        };
         GpuStatus {
             gpu: GpuView::of(unit, inventory),
             model: inventory.gpu(unit).model.clone(),
             idle: !holders.is_empty() && has_no_work,
-            idle_seconds: self
-                .idle_times
-                .get(&unit)
-                .filter(|_| load_percent.is_none_or(|load| load == 0))
-                .map(Duration::as_secs),
+            idle_seconds,
             in_use: all().any(|process| !process.open_only)
-                || load_percent.is_some_and(|load| load > 0)
+                || has_load
                 || reading.is_some_and(Reading::has_compute_context),
             used_without_right: all().any(|process| !process.has_right && !process.open_only),
             open_without_right: all().any(|process| !process.has_right),

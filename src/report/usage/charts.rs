@@ -6,7 +6,7 @@ use super::Usage;
 use crate::policy::history::sums::{HOUR, Sum};
 use crate::text::{printable, shorten};
 
-/// Into this many the timeline divides the period.
+/// The number of equal steps into which the timeline divides the period.
 pub const STEPS: usize = 360;
 /// The style sheet has a colour for each of these, and one for everyone else.
 const COLOURED_PEOPLE: usize = 8;

@@ -52,7 +52,7 @@ pub struct UsageReport {
     pub host: String,
     pub since: Timestamp,
     pub until: Timestamp,
-    /// Set if that is after `since`.
+    /// The time of the log's first event, if that is after `since`.
     pub log_begins: Option<Timestamp>,
     pub by: By,
     pub rows: Vec<Row>,
