@@ -23,10 +23,15 @@ pub fn check(inventory: &Inventory, nvml: Option<&Result<Answer>>) -> Vec<Findin
             warnings.extend(lost(inventory, answer));
             warnings.extend(not_persistent(inventory, answer));
         }
-        Some(Err(error)) if nvml::is_late(error) => warnings.push(error.clone().context("the figures in `status` are old or missing")),
-        Some(Err(error)) => warnings.push(
-            error.clone().add_hint("until it answers, `status` has no figures, and cannot tell a GPU in use from one that is only open"),
-        ),
+        Some(Err(error)) if nvml::is_late(error) => {
+            let effect = "the figures in `status` are old or missing";
+            warnings.push(error.clone().context(effect));
+        }
+        Some(Err(error)) => {
+            let effect = "until it answers, `status` has no figures, and cannot tell a GPU in use \
+                          from one that is only open";
+            warnings.push(error.clone().add_hint(effect));
+        }
         None => {}
     }
     warnings

@@ -105,7 +105,7 @@ pub fn config_file_on_host(gate: &Gate, path: &Path) -> Vec<Finding> {
     }
     let mut findings = Vec::new();
     for mut fault in faults {
-        // The gate takes every config for the host's own.
+        // The gate's messages name the host's config, whichever file it was given.
         fault.message = fault.message.replacen(CONFIG, &name, 1);
         findings.push(Finding::failed("config", fault));
     }

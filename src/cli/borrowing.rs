@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use super::args::{Borrow, Run};
+use super::lending::labels;
 use super::table::wrap;
 use super::waiting::Request;
 use super::{print_error, print_json, print_line, reclaim};
@@ -14,16 +15,12 @@ use crate::error::{Error, Result};
 use crate::gate::Gate;
 use crate::policy::borrow::Kind;
 use crate::report::borrowing::Progress;
-use crate::report::{GpuView, GrantView, term};
+use crate::report::{GrantView, term};
 use crate::scheduler::slurm::user::{self, UsersRequest};
-use crate::text::{self, quoted};
+use crate::text::quoted;
 
 fn unexpected() -> Error {
     Error::failed("cannot read the daemon's answer")
-}
-
-fn labels(gpus: &[GpuView]) -> String {
-    text::gpus(gpus.iter().map(GpuView::label))
 }
 
 fn for_slurm<'a>(request: &'a Request, node: &'a str) -> UsersRequest<'a> {

@@ -1,5 +1,7 @@
 //! `history` and `usage`. Both read the event log themselves, and so need no daemon.
 
+use std::collections::BTreeSet;
+
 use jiff::tz::TimeZone;
 
 use super::args;
@@ -68,11 +70,14 @@ fn history_row(entry: &HistoryEntry) -> [String; 7] {
 
 /// `0-3,6`, unless there are slices or missing GPUs among them.
 fn gpu_cell(gpus: &[GpuView]) -> String {
-    let whole = |gpu: &GpuView| Some(gpu.index.filter(|_| gpu.slice.is_none())?.0);
-    match gpus.iter().map(whole).collect() {
-        Some(indexes) => text::ranges(&indexes),
-        None => text::gpu_list(gpus.iter().map(GpuView::label)),
+    let mut indexes = BTreeSet::new();
+    for gpu in gpus {
+        let (Some(index), None) = (gpu.index, &gpu.slice) else {
+            return text::gpu_list(gpus.iter().map(GpuView::label));
+        };
+        indexes.insert(index.0);
     }
+    text::ranges(&indexes)
 }
 
 pub fn usage(gate: &Gate, args: &args::Usage) -> Result<()> {

@@ -1,4 +1,4 @@
-//! `grant`, `extend`, `revoke`, `drain` and `undrain`. The daemon decides; this only asks and reports.
+//! `grant`, `extend`, `revoke`, `drain` and `undrain`. These only ask the daemon, and report.
 
 use std::time::Duration;
 
@@ -27,12 +27,17 @@ pub fn recipient(user: &str, group: Option<&str>) -> String {
     group.map_or(user.to_owned(), |group| format!("@{group}"))
 }
 
+/// `GPU 0`, or `GPUs 0, 2`.
+pub fn labels(gpus: &[GpuView]) -> String {
+    text::gpus(gpus.iter().map(GpuView::label))
+}
+
 fn print_grant(grant: &GrantView) {
     print_line(format!(
         "Grant {}: {} may use {} {}.",
         grant.shared_id(),
         printable(&recipient(&grant.user, grant.group.as_deref())),
-        text::gpus(grant.gpus.iter().map(GpuView::label)),
+        labels(&grant.gpus),
         term(grant.until, grant.seconds_left)
     ));
 }
@@ -106,7 +111,7 @@ pub fn revoke(gate: &Gate, args: &Revoke) -> Result<()> {
 
 fn print_revoked(outcome: &CleanupOutcome) {
     for grant in &outcome.revoked {
-        let gpus = text::gpus(grant.gpus.iter().map(GpuView::label));
+        let gpus = labels(&grant.gpus);
         let user = printable(&grant.user);
         print_line(match &grant.group {
             Some(group) => format!("{user} no longer shares {gpus} with @{}.", printable(group)),
@@ -129,7 +134,7 @@ fn print_revoked(outcome: &CleanupOutcome) {
 
 pub fn drain(gpus: &str, reason: &str) -> Result<()> {
     let outcome = client::drain(gpus, reason)?;
-    let gpus = text::gpus(outcome.gpus.iter().map(GpuView::label));
+    let gpus = labels(&outcome.gpus);
     print_line(format!(
         "Drained {gpus}: not lent again until `gpu-gate undrain`."
     ));
@@ -141,7 +146,7 @@ pub fn drain(gpus: &str, reason: &str) -> Result<()> {
 
 pub fn undrain(gpus: &str) -> Result<()> {
     let outcome = client::undrain(gpus)?;
-    let gpus = text::gpus(outcome.gpus.iter().map(GpuView::label));
+    let gpus = labels(&outcome.gpus);
     print_line(format!("Undrained {gpus}."));
     Ok(())
 }

@@ -16,6 +16,7 @@ mod setup;
 mod status;
 mod table;
 mod waiting;
+mod why;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -83,7 +84,7 @@ fn run(command: Command) -> Result<()> {
         Command::SelftestLook { question } => selftest::look(&question),
         Command::SelftestKeeper { cgroup } => crate::selftest::scratch::keep(&cgroup),
         Command::Status(args) => status::status(gate, &args),
-        Command::Why { pid, format } => status::why(gate, pid, format),
+        Command::Why { pid, format } => why::why(gate, pid, format),
         Command::Run(args) => borrowing::run(gate, &args),
         Command::Borrow(args) => borrowing::borrow(gate, &args),
         Command::Release { ids } => borrowing::release(gate, &ids),
@@ -110,9 +111,11 @@ fn run(command: Command) -> Result<()> {
             host::process::end_with_parent()?;
             print_json(&nvml::child::read())
         }
-        Command::Probe => crate::text::json(&Probe::run(gate)?)
-            .cannot(|| "print the probe's answer")
-            .map(print_line),
+        Command::Probe => {
+            let answer = crate::text::json(&Probe::run(gate)?);
+            print_line(answer.cannot(|| "print the probe's answer")?);
+            Ok(())
+        }
         Command::InstallFiles { root } => packaging::install_files(&root),
         Command::CheckUnwired => check_unwired(gate, &gate.config_for_undo()),
         Command::CancelPlaceholders => {

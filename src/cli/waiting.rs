@@ -24,7 +24,7 @@ use crate::report::JobView;
 use crate::report::borrowing::{Progress, WaiterView};
 use crate::text::{self, count, printable};
 
-/// In case the daemon dies between a decision and its signal, and stays down.
+/// The records are also read this often, in case the daemon dies before it can send its signal.
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
@@ -34,7 +34,7 @@ pub struct Request<'a> {
     pub kind: Kind,
     pub wish: &'a Wish,
     pub length: Option<Duration>,
-    /// Without it, there is no limit.
+    /// How long to wait for the GPUs. Without it, there is no limit.
     pub patience: Option<Duration>,
 }
 
@@ -175,15 +175,20 @@ fn started_run(ticket: u64, gate: &Gate) -> Option<Progress> {
     let job = gate.store.job(&run_key(ticket)).ok()??;
     let view = JobView::of(&job, &gate.world_for_hooks().ok()?);
     let visible_devices = job.run?.visible_devices;
-    is_inside(&view).ok()?.then_some(Progress::Running {
+    if !is_inside(&view).ok()? {
+        return None;
+    }
+    Some(Progress::Running {
         job: view,
         visible_devices,
     })
 }
 
 fn give_up(ticket: Option<u64>, gate: &Gate) -> Result<Progress> {
-    // If the daemon is down, our exit takes us off the list.
-    let _ = ticket.map(client::withdraw);
+    if let Some(ticket) = ticket {
+        // If the daemon is down, our exit takes us off the list.
+        let _ = client::withdraw(ticket);
+    }
     match own_progress(gate)? {
         Some(granted @ Progress::Granted { .. }) => Ok(granted),
         _ => Err(Error::new(ErrorKind::GpuBusy, "gave up waiting for GPUs")

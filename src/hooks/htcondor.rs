@@ -6,6 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 use std::{env, fs, thread};
 
+use super::{CUDA, numbers_from_zero};
 use crate::bus::client::{self, Claim};
 use crate::error::{Cannot, Error, Result};
 use crate::gate::Gate;
@@ -13,7 +14,6 @@ use crate::host::output::print_error;
 use crate::policy::visible::{is_uuid_list, parse_numbers};
 use crate::scheduler::htcondor::SITE_WRAPPER;
 
-const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 pub fn run(gate: &Gate, job: Vec<OsString>) -> Result<()> {
@@ -31,14 +31,14 @@ pub fn run(gate: &Gate, job: Vec<OsString>) -> Result<()> {
     {
         command.envs(corrections(&visible, &|name| env::var(name).ok()));
     }
-    Err(command.exec())
-        .cannot(|| format!("run {}", program.display()))
-        .inspect_err(|error| {
-            // This is how a wrapper tells the starter that the job never ran.
-            if let Some(file) = env::var_os("_CONDOR_WRAPPER_ERROR_FILE") {
-                let _ = fs::write(file, format!("{error}\n"));
-            }
-        })
+    let failure = Err(command.exec()).cannot(|| format!("run {}", program.display()));
+    // This is how a wrapper tells the starter that the job never ran.
+    if let Err(error) = &failure
+        && let Some(file) = env::var_os("_CONDOR_WRAPPER_ERROR_FILE")
+    {
+        let _ = fs::write(file, format!("{error}\n"));
+    }
+    failure
 }
 
 /// The variables to set in a job whose GPUs are `visible`. What HTCondor got right is left alone.
@@ -62,13 +62,7 @@ fn corrections(
             .and_then(|value| parse_numbers(&value))
             .is_some_and(|numbers| numbers.len() == gpus.len())
         {
-            corrections.push((
-                name,
-                (0..gpus.len())
-                    .map(|number| number.to_string())
-                    .collect::<Vec<_>>()
-                    .join(","),
-            ));
+            corrections.push((name, numbers_from_zero(gpus.len())));
         }
     }
     corrections

@@ -21,6 +21,7 @@ use crate::policy::records::Job;
 use crate::scheduler::slurm::hooks::{EPILOG, PROLOG, TASK_PROLOG};
 use crate::scheduler::{self, Hook};
 
+const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 /// Slurm gives a batch job 10 s to start, and PBS leaves as long after our wait for the lock.
 const EMPTYING_TIMEOUT: Duration = Duration::from_secs(9);
 
@@ -62,4 +63,10 @@ fn fail_only_if_gpus_are_lost(gate: &Gate, has_gpus: bool, outcome: Result<()>) 
     }
     outcome.or_warn();
     Ok(())
+}
+
+/// `0,1,2` for three GPUs, as a job that can open only those counts them.
+fn numbers_from_zero(count: usize) -> String {
+    let numbers: Vec<String> = (0..count).map(|number| number.to_string()).collect();
+    numbers.join(",")
 }

@@ -7,6 +7,7 @@
 use rustix::fs::{Access, access};
 
 use super::slurm::variable;
+use super::{CUDA, numbers_from_zero};
 use crate::error::Result;
 use crate::gate::Gate;
 use crate::host::output::{print_error, print_line};
@@ -18,9 +19,8 @@ use crate::policy::visible::{self, Naming, Numbering};
 use crate::policy::world::Switch;
 use crate::scheduler::slurm::{NAME, node::Node};
 
-const CUDA: &str = "CUDA_VISIBLE_DEVICES";
-/// These take no UUIDs.
-const BY_NUMBER: [&str; 2] = ["ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
+/// The variables that name a task's GPUs. Only CUDA's takes UUIDs.
+const VARIABLES: [&str; 3] = [CUDA, "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"];
 
 /// Slurm fails a task whose TaskProlog does, which is worse than leaving its variables alone.
 pub fn run(gate: &Gate) -> Result<()> {
@@ -31,12 +31,8 @@ pub fn run(gate: &Gate) -> Result<()> {
 }
 
 fn print_corrections(gate: &Gate) -> Result<()> {
-    if [CUDA]
-        .into_iter()
-        .chain(BY_NUMBER)
-        .all(|name| variable(name).is_none())
-        || gate.store.switch()? != Switch::On
-    {
+    let names_no_gpu = VARIABLES.iter().all(|name| variable(name).is_none());
+    if names_no_gpu || gate.store.switch()? != Switch::On {
         return Ok(());
     }
     let config = gate.settings()?;
@@ -53,9 +49,9 @@ fn print_corrections(gate: &Gate) -> Result<()> {
             .as_ref()
             .and_then(|job| for_the_whole_job(job, &variable))
     {
-        corrections
-            .iter()
-            .for_each(|(name, value)| print_line(format!("export {name}={value}")));
+        for (name, value) in corrections {
+            print_line(format!("export {name}={value}"));
+        }
         return Ok(());
     }
     let Some(node) = Node::last_known() else {
@@ -110,12 +106,9 @@ fn for_the_whole_job(
     {
         return None;
     }
-    let own = (0..job.gpus.len())
-        .map(|number| number.to_string())
-        .collect::<Vec<_>>()
-        .join(",");
+    let own = numbers_from_zero(job.gpus.len());
     let mut corrections = Vec::new();
-    for name in [CUDA].into_iter().chain(BY_NUMBER) {
+    for name in VARIABLES {
         match variable(name) {
             Some(value) if value == allocated => corrections.push((name, own.clone())),
             Some(_) => return None,
@@ -140,7 +133,7 @@ impl Task<'_> {
         naming: Naming,
     ) -> Vec<(&'static str, String)> {
         let mut corrections = Vec::new();
-        for name in [CUDA].into_iter().chain(BY_NUMBER) {
+        for name in VARIABLES {
             let Some(old) = variable(name).filter(|old| !visible::is_uuid_list(old)) else {
                 continue;
             };
@@ -148,9 +141,10 @@ impl Task<'_> {
                 continue;
             };
             let by_uuid = name == CUDA && visible::needs_uuids(&chosen, naming);
-            let new = match by_uuid {
-                true => visible::uuids(&chosen, &self.open, self.inventory),
-                false => visible::numbers(&chosen, &self.open, self.inventory),
+            let new = if by_uuid {
+                visible::uuids(&chosen, &self.open, self.inventory)
+            } else {
+                visible::numbers(&chosen, &self.open, self.inventory)
             };
             // By default CUDA counts the fastest GPU first, which matters once numbers pick among
             // them.

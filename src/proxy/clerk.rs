@@ -45,13 +45,17 @@ impl<'a> GatesClerk<'a> {
         };
         // It may have moved into a job since.
         let now = Process::find(first.id.pid)?.filter(|now| now.id == first.id);
-        let person = self.login_uid.filter(|_| self.uid == 0);
+        // Under sudo, the container belongs to whoever logged in.
+        let owner = match self.login_uid {
+            Some(login_uid) if self.uid == 0 => login_uid,
+            _ => self.uid,
+        };
         Ok(Caller {
             opener: Opener {
                 uid: self.uid,
                 ..now.as_ref().unwrap_or(first).opener()
             },
-            user: users::by_uid(person.unwrap_or(self.uid)),
+            user: users::by_uid(owner),
         })
     }
 
@@ -65,7 +69,9 @@ impl<'a> GatesClerk<'a> {
             lock = Some(self.gate.store.lock_container(&id)?);
         }
         while let Some(details) = api::inspect(&id)? {
-            if let Some(lock) = lock.filter(|_| details.id == id) {
+            if let Some(lock) = lock.take()
+                && details.id == id
+            {
                 return Ok(Some((details, lock)));
             }
             id = details.id;
@@ -150,7 +156,10 @@ impl Clerk for GatesClerk<'_> {
     fn amend(&self, body: &[u8]) -> Option<Vec<u8>> {
         let widened = gpu_requests::widen(body)?;
         let (caller, world) = (self.caller().or_warn()?, self.gate.world().or_warn()?);
-        start::confines(&caller, &world).then_some(widened)
+        if !start::confines(&caller, &world) {
+            return None;
+        }
+        Some(widened)
     }
 
     fn start(
@@ -163,11 +172,11 @@ impl Clerk for GatesClerk<'_> {
             ask_docker(&call.name);
             return None;
         }
-        self.start_or_fail(call, ask_docker)
-            .unwrap_or_else(|error| {
-                let is_refusal = error.kind == Kind::NotAuthorized;
-                Some(Answer::refusal(if is_refusal { 403 } else { 500 }, &error))
-            })
+        match self.start_or_fail(call, ask_docker) {
+            Ok(answer) => answer,
+            Err(error) if error.kind == Kind::NotAuthorized => Some(Answer::refusal(403, &error)),
+            Err(error) => Some(Answer::refusal(500, &error)),
+        }
     }
 
     fn is_outdated(&self) -> bool {

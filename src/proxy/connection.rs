@@ -113,12 +113,14 @@ fn pass_responses(
                 return wire.pass_on(&head, Body::Rest);
             }
             let passed = wire.pass_on(&head, response.body);
-            if !response.is_interim() {
-                let _ = report.send(response);
+            if response.is_interim() {
                 passed?;
-                break;
+                continue;
             }
+            // Docker's status counts even if the client has gone.
+            let _ = report.send(response);
             passed?;
+            break;
         }
     }
     Ok(())

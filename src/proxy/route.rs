@@ -29,7 +29,9 @@ impl StartCall {
 /// The path without a host and a version in front, or a query behind.
 fn path_of(target: &str) -> &str {
     let mut path = target.split('?').next().unwrap_or_default();
-    if let Some((_, rest)) = path.split_once("://").filter(|_| !path.starts_with('/')) {
+    if !path.starts_with('/')
+        && let Some((_, rest)) = path.split_once("://")
+    {
         path = rest.find('/').map_or("", |at| &rest[at..]);
     }
     if let Some(rest) = path.strip_prefix("/v") {

@@ -35,7 +35,7 @@ pub fn run(inventory: &Inventory, steps: &mut Steps) {
     if let Err(error) = support::check_kernel() {
         return steps.fail("filter", error);
     }
-    // In a container, root may lack the right to either.
+    // In a container, root may lack the right to create maps or a cgroup.
     let mut filter = match Trial::create_maps() {
         Ok(filter) => filter,
         Err(error) if error.kind == Kind::NotAuthorized => return steps.skip("filter", error),
@@ -139,7 +139,7 @@ impl Test<'_> {
             .map(|(_, reason)| reason)
     }
 
-    /// Those of a host with no exemption but root's, and perhaps one grant.
+    /// The rules of a host with no exemption but root's, and perhaps one grant.
     fn rules(&self, grant_for: Option<Duration>) -> Result<Rules> {
         let config = Config {
             allow_system_users: false,

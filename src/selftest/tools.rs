@@ -99,7 +99,7 @@ impl Look {
         let look = serde_json::to_string(self).cannot(|| "encode the question")?;
         let child = run_child(&["selftest-look", &look], variables)?;
         match answer_of(&child) {
-            // The child has become that program.
+            // The child has become nvidia-smi, so what it printed is not JSON.
             Err(_) if self.tool == Tool::NvidiaSmi => Ok(read_nvidia_smi(&child)),
             answer => answer,
         }
@@ -172,11 +172,14 @@ pub fn run_child(arguments: &[&str], variables: &[(&str, &str)]) -> Result<Finis
 }
 
 pub fn answer_of<T: DeserializeOwned>(child: &Finished) -> Result<T> {
-    match child.complaint() {
-        _ if child.success => serde_json::from_str(&child.stdout).cannot(|| "read its answer"),
-        complaint if complaint.is_empty() => Err(Error::failed("it crashed")),
-        complaint => Err(Error::failed(complaint)),
+    if child.success {
+        return serde_json::from_str(&child.stdout).cannot(|| "read its answer");
     }
+    let complaint = child.complaint();
+    if complaint.is_empty() {
+        return Err(Error::failed("it crashed"));
+    }
+    Err(Error::failed(complaint))
 }
 
 fn by_nvml() -> Result<Vec<Seen>, NvmlError> {

@@ -16,14 +16,19 @@ pub fn appended(text: &str, addition: &str) -> String {
     format!("{text}{gap}{addition}")
 }
 
-pub fn change(addition: String) -> Result<Change> {
+/// The change that appends `additions` to the config, if there are any.
+pub fn change(additions: &[String]) -> Result<Option<Change>> {
+    if additions.is_empty() {
+        return Ok(None);
+    }
+    let addition = additions.join("\n");
     let path = Path::new(CONFIG);
     let old = Text::read(path)?.map(|file| file.text).unwrap_or_default();
-    Ok(Change::Action(Action {
+    Ok(Some(Change::Action(Action {
         shown: diff(path, &old, &appended(&old, &addition)),
         is_done: false,
         writes: vec![path.to_owned()],
         run: Box::new(move || Text::rewrite(Path::new(CONFIG), |old| appended(old, &addition))),
         undo: Vec::new(),
-    }))
+    })))
 }

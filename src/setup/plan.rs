@@ -76,14 +76,13 @@ impl<'a> Plan<'a> {
                 .map_err(|_| docker::has_own_table())?;
             added.push(docker::SETTING.to_owned());
         }
-        let addition = (!added.is_empty()).then(|| additions::change(added.join("\n")));
         let mut world = gate.preview(&config)?;
         let ledger = Ledger::load(&gate.store)?;
 
         let mut parts = vec![
             Part::new(FILES, file_changes(&ledger)?),
             Part::new(AUDIT, config_change),
-            Part::new(ADDITIONS, addition.transpose()?),
+            Part::new(ADDITIONS, additions::change(&added)?),
         ];
         let schedulers = scheduler::in_use(&world.config);
         let mut notes = Vec::new();
@@ -266,10 +265,9 @@ impl<'a> Plan<'a> {
         }
         self.steps.ledger.save(&self.gate.store)?;
         if was_enabled {
-            self.gate.reload().map(drop)
-        } else {
-            Ok(())
+            self.gate.reload()?;
         }
+        Ok(())
     }
 
     fn make_changes(&self, ledger: &mut Ledger) -> Result<()> {
@@ -284,7 +282,7 @@ impl<'a> Plan<'a> {
             let running =
                 scheduler.running_jobs(&self.world, &|describe| self.gate.choose_job(describe))?;
             self.gate.adopt_jobs(running)?;
-            // Only now can it show that a scheduler does not read what was written.
+            // This fails if the scheduler has not taken up what was written.
             scheduler.wiring(&self.world.config, &self.world.inventory)?;
         }
         // The proxy records each new start by now, so no container falls between the two.

@@ -62,7 +62,7 @@ impl Steps {
         self.pending.iter().any(|pending| pending.part == name)
     }
 
-    /// `schedulers` are those in use, here and below.
+    /// The steps for the preview. `schedulers` are those in use.
     pub fn shown(&self, schedulers: &[Box<dyn Scheduler>]) -> Result<Vec<String>> {
         let mut steps = Vec::new();
         for pending in &self.pending {

@@ -12,7 +12,7 @@ use self::site::Site;
 use super::test_job::TestJob;
 use super::{Hook, OwnFilter, Scheduler, StartJob, Wiring};
 use crate::error::{Error, Result};
-use crate::host::{self, cgroups, systemd};
+use crate::host::{self, systemd};
 use crate::policy::config::Config;
 use crate::policy::inventory::Inventory;
 use crate::policy::records::{Job, Tree};
@@ -104,12 +104,8 @@ impl Scheduler for Pbs {
     fn finished(&self, mut jobs: Vec<Job>) -> Result<Vec<Job>> {
         let held = Site::find()?.job_ids()?;
         jobs.retain(|job| {
-            let has_processes = job
-                .cgroups
-                .iter()
-                .any(|cgroup| cgroups::exists(cgroup.as_str()));
             !held.contains(&job.key.id)
-                && !has_processes
+                && !super::has_cgroup(job)
                 && host::since_boot() > job.started + JOB_FILE_DELAY
         });
         Ok(jobs)

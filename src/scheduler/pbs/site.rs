@@ -47,10 +47,14 @@ impl Site {
                 Error::failed(format!("{CONF} does not set {key}")).fix("run pbs_postinstall")
             })
         };
+        let exec = required("PBS_EXEC")?;
+        let mom_home = match value("PBS_MOM_HOME") {
+            Some(home) => home,
+            None => required("PBS_HOME")?,
+        };
         Ok(Self {
-            exec: required("PBS_EXEC")?.into(),
-            mom_priv: Path::new(value("PBS_MOM_HOME").map_or_else(|| required("PBS_HOME"), Ok)?)
-                .join("mom_priv"),
+            exec: exec.into(),
+            mom_priv: Path::new(mom_home).join("mom_priv"),
             starts_mom: value("PBS_START_MOM") == Some("1"),
             starts_server: value("PBS_START_SERVER") == Some("1"),
             host: host_of(value("PBS_MOM_NODE_NAME").unwrap_or(host_name)),

@@ -54,10 +54,10 @@ pub fn hiding_setting(site: &Site, conf: &Conf, node_name: &str) -> Result<Optio
 
 /// Whether a list of directories that each job gets empty covers one of ours.
 fn hides_us(directories: &str) -> bool {
-    let directories = directories
+    let mut directories = directories
         .split([',', ' ', '"', '\'', '[', ']'])
         .filter(|directory| directory.starts_with('/'));
-    directories.into_iter().any(|directory| {
+    directories.any(|directory| {
         NEEDED
             .iter()
             .any(|needed| Path::new(needed).starts_with(directory))

@@ -29,7 +29,6 @@ mod tests;
 
 use std::time::Duration;
 
-pub use self::hooks::ALL as HOOKS;
 use self::node::Node;
 use self::queue::Queue;
 use self::request::{Refusal, Request};
@@ -107,7 +106,7 @@ impl Scheduler for Slurm {
     }
 
     fn hooks(&self) -> &'static [Hook] {
-        &HOOKS
+        &hooks::ALL
     }
 
     /// A running slurmd counts, even if it cannot be asked. A stopped one counts if it has a
@@ -122,7 +121,7 @@ impl Scheduler for Slurm {
 
     fn tree(&self) -> Result<Tree> {
         let cgroup = match self.node() {
-            // There the jobs are in v1 trees, and stay in slurmd's own unit in this one.
+            // On a hybrid host jobs get v1 cgroups. In the v2 tree they stay in slurmd's unit.
             Ok(node) if cgroups::is_hybrid() => Some(Pattern::parse(
                 &host::process::Process::read(node.slurmd.pid)?.cgroup,
             )?),

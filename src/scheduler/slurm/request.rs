@@ -254,8 +254,8 @@ impl Request<'_> {
         Ok(sort_by_preference(partitions))
     }
 
-    /// Of two equal options the later counts, so the site can change the first few and not the
-    /// rest.
+    /// Slurm takes the last of two equal options. So `site_options` can override the priority, the
+    /// memory and the CPUs, but nothing that comes after them.
     fn options(&self, node_name: &str, partition: &str, node: &str, conf: &Conf) -> Vec<String> {
         let memory = word_after(node, " RealMemory=")
             .and_then(|megabytes| megabytes.parse().ok())
@@ -327,7 +327,7 @@ impl Request<'_> {
                  give it in reserve_options under [slurm] in /etc/gpu-gate/config.toml"
             }
         };
-        // As released, a request that Slurm turns down is `GpuBusy`, whatever the reason.
+        // Clients rely on the kind being `GpuBusy`, whatever Slurm's reason was.
         Error::new(Kind::GpuBusy, format!("{message}: {reasons}"))
             .fix(format!("nothing is left queued; {fix}"))
     }

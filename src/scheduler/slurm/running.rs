@@ -11,7 +11,7 @@ use crate::filter::support::has_device_filter;
 use crate::host::{cgroups, journal::OrWarn, users};
 use crate::policy::records::{Job, JobKey};
 use crate::policy::world::World;
-use crate::scheduler::Review;
+use crate::scheduler::{Review, has_cgroup};
 
 /// With this, all the nodes of a cluster together ask the controller about once a second.
 const PAUSE_PER_NODE: Duration = Duration::from_secs(1);
@@ -133,11 +133,7 @@ fn is_finished(job: &Job, rows: &[Row], review: &Review, world: &World) -> bool 
     }
     let is_queued = rows.iter().any(|row| row.id == *id);
     // Slurm may have given up on a job whose processes it cannot kill.
-    let has_processes = job
-        .cgroups
-        .iter()
-        .any(|cgroup| cgroups::exists(cgroup.as_str()));
-    !is_queued && !has_processes
+    !is_queued && !has_cgroup(job)
 }
 
 fn record_of(queue: &Queue, node: &Node, row: &Row, world: &World) -> Result<Option<Job>> {
