@@ -1,6 +1,6 @@
 //! `pause`, `resume`, `reload` and `check`.
 
-use super::args::{Check, Pause};
+use super::args::{Check, Format, Pause};
 use super::setup::show_notes;
 use super::table::{BAD, DOUBTFUL, GOOD, paint, wrap};
 use super::{print_error, print_json, print_line};
@@ -55,8 +55,12 @@ pub fn resume_if_due(gate: &Gate) -> Result<()> {
     gate.resume_if_due(users::operator())
 }
 
-pub fn reload() -> Result<()> {
-    for warning in bus::client::reload()? {
+pub fn reload(format: Format) -> Result<()> {
+    let warnings = bus::client::reload()?;
+    if format.json {
+        return print_json(&serde_json::json!({ "notes": warnings }));
+    }
+    for warning in warnings {
         print_error(warning);
     }
     print_line("The config is in force.");

@@ -78,6 +78,18 @@ mod tests {
     }
 
     #[test]
+    fn a_natural_slip_is_told_the_right_flag() {
+        for (line, flag) in [
+            ("gpu-gate revoke alice", "--user NAME"),
+            ("gpu-gate extend 2 --for 1h", "say --by"),
+        ] {
+            let wrong = Cli::command().try_get_matches_from(words(line));
+            let said = usage_error(&wrong.unwrap_err()).message;
+            assert!(said.contains(flag), "{said}");
+        }
+    }
+
+    #[test]
     fn a_usage_error_is_one_line_that_names_the_flag() {
         let wrong = Cli::command().try_get_matches_from(words("gpu-gate check --host --json"));
         assert_eq!(

@@ -8,7 +8,7 @@ use super::args::{Extend, Grant, Revoke};
 use super::table::wrap;
 use super::{print_json, print_line, reclaim};
 use crate::bus::client::{self, Options};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::gate::Gate;
 use crate::policy::lending::Extension;
 use crate::policy::time::{parse_duration, parse_until};
@@ -100,7 +100,12 @@ pub fn revoke(gate: &Gate, args: &Revoke) -> Result<()> {
     } else {
         Duration::ZERO
     };
-    let outcome = client::revoke(&options, grace)?;
+    let outcome = client::revoke(&options, grace).map_err(|error| match error.kind {
+        Kind::NotAuthorized => {
+            error.add_hint("to give back a grant of your own, run `gpu-gate release`")
+        }
+        _ => error,
+    })?;
     if args.format.json {
         print_json(&outcome)?;
     } else {

@@ -78,7 +78,7 @@ fn run(command: Command) -> Result<()> {
         Command::Pause(args) => admin::pause(gate, args),
         Command::Resume => admin::resume(gate),
         Command::ResumeIfDue => admin::resume_if_due(gate),
-        Command::Reload => admin::reload(),
+        Command::Reload(format) => admin::reload(format),
         Command::Check(args) => admin::check(gate, &args),
         Command::Selftest(format) => selftest::run(format),
         Command::SelftestLook { question } => selftest::look(&question),

@@ -55,13 +55,13 @@ pub fn state_style(state: State) -> anstyle::Style {
 }
 
 fn render(status: &Status, wide: bool) -> String {
-    let mut state = status.state.describe().to_owned();
-    if let Some(end) = status.paused_until {
-        state += &format!(
-            "\nIt resumes by itself at {}.",
+    let state = match status.paused_until {
+        Some(end) => format!(
+            "PAUSED: every GPU is open to everyone until {}",
             show_time(end, TimeZone::system())
-        );
-    }
+        ),
+        None => status.state.describe().to_owned(),
+    };
     let mut parts = vec![format!(
         "{}: {}",
         paint(BOLD, printable(&status.host)),

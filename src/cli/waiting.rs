@@ -222,7 +222,8 @@ fn show_place(waiter: &WaiterView, gate: &Gate) {
     }
     lines.push(match (&waiter.limit, waiter.starts_in_seconds) {
         (Some(limit), _) => format!(
-            "This waits until you are within your limits: {}.",
+            "This waits until you are within your limits: {}. `gpu-gate release` gives back any \
+             that you have borrowed.",
             printable(limit)
         ),
         (None, Some(0)) => {

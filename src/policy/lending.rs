@@ -1,6 +1,7 @@
 //! Whether a grant may be made or extended, and which GPUs it gets.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::deadline::Deadline;
@@ -183,6 +184,12 @@ fn choose_emptiest(
     world: &World,
 ) -> Result<Vec<GpuUnit>> {
     let services_gpus = gpus_of_services(world);
+    let mut named_by_rules = BTreeSet::new();
+    for rule in &world.config.access {
+        if rule.gpus.is_specific() {
+            named_by_rules.extend(world.access_units(rule).iter().map(|unit| unit.gpu));
+        }
+    }
     let mut ranked = Vec::new();
     let mut unreachable = Vec::new();
     for unit in occupancy.free_gpus() {
@@ -201,14 +208,15 @@ fn choose_emptiest(
         };
         // Schedulers hand out the first GPUs first, so the last are the least likely to be taken
         // back.
-        ranked.push((services_gpus.contains(&unit), busyness, Reverse(unit)));
+        ranked.push((
+            services_gpus.contains(&unit),
+            busyness,
+            named_by_rules.contains(&unit.gpu),
+            Reverse(unit),
+        ));
     }
     ranked.sort();
-    let mut chosen: Vec<GpuUnit> = ranked
-        .iter()
-        .take(count)
-        .map(|(_, _, unit)| unit.0)
-        .collect();
+    let mut chosen: Vec<GpuUnit> = ranked.iter().take(count).map(|(.., unit)| unit.0).collect();
     chosen.sort();
     if chosen.len() == count {
         return Ok(chosen);
@@ -366,6 +374,17 @@ mod tests {
         );
         assert_eq!(any(4).unwrap_err().kind, Kind::GpuBusy);
         assert_eq!(any(0).unwrap_err().kind, Kind::InvalidArgument);
+    }
+
+    #[test]
+    fn a_count_leaves_the_gpu_of_a_users_rule_for_last() {
+        let world = world("[[access]]\nusers = 'bob'\ngpus = '3'");
+        let request = Request {
+            wanted: Wanted::AnyFree(2),
+            ..request(ALICE, "0")
+        };
+        let gpus = grant(&request, 1, &world).unwrap().gpus;
+        assert_eq!(list(world.inventory.resolve_all(&gpus)), "1, 2");
     }
 
     #[test]

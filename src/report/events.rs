@@ -97,7 +97,9 @@ pub fn describe_event(event: &Event) -> String {
             let outcome = match cause {
                 WaitEnd::Served => "has been served",
                 WaitEnd::Left => "has left the waiting list",
-                WaitEnd::Refused => "was taken off the waiting list, since the limits have changed",
+                WaitEnd::Refused => {
+                    "was taken off the waiting list, since the request can no longer be met"
+                }
             };
             format!("{} {outcome}", waiter.user)
         }

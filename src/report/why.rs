@@ -302,7 +302,7 @@ fn explain_container(container: &Container, world: &World) -> String {
             format!("has the GPUs of container {}", printable(name))
         }
         (Binding::Job { .. } | Binding::Nobody { owner: Some(_) }, _) => {
-            "was started by a job that is over".to_owned()
+            "was started by a job that is over, or by one that has no rule".to_owned()
         }
         _ => "was started from a place that has no GPU".to_owned(),
     };

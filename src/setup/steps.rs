@@ -7,6 +7,7 @@ use std::path::Path;
 use super::ledger::{self, Entry, Ledger};
 use super::{ADDITIONS, AUDIT};
 use crate::error::{Error, Result};
+use crate::host::output::print_error;
 use crate::scheduler::Scheduler;
 use crate::store::{CONFIG, Store};
 use crate::wiring::{Change, Undo};
@@ -90,7 +91,9 @@ impl Steps {
             }
             change.make()?;
         }
-        ledger::undo(&self.obsolete, schedulers)?;
+        for warning in ledger::undo(&self.obsolete, schedulers)? {
+            print_error(warning);
+        }
         ledger
             .entries
             .retain(|entry| !self.obsolete.contains(entry));

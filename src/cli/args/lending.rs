@@ -66,6 +66,8 @@ pub struct Extend {
         allow_hyphen_values = true
     )]
     pub by: Option<String>,
+    #[arg(long = "for", hide = true, value_parser = refuse_for)]
+    length: Option<String>,
     /// Until then
     #[arg(long, value_name = "TIME", group = "term")]
     pub until: Option<String>,
@@ -77,7 +79,7 @@ pub struct Extend {
 #[command(group(ArgGroup::new("which").required(true)))]
 pub struct Revoke {
     /// As `gpu-gate grants` shows them
-    #[arg(group = "which", value_name = "ID")]
+    #[arg(group = "which", value_name = "ID", value_parser = parse_id)]
     pub ids: Vec<u64>,
     /// All of this user's grants
     #[arg(long, group = "which")]
@@ -95,4 +97,14 @@ pub struct Revoke {
     pub reason: String,
     #[command(flatten)]
     pub format: Format,
+}
+
+/// It could mean from now, or from the grant's end.
+fn refuse_for(_: &str) -> Result<String, &'static str> {
+    Err("say --by for how much longer, or --until for the new end")
+}
+
+fn parse_id(text: &str) -> Result<u64, &'static str> {
+    text.parse()
+        .map_err(|_| "a grant's id is a number; for all of a user's grants, say --user NAME")
 }

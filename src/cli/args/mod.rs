@@ -67,7 +67,7 @@ Examples:
     Resume,
 
     /// Put the config file in force, or say why it is refused
-    Reload,
+    Reload(Format),
 
     /// Show each GPU: holder, time left, load, memory and processes
     #[command(after_help = "\

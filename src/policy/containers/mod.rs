@@ -100,10 +100,21 @@ impl Container {
             .filter(|job| job.user.uid == user.uid && *boot_id == world.now.boot_id)
     }
 
-    /// The rule for a cgroup above it, beyond which it gets no GPU.
+    /// The rule for the nearest cgroup above it, beyond which it gets no GPU.
     pub fn ceiling<'a>(&self, config: &'a Config) -> Option<&'a Access> {
-        let mut rules = config.access.iter();
-        rules.find(|rule| rule.cgroups.iter().any(|path| path.contains(&self.cgroup)))
+        let mut matches = Vec::new();
+        for rule in &config.access {
+            for path in rule
+                .cgroups
+                .iter()
+                .filter(|path| path.contains(&self.cgroup))
+            {
+                matches.push((path.key().len(), rule));
+            }
+        }
+        // The filter takes the longest key.
+        let (_, nearest) = matches.into_iter().max_by_key(|(length, _)| *length)?;
+        Some(nearest)
     }
 
     pub fn is_bound_to(&self, key: &JobKey) -> bool {

@@ -150,6 +150,20 @@ fn a_rule_for_all_containers_is_a_ceiling_and_one_for_a_name_decides_alone() {
 }
 
 #[test]
+fn the_ceiling_that_is_named_is_the_one_that_the_filter_applies() {
+    let wide = "[[access]]\ncgroups = 'system.slice'\ngpus = '0'\n";
+    let near = "[[access]]\ncgroups = 'system.slice/docker-*'\ngpus = '1'\n";
+    for (config, line) in [(format!("{wide}{near}"), 4), (format!("{near}{wide}"), 1)] {
+        let mut world = host(&config);
+        lend(&mut world, ALICE, "0,1");
+        run(&mut world, "lent", ALICE, LOGIN);
+        let container = &world.containers.by_id["lent"];
+        assert_eq!(crate::text::list(gpus_of(container, &world)), "1");
+        assert_eq!(container.ceiling(&world.config).unwrap().line, line);
+    }
+}
+
+#[test]
 fn a_wish_that_cannot_be_met_is_refused_but_not_in_an_audit() {
     let ask = |config: &str, uid, names: &[&str]| {
         let mut world = host(config);

@@ -7,7 +7,8 @@ use std::process::Command;
 use crate::spec::variable;
 use crate::{Guard, Node, Output, quote};
 
-const DEB: &str = "/var/lib/node/gpu-gate.deb";
+/// Where the node keeps the package that it has installed.
+pub const DEB: &str = "/var/lib/node/gpu-gate.deb";
 const RPM: &str = "/var/lib/node/gpu-gate.rpm";
 /// The checksum of the installed package.
 const INSTALLED: &str = "/var/lib/node/installed";

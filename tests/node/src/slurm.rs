@@ -54,6 +54,15 @@ fn until_gone(filter: &str) -> String {
     format!("while [[ $(squeue -h -o %i {filter}) ]]; do ((SECONDS < 100)); sleep 0.2; done")
 }
 
+/// A script that cancels these users' jobs, and waits until the queue is empty.
+pub fn cancel_jobs_of(users: &[&str]) -> String {
+    format!(
+        "for user in {}; do scancel -u $user; done; {}",
+        users.join(" "),
+        until_gone("")
+    )
+}
+
 impl Node {
     pub fn has_slurm(&self) -> bool {
         self.try_run("command -v slurmd").success()

@@ -36,7 +36,7 @@
   ansible.builtin.set_fact:
     gpu_gate_lines: >-
       {{ ansible_play_batch | map('extract', hostvars, 'gpu_gate_plan') | map(attribute='stderr', default='')
-         | join | regex_findall('[A-Za-z]+log=/usr/libexec/gpu-gate/[a-z-]+') | unique }}
+         | join | regex_findall('[A-Za-z]+log=/usr/libexec/gpu-gate/[a-z-]+') | unique | sort }}
 
 - name: See that every node has the package
   ansible.builtin.include_tasks: whole_cluster.yml

@@ -105,8 +105,9 @@ mod long {
         assert_eq!(hosts_changed(&cluster, "audit", &[]), 2);
         assert_eq!(second.json("gpu-gate status --json")["state"], "audit");
         assert_eq!(second.user("alice").opens(), ALL);
+        assert_eq!(first.get(SLURM_CONF), second.get(SLURM_CONF));
 
-        let before = snapshot(&cluster);
+        let config = second.get(CONFIG);
         let wrong = json!({
             "gpu_gate_state": "enforce",
             "gpu_gate_config": RULE.replace("carol", "carl"),
@@ -115,7 +116,7 @@ mod long {
             &play(&cluster, wrong, &[]).stdout,
             &["no user", "carl", "failed=1"],
         );
-        assert_eq!(snapshot(&cluster), before);
+        assert_eq!(second.get(CONFIG), config);
 
         assert_check_mode_only_reports(&cluster, "enforce");
         assert_reached_in_one_run(&cluster, "enforce");

@@ -75,6 +75,7 @@ mod long {
             .try_run(&format!("cp /tmp/new.toml {CONFIG}; gpu-gate reload"))
             .refusal();
         assert_has(&refusal, &["the running rules stay", "line 2", "12"]);
+        assert_eq!(failure(&node, "reload").1["kind"], "UnknownGpu");
 
         node.run(&format!("sed -i s/12/1/ /tmp/new.toml; {check} --host"));
         assert_eq!(node.user("alice").opens(), NONE);
@@ -93,7 +94,10 @@ mod long {
         );
         assert_eq!(alice.opens(), ALL);
         assert!(node.json("gpu-gate status --json")["paused_until"].is_string());
-        assert_has(&alice.run("gpu-gate status"), &["resumes by itself at"]);
+        assert_has(
+            &alice.run("gpu-gate status"),
+            &["open to everyone until 20"],
+        );
 
         node.run("gpu-gate pause --for 5s; systemctl daemon-reload");
         gpu_gate_node::wait_for("the pause to end", || alice.opens() == NONE);

@@ -107,10 +107,10 @@ mod long {
             "{SNAPSHOT}; scontrol show slurmd | grep Boot; systemctl show -p InvocationID gpu-gate"
         );
         let before = node.run(&host);
-        node.run(
-            "chroot /mnt/image sh -ec 'dpkg -i /var/lib/node/gpu-gate.deb
+        node.run(&format!(
+            "chroot /mnt/image sh -ec 'dpkg -i {DEB}
                  gpu-gate setup --root / --yes; test -e /etc/gpu-gate/enabled; dpkg --purge gpu-gate'",
-        );
+        ));
         let left =
             "cd /mnt/image; grep -rl gpu.gate etc/pam.d etc/slurm; find etc -name 'gpu-gate*'";
         assert_eq!(node.try_run(&format!("set +e; {left}")).stdout, "");

@@ -65,7 +65,7 @@ mod long {
 
         let _forged = node.change(
             "runuser -u bob -- salloc --no-shell -J $'x\\n Nodes=gpu01 GRES=gpu:8(IDX:0-7)'",
-            "scancel -u bob; while [[ $(squeue -h) ]]; do sleep 0.2; done",
+            &cancel_jobs_of(&["bob"]),
         );
         assert_setup_stops(&node, &["cannot tell the GPUs of Slurm job"]);
     }

@@ -264,7 +264,7 @@ mod long {
         let _jobs = node.change(
             "salloc --no-shell -J mine --gres=gpu:1; runuser -u bob -- salloc --no-shell -J gpu-gate:bob --gres=gpu:1
              salloc --no-shell -J gpu-gate:carol --gres=gpu:1",
-            "scancel -u root; scancel -u bob; while [[ $(squeue -h) ]]; do sleep 0.2; done",
+            &cancel_jobs_of(&["root", "bob"]),
         );
         node.run("gpu-gate status");
         node.wait_until("[[ $(squeue -h -S i -o %j | xargs) == 'mine gpu-gate:bob' ]]");

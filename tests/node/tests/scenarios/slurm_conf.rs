@@ -3,7 +3,7 @@
 mod long {
     use gpu_gate_node::{Guard, Node};
 
-    use crate::support::{SLURM_CONF, assert_has};
+    use crate::support::{DEB, SLURM_CONF, assert_has};
 
     const RAN: &str = "/tmp/site-hook-ran";
 
@@ -52,7 +52,7 @@ mod long {
         drop(job);
 
         let later = node.user("alice").srun("--gres=gpu:1").shell();
-        let _package = node.change("dpkg -r gpu-gate", "dpkg -i /var/lib/node/gpu-gate.deb");
+        let _package = node.change("dpkg -r gpu-gate", &format!("dpkg -i {DEB}"));
         drop(later);
         node.wait_until("[[ $(sinfo -h -o %t) == idle ]]");
     }

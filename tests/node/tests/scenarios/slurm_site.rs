@@ -87,7 +87,7 @@ mod long {
         let _adopt = node.edit("/etc/pam.d/sshd", "$a account required pam_slurm_adopt.so");
         let job = node.change(
             "runuser -u alice -- sbatch -D /tmp -o /dev/null --gres=gpu:2 --wrap 'sleep infinity'",
-            "scancel -u alice; while [[ $(squeue -h) ]]; do sleep 0.2; done",
+            &cancel_jobs_of(&["alice"]),
         );
         node.wait_until("pgrep -u alice -x sleep");
         assert_eq!(

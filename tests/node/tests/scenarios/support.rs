@@ -1,5 +1,6 @@
 //! What several subjects' scenarios share.
 
+pub use gpu_gate_node::{DEB, cancel_jobs_of};
 use gpu_gate_node::{Guard, Node, opened};
 use serde_json::Value;
 

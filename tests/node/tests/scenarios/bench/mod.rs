@@ -202,7 +202,7 @@ fn adopt_logins(node: &Node) -> [Guard<'_>; 6] {
     node.restart_slurm();
     let job = node.change(
         "runuser -u alice -- sbatch -D /tmp -o /dev/null --wrap 'sleep infinity'",
-        "scancel -u alice; while [[ $(squeue -h) ]]; do sleep 0.2; done",
+        &cancel_jobs_of(&["alice"]),
     );
     node.wait_until("pgrep -u alice -x sleep");
     // With pam_systemd off she has no manager, so the one from an earlier login must go.

@@ -135,13 +135,11 @@ mod long {
             node.wait_until("gpu-gate reload");
 
             let before = node.run(versions);
-            let upgraded = node.change(
-                "dpkg --unpack /tmp/next.deb",
-                "dpkg -i /var/lib/node/gpu-gate.deb",
-            );
+            let upgraded = node.change("dpkg --unpack /tmp/next.deb", &format!("dpkg -i {DEB}"));
             // A new hook meets the old filter, and finds the lock taken for longer than it usually
             // waits.
             node.run("systemd-run -q flock /run/gpu-gate/lock sleep 20");
+            node.wait_until("pgrep -fx 'sleep 20'");
             assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), [1]);
             node.run("dpkg --configure gpu-gate");
             let after = node.run(versions);

@@ -10,7 +10,6 @@ mod long {
     /// With the rule of `assert_no_gap`, there is one for a user and one for a cgroup.
     const SERVICE_RULE: &str =
         "[[access]]\ncgroups = ['system.slice/inference.service']\ngpus = '/dev/nvidia7'\n";
-    const CURRENT_PACKAGE: &str = "/var/lib/node/gpu-gate.deb";
 
     /// Fails unless each field of `old` is in `new`, with the same value. `new` may have more.
     #[track_caller]
@@ -44,7 +43,7 @@ mod long {
         // The purge leaves the last release none of the files that the current one has written.
         let _package = node.change(
             "dpkg --purge gpu-gate; dpkg -i /tmp/last.deb",
-            &format!("dpkg -i {CURRENT_PACKAGE}; gpu-gate setup --undo --yes"),
+            &format!("dpkg -i {DEB}; gpu-gate setup --undo --yes"),
         );
         node.run("gpu-gate setup --yes");
         let old_binary = node.run("cksum /usr/bin/gpu-gate");
@@ -62,7 +61,7 @@ mod long {
             let jobs = listing(&node, "jobs");
             let denials = denials_of(&node, "carol");
 
-            node.run(&format!("dpkg -i {CURRENT_PACKAGE}"));
+            node.run(&format!("dpkg -i {DEB}"));
 
             assert_ne!(node.run("cksum /usr/bin/gpu-gate"), old_binary);
             let grant_fields = [

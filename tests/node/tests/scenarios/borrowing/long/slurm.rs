@@ -10,9 +10,7 @@ use crate::support::*;
 const CONFIG: &str = "[[borrow]]\n[grants]\ngrace = '2s'\n";
 
 fn clear_later(node: &Node) -> gpu_gate_node::Guard<'_> {
-    node.defer(&format!(
-        "{CLEAR}; scancel -u alice; scancel -u bob; while [[ $(squeue -h) ]]; do ((SECONDS < 100)); sleep 0.2; done"
-    ))
+    node.defer(&format!("{CLEAR}; {}", cancel_jobs_of(&["alice", "bob"])))
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn by_default_the_jobs_owner_and_the_journal_are_told_and_nothing_is_ended() {
     let mut alice = node.user("alice").shell();
     let left = left_by_a_grant(&node, &mut alice);
     let logged = format!("journalctl GPU_GATE_EVENT=conflict GPU_GATE_PIDS={left} | grep -q bob");
-    let _job = node.defer("scancel -u bob; while [[ $(squeue -h) ]]; do sleep 0.2; done");
+    let _job = node.defer(&cancel_jobs_of(&["bob"]));
     let _flag = node.defer("rm -f /tmp/told");
     let shown = std::thread::scope(|scope| {
         scope.spawn(|| {
