@@ -24,7 +24,8 @@
         cmd: gpu-gate setup --json --dry-run {{ '--audit' if gpu_gate_state == 'audit' else '' }}
       check_mode: false
       register: gpu_gate_plan
-      changed_when: ansible_check_mode and (gpu_gate_plan.rc != 0 or (gpu_gate_plan.stdout | from_json).changed)
+      until: gpu_gate_plan.stdout + gpu_gate_plan.stderr != ''
+      changed_when: ansible_check_mode and ((gpu_gate_plan.stdout or '{}') | from_json).get('changed', true)
       failed_when:
         - gpu_gate_plan.rc != 0
         # The admin must add a hook that is to be called from a script of the site's.
@@ -67,22 +68,24 @@
     # A configless node gets the new lines a moment after the controller has read them.
     - name: Set up the gate
       ansible.builtin.command:
-        cmd: gpu-gate setup --json --yes {{ '--audit' if gpu_gate_state == 'audit' else '' }}
+        cmd: gpu-gate setup --yes {{ '--audit' if gpu_gate_state == 'audit' else '' }}
       register: gpu_gate_setup
-      changed_when: gpu_gate_setup.rc == 0 and (gpu_gate_setup.stdout | from_json).changed
-      until: gpu_gate_lines == [] or 'comes from the controller' not in gpu_gate_setup.stderr
+      changed_when: true
+      until: gpu_gate_setup.rc == 0 or 'comes from the controller' not in gpu_gate_setup.stderr
       retries: 12
       delay: 5
+      when: gpu_gate_plan.rc != 0 or (gpu_gate_plan.stdout | from_json).changed
 
-    - name: Show what setup has to say
+    - name: Show what setup has said
       ansible.builtin.debug:
-        msg: "{{ (gpu_gate_setup.stdout | from_json).affected + (gpu_gate_setup.stdout | from_json).notes }}"
-      when: gpu_gate_setup.changed # noqa: no-handler
+        var: gpu_gate_setup.stdout_lines
+      when: gpu_gate_setup is not skipped
 
     - name: Verify the gate
       ansible.builtin.command: gpu-gate check
       changed_when: false
       register: gpu_gate_check
+      until: gpu_gate_check.stdout + gpu_gate_check.stderr != ''
 
     - name: Stop if the host's own config keeps it in audit mode
       ansible.builtin.assert:

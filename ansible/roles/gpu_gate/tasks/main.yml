@@ -1,6 +1,9 @@
 ---
 # Slurm drains a node whose hook is missing, and a gated node without its hooks gives jobs no GPU.
 # So all hosts finish each step before any starts the next, and one failure stops them all.
+#
+# On a busy host, Ansible can lose all the output of a command that ends just as it stops waiting for
+# some. So only commands that change nothing are read, and each is run until it has said something.
 - name: Bring every host to its state
   any_errors_fatal: true
   block:
@@ -37,17 +40,8 @@
       when: gpu_gate_removes_hooks
 
     - name: Open the GPUs
-      ansible.builtin.command:
-        cmd: gpu-gate setup --undo --json {{ '--dry-run' if ansible_check_mode else '--yes' }}
-      check_mode: false
-      register: gpu_gate_undo
-      changed_when: gpu_gate_undo.rc == 0 and (gpu_gate_undo.stdout | from_json).changed
+      ansible.builtin.include_tasks: open.yml
       when: gpu_gate_state in ['open', 'absent'] and gpu_gate_binary.stat.exists
-
-    - name: Show what the undo has to say
-      ansible.builtin.debug:
-        msg: "{{ (gpu_gate_undo.stdout | from_json).notes + (gpu_gate_undo.stdout | from_json).warnings }}"
-      when: gpu_gate_undo.changed # noqa: no-handler
 
     - name: Gate the GPUs
       ansible.builtin.include_tasks: gate.yml

@@ -21,6 +21,7 @@
   check_mode: false
   changed_when: false
   register: gpu_gate_nodes
+  until: gpu_gate_nodes.stdout + gpu_gate_nodes.stderr != ''
   when: gpu_gate_speaks_to_slurm
 
 - name: Stop unless they are all in this play

@@ -84,8 +84,11 @@ mod long {
         let node = Node::shared();
         let _pam = without_pam_systemd(&node);
         // The daemon may finish a move after the module has stopped waiting for it.
-        let script =
-            format!("until grep -q ^{ALICES_SLICE} /proc/self/cgroup; do sleep 1; done; gpu-probe");
+        // Thirty loops that started programs would leave it no CPU to do that with.
+        let script = format!(
+            "exec 3<> <(:); until [[ $(</proc/$$/cgroup) == *{ALICES_SLICE}* ]]; do read -t 1 -u 3 || true; done
+             gpu-probe"
+        );
         thread::scope(|scope| {
             for _ in 0..30 {
                 scope.spawn(|| assert_eq!(opened(&node.user("alice").run(&script)), NONE));
