@@ -45,9 +45,9 @@ SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
 HOST := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p' | tr a-z- A-Z_)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_$(HOST)_RUNNER=sudo)
 ON_NODE := tests/node/with-node.sh
-# The wide targets share their scenarios among several one-CPU nodes, by default one a core, up to 4.
+# The wide targets share their scenarios among several nodes, by default one a core, up to 4.
 NODES ?= $(shell OMP_THREAD_LIMIT=4 nproc)
-ON_NODES := NODE_POOL=$(NODES) RUST_TEST_THREADS=$(NODES) NODE_CPUS=1 $(ON_NODE)
+ON_NODES := NODE_POOL=$(NODES) RUST_TEST_THREADS=$(NODES) $(ON_NODE)
 PLATFORMS := bullseye bookworm trixie forky rhel-like arm64
 QUICK_SCENARIOS := $(ON_NODE) $(SCENARIOS) --skip long::
 

@@ -154,16 +154,18 @@ mod long {
         );
 
         let shown = node.run("gpu-gate denials");
-        let _config = configure(
-            &node,
-            &shown[shown.find("[[access]]").expect("a rule to paste")..],
-        );
-        assert!(
-            !node.run("gpu-gate denials").contains("[[access]]"),
-            "the rule is in force"
-        );
+        let rule = &shown[shown.find("[[access]]").expect("a rule to paste")..];
+        let config = configure(&node, rule);
         let opened = node.run("rm /run/inference; systemctl start inference; cat /run/probed");
         assert_eq!(gpu_gate_node::opened(&opened), [3]);
+        assert!(
+            !node.run("gpu-gate denials").contains("[[access]]"),
+            "the rule is in force, and a holder's tries of the other GPUs are no denials"
+        );
+
+        drop(config);
+        node.run("systemctl start inference");
+        let _config = configure(&node, rule);
         assert_has(
             &node.run("gpu-gate denials"),
             &["[[access]]", "gpus = \"0,1,2,3,4,5,6,7\""],
