@@ -11,8 +11,8 @@ VENV := $(CACHE)/venv
 ANSIBLE := $(CACHE)/ansible
 PROMTOOL := $(CACHE)/bin/promtool
 HOST_ARCH := $(shell uname -m)
-# The architecture to package for: x86_64 or aarch64.
-ARCH ?= $(HOST_ARCH)
+# The architecture to package for. Name another on the command line: x86_64 or aarch64.
+ARCH := $(HOST_ARCH)
 # On a fresh machine this is needed before a compiler has been installed.
 MULTIARCH := $(or $(shell $(CC) -print-multiarch 2>/dev/null),$(HOST_ARCH)-linux-gnu)
 PAM_DIRECTORY ?= $(shell packaging/pam-directory.sh $(MULTIARCH))
@@ -64,10 +64,11 @@ define build
 endef
 
 # $(call stage,ROOT,DIRECTORY OF THE BUILD,PAM'S DIRECTORY)
-# The binary writes most files itself. One for another architecture cannot run, so this host's does.
+# The binary writes most files, and replaces itself in one step so that no hook is ever missing. One
+# for another architecture cannot run, so this host's does that, and is then overwritten.
 define stage
 	$(TARGET)/release/gpu-gate install-files $(1)/
-	install -m 755 $(2)/gpu-gate $(1)/usr/bin/gpu-gate
+	$(if $(filter-out $(TARGET)/release,$(2)),install -m 755 $(2)/gpu-gate $(1)/usr/bin/gpu-gate)
 	install -D -m 644 $(2)/libpam_gpu_gate.so $(1)$(3)/pam_gpu_gate.so
 	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate README.md CONTRIBUTING.md SECURITY.md LICENSE-*
 	install -D -m 644 -t $(1)/usr/share/doc/gpu-gate/docs/guide docs/guide/*
