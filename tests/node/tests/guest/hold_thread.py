@@ -17,7 +17,9 @@ FUTEX = "202"
 
 libc = ctypes.CDLL(None, use_errno=True)
 tasks = Path(f"/proc/{sys.argv[1]}/task").iterdir()
-task = next(task for task in tasks if (task / "comm").read_text().strip() == sys.argv[2])
+task = next(
+    task for task in tasks if (task / "comm").read_text().strip() == sys.argv[2]
+)
 tid = int(task.name)
 
 
@@ -42,5 +44,7 @@ while True:
         ptrace(DETACH)
     time.sleep(0.2)
 
-socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b"READY=1", os.environ["NOTIFY_SOCKET"])
+socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(
+    b"READY=1", os.environ["NOTIFY_SOCKET"]
+)
 signal.pause()
