@@ -27,9 +27,14 @@ fn raising_uid_min_makes_no_user_a_system_user() {
 }
 
 mod long {
-    use gpu_gate_node::ALL;
+    use gpu_gate_node::{ALL, opened};
 
     use super::*;
+
+    /// The minors that a uid can open with no login.
+    fn opens_as(node: &Node, uid: u32) -> Vec<u32> {
+        opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")))
+    }
 
     #[test]
     fn a_person_with_a_system_uid_is_named_with_a_way_to_gate_them_that_works() {
@@ -53,9 +58,7 @@ mod long {
     #[test]
     fn a_login_screen_keeps_its_gpu_until_a_person_turns_out_to_have_such_a_uid() {
         let node = Node::shared();
-        let opens = |uid: u32| {
-            gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")))
-        };
+        let opens = |uid| opens_as(&node, uid);
         assert_eq!(
             (opens(60_578), opens(60_577)),
             (ALL.to_vec(), NONE.to_vec())
@@ -98,9 +101,7 @@ mod long {
         let node = Node::shared();
         assert_has(&node.run("cat /etc/subuid"), &["alice:100000:65536"]);
         let grant = node.grant("alice", "0", "1h");
-        let opens = |uid: u32| {
-            gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")))
-        };
+        let opens = |uid| opens_as(&node, uid);
         assert_eq!(opens(123_456), [2]);
         let _frank = add_user(&node, "frank", "-u 123456");
         let mut frank = node.user("frank").shell();
@@ -125,9 +126,7 @@ mod long {
         let node = Node::shared();
         let _shared = node.edit("/etc/subuid", "s/^bob:[0-9]*/bob:150000/; /^carol/d");
         let _grants = [node.grant("alice", "0", "1h"), node.grant("bob", "1", "1h")];
-        let opens = |uid: u32| {
-            gpu_gate_node::opened(&node.run(&format!("setpriv --reuid={uid} gpu-probe")))
-        };
+        let opens = |uid| opens_as(&node, uid);
         assert_eq!(
             [149_999, 150_000, 165_536].map(opens),
             [vec![2], vec![], vec![3]]

@@ -162,6 +162,8 @@ mod long {
             &["docker group can get round the gate: bob"],
         );
 
+        // Slurm remembers each user's groups.
+        node.restart_slurm();
         let mut job = node.user("bob").srun("--gres=gpu:1").shell();
         assert_eq!(opened(&job.run(&docker_run("--rm"))), ALL);
         let _none = configure(

@@ -267,9 +267,10 @@ mod long {
         node.wait_until("[[ ! $(ls /run/gpu-gate/jobs) ]]");
         drop(down);
         node.run(&format!("gpu-gate revoke {} --reason done", grant.id));
+        // On a slow node the grant lasts long enough for its load to be sampled.
         let logged = node
             .user("alice")
-            .run("cat /var/lib/gpu-gate/events/*.jsonl | tail -n 6");
+            .run(r#"grep -hv '"event":"load"' /var/lib/gpu-gate/events/*.jsonl | tail -n 6"#);
         let events: Vec<serde_json::Value> = logged
             .lines()
             .map(|line| serde_json::from_str(line).unwrap())

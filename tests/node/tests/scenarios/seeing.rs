@@ -173,7 +173,7 @@ fn the_package_holds_the_manual_the_completions_and_the_metrics_timer() {
         "source /usr/share/bash-completion/completions/gpu-gate
          COMP_WORDS=(gpu-gate re) COMP_CWORD=1; $(complete -p gpu-gate | grep -o '_gpu[^ ]*') gpu-gate re gpu-gate; echo ${COMPREPLY[*]}",
     );
-    assert_eq!(completed, "resume release revoke reclaim");
+    assert_eq!(completed, "resume reload release revoke reclaim");
     let _timer = node.change(
         "systemctl start gpu-gate-metrics.timer",
         "systemctl stop gpu-gate-metrics.timer; rm -rf /var/lib/prometheus",
