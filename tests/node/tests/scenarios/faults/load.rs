@@ -110,8 +110,8 @@ mod long {
         let node = Node::shared();
         let _config = configure(&node, "");
         for slice in ["a", "b"] {
-            // With Slurm's tree, this is all that fits.
-            let rules = format!("\"$(seq -f '\"{slice}/%g\"' -s, 32766)\"");
+            // With Slurm's tree and the three container runtimes' rules, this is all that fits.
+            let rules = format!("\"$(seq -f '\"{slice}/%g\"' -s, 32763)\"");
             node.run(&format!(
                 "printf '[[access]]\\ngpus = 0\\ncgroups = [%s]' {rules} >{CONFIG}; gpu-gate reload"
             ));
