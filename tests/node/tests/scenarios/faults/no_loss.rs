@@ -167,7 +167,7 @@ mod long {
         let node = Node::shared();
         let _revoke = node.revoke_later("alice");
         let _stop = node.change(
-            "systemd-run --unit=granting sh -c \
+            ": >/tmp/acknowledged; systemd-run --unit=granting sh -c \
              'while :; do gpu-gate grant alice --gpus 0 --for 1h --force 2>/dev/null | grep -o \"^Grant [0-9]*\"; done >/tmp/acknowledged'",
             "systemctl stop granting || true",
         );
@@ -212,6 +212,8 @@ mod long {
     #[test]
     fn stepping_the_wall_clock_neither_lengthens_nor_cuts_a_grant() {
         let node = Node::shared();
+        // A step back leaves slurmctld's timers in the future, which would stall later batch jobs.
+        let _slurm = node.restart_slurm_later();
         let mut alice = node.user("alice").shell();
         let _long = node.grant("alice", "0", "1h");
         for (step, back) in [("+2days", "-2days"), ("-2days", "+2days")] {
