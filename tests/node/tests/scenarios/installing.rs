@@ -2,6 +2,7 @@
 
 mod long {
     use std::process::Command;
+    use std::sync::Mutex;
 
     use gpu_gate_node::{NONE, Node};
 
@@ -11,6 +12,9 @@ mod long {
     /// a copy of the built dependencies: in a shared directory, cargo would take its build for the
     /// checkout's.
     fn build(script: &str) -> Vec<u8> {
+        // Every build uses the same directory. A poisoned lock is held all the same.
+        static CLONE: Mutex<()> = Mutex::new(());
+        let _turn = CLONE.lock();
         let script = format!(
             "top=$(git rev-parse --show-toplevel); fresh=$top/target/fresh; trap 'rm -rf $fresh' EXIT
              rm -rf $fresh; git clone -q $top $fresh; cd $fresh

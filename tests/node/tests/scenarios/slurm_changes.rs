@@ -68,7 +68,7 @@ mod long {
         let mut alice = node.user("alice").shell();
         // The Prolog must then store what it learns of the new slurmd too.
         let _down = stop_daemon(&node);
-        node.run("systemctl restart slurmd; rm /run/gpu-gate/slurm.json");
+        node.run("systemctl restart slurmd; rm -f /run/gpu-gate/slurm.json");
         let _first = node.user("bob").salloc("--gres=gpu:1").shell();
         let full = node.change("cat /dev/zero >/run/fill || true", "rm /run/fill");
         let report = alice.run(&format!(
