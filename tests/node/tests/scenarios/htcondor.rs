@@ -12,27 +12,20 @@ const TWO: &str = "request_gpus = 2";
 #[track_caller]
 fn assert_exact(job: &Job, count: usize, uuids: &[String]) -> Vec<u32> {
     let (report, ids) = (job.output(), job.assigned_ids());
-    // Where HTCondor's ids are UUIDs, they stay as it gave them.
     let minors = if ids[0].starts_with("CUDA") {
         opened_and_numbered(&report)
     } else {
+        // Where HTCondor's ids are UUIDs, they stay as it gave them.
+        let names: Vec<&str> = visible(&report).split(',').map(str::trim).collect();
+        assert_eq!(names, ids);
         opened(&report)
     };
-    if !ids[0].starts_with("CUDA") {
-        assert_eq!(
-            visible(&report)
-                .split(',')
-                .map(str::trim)
-                .collect::<Vec<_>>(),
-            ids
-        );
-    }
     assert_eq!((minors.len(), &minors), (count, &job.assigned(uuids)));
     minors
 }
 
 mod long {
-    use crate::support::{assert_has, assert_setup_stops, configure, installed_only};
+    use crate::support::{assert_has, assert_setup_stops, configure, installed_only, stop_daemon};
     use gpu_gate_node::ALL;
 
     use super::*;
@@ -211,7 +204,7 @@ mod long {
             NONE
         );
 
-        let down = node.change("systemctl stop gpu-gate", "systemctl start gpu-gate");
+        let down = stop_daemon(&node);
         let waiting = pool.submit("bob", "waiting", TWO, REPORT);
         node.wait_until(&format!(
             "grep -q 'waiting for its GPUs: the daemon is not running' {}.err",

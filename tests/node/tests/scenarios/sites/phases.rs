@@ -45,15 +45,13 @@ fn run_jobs(node: &Node, site: &Site, is_confined: bool) -> Vec<Vec<Task>> {
         };
         let tasks: Vec<Task> = reports.iter().map(task).collect();
         assert!(!tasks.is_empty(), "a job printed nothing in:\n{printed}");
-        for minor in reports
-            .iter()
-            .flat_map(|report| opened(report))
-            .filter(|_| is_confined)
-        {
-            assert!(
-                tasks.iter().any(|task| task.uses.contains(&minor)),
-                "a job opened {minor} in:\n{printed}"
-            );
+        if is_confined {
+            for minor in reports.iter().flat_map(|report| opened(report)) {
+                assert!(
+                    tasks.iter().any(|task| task.uses.contains(&minor)),
+                    "a job opened {minor} in:\n{printed}"
+                );
+            }
         }
         jobs.push(tasks);
     }
