@@ -6,7 +6,8 @@
   until: gpu_gate_undo_plan.stdout + gpu_gate_undo_plan.stderr != ''
   changed_when: ansible_check_mode and ((gpu_gate_undo_plan.stdout or '{}') | from_json).get('changed', false)
 
-- name: Undo the setup
+# A handler would run too late, after the package is gone.
+- name: Undo the setup # noqa: no-handler
   ansible.builtin.command: gpu-gate setup --undo --yes
   register: gpu_gate_undo
   changed_when: true
