@@ -5,6 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
+use jiff::tz::TimeZone;
+
 use super::args::{Borrow, Run};
 use super::lending::labels;
 use super::table::wrap;
@@ -15,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::gate::Gate;
 use crate::policy::borrow::Kind;
 use crate::report::borrowing::Progress;
-use crate::report::{GrantView, term};
+use crate::report::{GrantView, term, term_in};
 use crate::scheduler::slurm::user::{self, UsersRequest};
 use crate::text::quoted;
 
@@ -37,6 +39,8 @@ fn for_slurm<'a>(request: &'a Request, node: &'a str) -> UsersRequest<'a> {
 /// The command takes this process over, so its signals, terminal and exit status are its own.
 pub fn run(gate: &Gate, args: &Run) -> Result<()> {
     let request = Request::new(Kind::Run, &args.wish)?;
+    // Finding the zone reads many files, which should not keep a GPU idle after a wait.
+    let zone = TimeZone::system();
     let mut command = match request.wait_for_turn(gate)? {
         Progress::Running {
             job,
@@ -47,7 +51,7 @@ pub fn run(gate: &Gate, args: &Run) -> Result<()> {
             print_error(format!(
                 "running on {} {}.",
                 labels(&job.gpus),
-                term(until, seconds.max(0) as u64)
+                term_in(zone, until, seconds.max(0) as u64)
             ));
             let mut command = Command::new(&args.command[0]);
             command

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
-use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+use rustix::fs::{AtFlags, FileType, StatxFlags, statx};
 
 use super::process::{self, Process, is_gone};
 use super::{cgroups, users};
@@ -170,11 +170,22 @@ fn devices_among_first(limit: usize, pid: u32) -> io::Result<(BTreeSet<Device>, 
             descriptors = numbered(&directory, limit)?;
         }
     }
+    Ok((devices_of(&descriptors, &directory)?, descriptors.len()))
+}
+
+fn devices_of(descriptors: &[u32], directory: &str) -> io::Result<BTreeSet<Device>> {
     let mut devices = BTreeSet::new();
-    for descriptor in &descriptors {
+    if descriptors.is_empty() {
+        return Ok(devices);
+    }
+    let directory = match fs::File::open(directory) {
+        Err(error) if is_gone(&error) => return Ok(devices),
+        opened => opened?,
+    };
+    for descriptor in descriptors {
         // Without DONT_SYNC, a file on a dead network mount would hang this.
-        let path = format!("{directory}/{descriptor}");
-        if let Ok(file) = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)
+        let name = descriptor.to_string();
+        if let Ok(file) = statx(&directory, name, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE)
             && FileType::from_raw_mode(file.stx_mode.into()) == FileType::CharacterDevice
         {
             devices.insert(Device {
@@ -183,7 +194,7 @@ fn devices_among_first(limit: usize, pid: u32) -> io::Result<(BTreeSet<Device>, 
             });
         }
     }
-    Ok((devices, descriptors.len()))
+    Ok(devices)
 }
 
 #[cfg(test)]

@@ -24,6 +24,9 @@ use rustix::time::{ClockId, clock_gettime};
 use crate::error::{Cannot, Error, Kind, Result};
 use crate::policy::time::Now;
 
+const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
+
 pub fn since_boot() -> Duration {
     clock_gettime(ClockId::Boottime)
         .try_into()
@@ -85,15 +88,27 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 /// Checks `done` until it holds or `limit` has passed, and returns whether it held.
-pub fn wait_until(limit: Duration, mut done: impl FnMut() -> bool) -> bool {
-    let deadline = since_boot() + limit;
-    let mut pause = Duration::from_millis(1);
+pub fn wait_until(limit: Duration, done: impl FnMut() -> bool) -> bool {
+    wait_with_pauses(limit, |waited| waited, done)
+}
+
+/// As [`wait_until`], but it checks more often, so as to return soon after `done` holds.
+pub fn wait_closely_until(limit: Duration, done: impl FnMut() -> bool) -> bool {
+    wait_with_pauses(limit, |waited| waited / 8, done)
+}
+
+fn wait_with_pauses(
+    limit: Duration,
+    pause_after: fn(Duration) -> Duration,
+    mut done: impl FnMut() -> bool,
+) -> bool {
+    let began = since_boot();
     while !done() {
-        if since_boot() >= deadline {
+        let waited = since_boot().saturating_sub(began);
+        if waited >= limit {
             return false;
         }
-        std::thread::sleep(pause);
-        pause = (pause * 2).min(Duration::from_millis(50));
+        std::thread::sleep(pause_after(waited).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
     }
     true
 }

@@ -197,7 +197,7 @@ async fn wait_for_move(scope: &str, pid: u32) -> Result<()> {
             .ok()
             .is_none_or(|process| unit_of(&process.cgroup) == unit)
     };
-    if !zruntime::unblock(move || super::wait_until(MOVE_TIMEOUT, arrived)).await {
+    if !zruntime::unblock(move || super::wait_closely_until(MOVE_TIMEOUT, arrived)).await {
         return Err(Error::failed(format!(
             "systemd did not move process {pid} into {scope}"
         )));

@@ -110,8 +110,12 @@ pub fn gpus_of(grant: &Grant, world: &World) -> String {
 
 /// `until 2031-03-04 17:00 CET (1h30m)`
 pub fn term(end: Timestamp, seconds_left: u64) -> String {
+    term_in(TimeZone::system(), end, seconds_left)
+}
+
+pub fn term_in(zone: TimeZone, end: Timestamp, seconds_left: u64) -> String {
     let left = show_duration(Duration::from_secs(seconds_left));
-    format!("until {} ({left})", show_time(end, TimeZone::system()))
+    format!("until {} ({left})", show_time(end, zone))
 }
 
 pub fn term_of(grant: &Grant, world: &World) -> String {
