@@ -142,6 +142,7 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
         let _config = node.write("/etc/jupyterhub/jupyterhub_config.py", HUB_CONFIG);
         let _client = node.write("/root/notebook.py", include_str!("../guest/notebook.py"));
         let _shadow = node.preserve("/etc/shadow");
+        let _proxy = hubs_proxy(&node);
         let _hub = node.change(
             "printf '%s:notebook\\n' alice bob | chpasswd; systemctl daemon-reload; systemctl start jupyterhub",
             "systemctl stop jupyterhub; rm -rf /var/lib/jupyterhub/*",
@@ -173,8 +174,21 @@ a.b:x:3000000001:3000000001::/home/3000000001:/bin/bash
         assert_eq!(opens("bob"), ALL);
     }
 
+    /// A hub that starts its own proxy gives it ten seconds, which an emulated CPU can overrun.
+    fn hubs_proxy(node: &Node) -> Guard<'_> {
+        let proxy = node.change(
+            "systemd-run --unit=hubs-proxy --collect --setenv=CONFIGPROXY_AUTH_TOKEN=test \
+             configurable-http-proxy --ip 127.0.0.1 --port 8000 --api-ip 127.0.0.1 --api-port 8001",
+            "systemctl stop hubs-proxy || true",
+        );
+        node.wait_until("ss -Hltn 'sport = 8001' | grep -q .");
+        proxy
+    }
+
     /// The local spawner, with PAM sessions on, and the patience that an emulated CPU needs.
     const HUB_CONFIG: &str = "c.JupyterHub.ip = '127.0.0.1'
+c.ConfigurableHTTPProxy.should_start = False
+c.ConfigurableHTTPProxy.auth_token = 'test'
 c.Authenticator.allowed_users = {'alice', 'bob'}
 c.PAMAuthenticator.open_sessions = True
 c.Spawner.start_timeout = c.Spawner.http_timeout = 500
