@@ -260,19 +260,30 @@ mod long {
     }
 
     #[test]
-    fn a_stack_that_pam_auth_update_no_longer_manages_gets_the_line_in_its_service_files() {
+    fn a_stack_without_pam_systemd_gets_the_module_whether_pam_auth_update_manages_it_or_not() {
         let node = installed_only();
-        let _edited = without_pam_systemd(&node);
-        let files = "cat /etc/pam.d/* | cksum";
-        let before = node.run(files);
-        let undo = node.change("gpu-gate setup --yes", "gpu-gate setup --undo --yes");
-        assert_has(
-            &node.user("alice").run("cat /proc/self/cgroup"),
-            &["/user.slice/user-1001.slice/"],
-        );
-        assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
-        drop(undo);
-        assert_eq!(node.run(files), before);
+        // pam-auth-update takes a deleted line for a choice, and records it. A comment stops it.
+        for (edit, files_with_module) in [
+            ("/pam_systemd/d", "common-session"),
+            ("/pam_systemd/s/^/#/", "login sshd"),
+        ] {
+            let _record = node.preserve("/var/lib/pam/session");
+            let _edited = node.edit("/etc/pam.d/common-session", edit);
+            let files = "cat /etc/pam.d/* | cksum";
+            let before = node.run(files);
+            let undo = node.change("gpu-gate setup --yes", "gpu-gate setup --undo --yes");
+            assert_eq!(
+                node.run("cd /etc/pam.d; grep -l pam_gpu_gate * | xargs"),
+                files_with_module
+            );
+            assert_has(
+                &node.user("alice").run("cat /proc/self/cgroup"),
+                &["/user.slice/user-1001.slice/"],
+            );
+            assert_has(&node.run("gpu-gate setup --yes"), &["nothing to change"]);
+            drop(undo);
+            assert_eq!(node.run(files), before);
+        }
     }
 
     #[test]
