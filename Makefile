@@ -45,11 +45,13 @@ SCENARIOS := $(CARGO) test -p gpu-gate-node --test scenarios --
 HOST := $(shell rustc -vV 2>/dev/null | sed -n 's/^host: //p' | tr a-z- A-Z_)
 AS_ROOT := $(if $(filter 0,$(shell id -u)),,CARGO_TARGET_$(HOST)_RUNNER=sudo)
 ON_NODE := tests/node/with-node.sh
-# The wide targets share their scenarios among several nodes, by default one a core, up to 4.
+# Most targets share their scenarios among several nodes, by default one a core, up to 4.
 NODES ?= $(shell OMP_THREAD_LIMIT=4 nproc)
-ON_NODES := NODE_POOL=$(NODES) RUST_TEST_THREADS=$(NODES) $(ON_NODE)
+# A second CPU would have no core of its own, and the first would spin while it waits for that one.
+POOL = NODE_POOL=$(NODES) NODE_CPUS=$(or $(NODE_CPUS),1)
+ON_NODES = $(POOL) RUST_TEST_THREADS=$(NODES) $(ON_NODE)
 PLATFORMS := bullseye bookworm trixie forky rhel-like arm64
-QUICK_SCENARIOS := $(ON_NODE) $(SCENARIOS) --skip long::
+QUICK_SCENARIOS = $(ON_NODES) $(SCENARIOS) --skip long::
 
 .PHONY: all deps install uninstall packaged deb rpm demo lint lint-packages node-tools bench fuzz clean
 .PHONY: test test-unit test-kernel test-gpu test-node test-long test-faults test-upgrade test-pbs
@@ -157,10 +159,12 @@ lint:
 	$(VENV)/bin/ruff format -q --check .
 	$(VENV)/bin/python -m mypy --strict config/pbs tests/pbs
 
-# An emulated node leaves most of a core idle, so the other tests run beside it. They print in one piece.
-test: $(PROMTOOL) node-tools
-	@{ said=$$(nice $(MAKE) -s lint test-unit test-kernel 2>&1); passed=$$?; echo "$$said"; exit $$passed; } & \
-		$(QUICK_SCENARIOS); passed=$$?; wait $$! && exit $$passed
+# What needs no node runs while the nodes and the package are prepared, and prints in one piece.
+test:
+	tests/tools.sh build deb node lint
+	@{ said=$$($(MAKE) -s lint test-unit test-kernel 2>&1); passed=$$?; echo "$$said"; exit $$passed; } & \
+		$(POOL) $(MAKE) -s node-tools NODE_STEP=up && wait $$! || { wait; $(ON_NODES) false; }
+	$(QUICK_SCENARIOS)
 
 test-unit:
 	tests/tools.sh build
@@ -180,14 +184,16 @@ test-gpu:
 
 # The node and the package are prepared side by side, since each leaves a core idle for minutes.
 NODE_STEP := build
-demo test test-node: NODE_STEP := up
+demo: NODE_STEP := up
 node-tools:
 	tests/tools.sh build deb node
-	@$(NODE) $(NODE_STEP) >/dev/null & $(MAKE) -s deb && wait $$! || { wait; $(ON_NODE) false; }
+	@$(NODE) $(NODE_STEP) >/dev/null & $(MAKE) -s deb && wait $$! || { wait; $(ON_NODES) false; }
 
 test-node: $(PROMTOOL) node-tools
 	$(QUICK_SCENARIOS)
 
+# Its races should also be run in true parallel, and one of its sites needs two CPUs.
+test-long: NODE_CPUS ?= 2
 test-long: $(PROMTOOL) node-tools lint-packages
 	$(ON_NODES) $(SCENARIOS) long:: --skip faults::
 

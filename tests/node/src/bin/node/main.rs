@@ -51,7 +51,9 @@ fn main() -> ExitCode {
                 "Getting the node {} ready, once no test is using it.",
                 spec.name
             );
-            drop(Node::attach(spec));
+            for member in spec.members() {
+                drop(Node::attach(member));
+            }
         }
         Action::Down => {
             for member in spec.members() {
