@@ -125,8 +125,10 @@ mod long {
     fn a_placeholder_takes_little_memory_and_passes_a_waiting_job_under_a_scheduler_that_defers() {
         let node = Node::shared();
         let _restart = node.restart_slurm_later();
-        let _conf = node
-            .edit(SLURM_CONF, "/^SelectTypeParameters/d; s/^SchedulerParameters=/&defer,/; s/interval=1$/interval=15/");
+        // Under priority/basic, the default before 23.11, sched/builtin lets no job pass another.
+        let deferring = "/^SelectTypeParameters/d; s/^SchedulerParameters=/&defer,/
+                         s/interval=1$/interval=15/; $a PriorityType=priority/multifactor";
+        let _conf = node.edit(SLURM_CONF, deferring);
         node.restart_slurm();
         let _revoke = node.revoke_later("alice");
         let _running = node.user("bob").srun("--gres=gpu:1 --mem=100M").shell();
