@@ -3,7 +3,7 @@
 use gpu_gate_node::{NONE, Node, opened};
 
 use crate::htcondor_pool::{FLAT, JOBS, Job, NESTED, Pool};
-use crate::support::{REPORT, opened_and_numbered, uuids, visible};
+use crate::support::{REPORT, opened_and_named, opened_and_numbered, uuids, visible};
 
 /// With HTCondor's own filter off, every refusal is the gate's.
 const NO_HIDING: &str = "STARTER_HIDE_GPU_DEVICES = false";
@@ -12,7 +12,9 @@ const TWO: &str = "request_gpus = 2";
 #[track_caller]
 fn assert_exact(job: &Job, count: usize, uuids: &[String]) -> Vec<u32> {
     let (report, ids) = (job.output(), job.assigned_ids());
-    let minors = if ids[0].starts_with("CUDA") {
+    let minors = if job.is_given_full_uuids() {
+        opened_and_named(&report, uuids)
+    } else if ids[0].starts_with("CUDA") {
         opened_and_numbered(&report)
     } else {
         // Where HTCondor's ids are UUIDs, they stay as it gave them.
@@ -239,7 +241,9 @@ mod long {
     fn htcondors_numbers_are_left_alone_and_keep_their_meaning_for_jobs_from_before_the_gate_enforced()
      {
         let node = installed_only();
-        let settings = format!("{NO_HIDING}\n{DIGITS_ONLY}");
+        // Without the last, a newer starter puts UUIDs in place of the numbers.
+        let settings =
+            format!("{NO_HIDING}\n{DIGITS_ONLY}\nAUTO_SET_NVIDIA_VISIBLE_DEVICES = false");
         let Some(pool) = Pool::start(&node, NESTED, "index", &settings) else {
             return;
         };

@@ -134,6 +134,16 @@ impl Job<'_> {
         self.node.run(&format!("cat {}.out", self.base))
     }
 
+    /// From a nested inventory, HTCondor 25.14's starter names the GPUs by their whole UUIDs,
+    /// whatever their ids are. That of 23.9 does not.
+    pub fn is_given_full_uuids(&self) -> bool {
+        let both = format!(
+            "grep -q '{DISCOVERY} {NESTED}' {CONF}
+             grep -q 'forcing env CUDA_VISIBLE_DEVICES' /usr/sbin/condor_starter"
+        );
+        self.node.try_run(&both).success()
+    }
+
     /// What the startd calls the GPUs that it gave the job.
     #[track_caller]
     pub fn assigned_ids(&self) -> Vec<String> {
