@@ -302,10 +302,11 @@ mod long {
             "/^LaunchParameters/d; $a LaunchParameters=use_interactive_step",
         );
         node.restart_slurm();
-        let typed = "gpu-probe >~/report; echo visible=\\$CUDA_VISIBLE_DEVICES >>~/report; exit";
-        let report = node.user("alice").run(&format!(
-            "echo \"{typed}\" | script -qec 'salloc {TWO}' /dev/null >/dev/null; cat ~/report; rm ~/report"
-        ));
+        let alice = node.user("alice");
+        let salloc = ["-tt", "node", "salloc", TWO];
+        let typed = format!("({REPORT}) >~/report; exit\n");
+        alice.client("ssh", &salloc, &typed).assert_success();
+        let report = alice.run("cat ~/report; rm ~/report");
         assert_eq!(opened_and_numbered(&report), [0, 1]);
     }
 
