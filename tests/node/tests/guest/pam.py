@@ -38,6 +38,18 @@ def call(service: str, function: str) -> None:
     libpam.pam_end(handle, 0)
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = [("figures", ctypes.c_size_t * 10)]
+
+
+def allocated_bytes() -> int:
+    """Resident memory would not do: Python's own rises by 400 KiB once, sooner or later."""
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    _, _, _, _, mapped, _, _, on_the_heap, _, _ = mallinfo2().figures
+    return int(mapped + on_the_heap)
+
+
 def resources() -> dict[str, object]:
     with open("/proc/self/status") as status:
         fields = dict(line.split(":", 1) for line in status)
@@ -45,7 +57,7 @@ def resources() -> dict[str, object]:
         "threads": int(fields["Threads"]),
         "handlers": [fields[name].strip() for name in ("SigCgt", "SigIgn", "SigBlk")],
         "descriptors": sorted(os.listdir("/proc/self/fd")),
-        "kib": int(fields["RssAnon"].split()[0]),
+        "bytes": allocated_bytes(),
     }
 
 
@@ -57,7 +69,7 @@ def leaks(service: str, count: int) -> object:
 
     before = resources()
     cycles(20)
-    before["kib"] = resources()["kib"]
+    before["bytes"] = resources()["bytes"]
     cycles(count)
     os.kill(os.getpid(), signal.SIGCHLD)
     return {"before": before, "after": resources(), "notices": notices - 20}

@@ -127,7 +127,10 @@ mod long {
     fn a_thousand_sessions_leave_nothing_behind_whatever_the_environment_says() {
         let node = Node::shared();
         let _pam = pam_driver(&node, &["gpu_gate"]);
-        let run = "DBUS_SYSTEM_BUS_ADDRESS=unix:path=/nonexistent python3 /tmp/pam.py leaks only-gpu_gate 1000";
+        // Without its cache, malloc counts no freed block as in use.
+        let run = "GLIBC_TUNABLES=glibc.malloc.tcache_count=0 \
+                   DBUS_SYSTEM_BUS_ADDRESS=unix:path=/nonexistent \
+                   python3 /tmp/pam.py leaks only-gpu_gate 1000";
         let found: serde_json::Value = serde_json::from_str(
             &node
                 .try_run_within(run, std::time::Duration::from_secs(600))
@@ -141,8 +144,8 @@ mod long {
         }
         // The smallest possible leak, 32 bytes a session, would be twice this.
         assert!(
-            found["after"]["kib"].as_u64().unwrap()
-                <= found["before"]["kib"].as_u64().unwrap() + 16
+            found["after"]["bytes"].as_u64().unwrap()
+                <= found["before"]["bytes"].as_u64().unwrap() + 16_000
         );
     }
 }
