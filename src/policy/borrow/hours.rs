@@ -8,6 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Hold, leftovers};
+use crate::policy::cleanup::Step;
 use crate::policy::deadline::Deadline;
 use crate::policy::records::Account;
 use crate::policy::time::Now;
@@ -121,7 +122,10 @@ pub fn charge(world: &mut World) {
         add(hold.user(), hold.gpus().len(), to);
     }
     for left in leftovers::all(world) {
-        add(&left.grant.user, left.units.len(), now.since_boot);
+        // These steps have yet to find a process, and wait for as long as the daemon is slow or down.
+        if !matches!(left.cleanup.step, Step::Report | Step::Terminate) {
+            add(&left.grant.user, left.units.len(), now.since_boot);
+        }
     }
     hours.forget_other_weeks(now);
     world.hours = hours;

@@ -1,6 +1,7 @@
 //! The limits of a `[[borrow]]` rule.
 
 use super::*;
+use crate::policy::config::OnExpiry;
 
 #[test]
 fn someone_at_their_own_limit_blocks_nobody_and_a_second_borrow_says_when_it_lifts() {
@@ -86,6 +87,37 @@ fn the_weeks_hours_count_what_was_held_and_come_back_a_week_later() {
     );
     lab.wait(139 * HOUR);
     lab.borrow(ALICE, 1, 6 * HOUR).unwrap();
+}
+
+#[test]
+fn an_ended_grant_costs_nothing_while_it_waits_for_its_cleanup() {
+    for on_expiry in [OnExpiry::Report, OnExpiry::Terminate] {
+        let mut lab = Lab::new("hours_per_week = 10");
+        lab.world.config.on_expiry = on_expiry;
+        lab.borrow(ALICE, 4, HOUR).unwrap();
+        // Any transaction can end a grant, but it takes the daemon to look for what is left.
+        lab.world.now.since_boot += HOUR;
+        lab.run(Command::Expire).unwrap();
+        assert_eq!(leftovers::all(&lab.world).len(), 1);
+        lab.wait(5 * HOUR);
+        let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
+        assert_eq!(used, 4 * HOUR);
+    }
+}
+
+#[test]
+fn a_gpu_that_is_kept_open_after_its_grant_costs_hours_until_it_is_closed() {
+    let mut lab = Lab::new("hours_per_week = 10");
+    let ticket = lab.borrow(ALICE, 4, HOUR).unwrap();
+    assert_eq!(lab.gpus(ticket), [0, 1, 2, 3]);
+    lab.processes = vec![fixtures::process(ALICE, &[1])];
+    lab.wait(HOUR);
+    lab.wait(2 * HOUR);
+    lab.processes.clear();
+    lab.settle();
+    lab.wait(HOUR);
+    let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
+    assert_eq!(used, 6 * HOUR);
 }
 
 #[test]
