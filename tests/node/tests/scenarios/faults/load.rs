@@ -34,6 +34,10 @@ mod long {
             .run("sbatch -a 1-500 --gres=gpu:1 -o /tmp/short.%a --wrap 'gpu-probe --summary'");
         node.try_run_within("while [[ $(squeue -h -o %A) ]]; do sleep 3; done", PATIENCE)
             .assert_success();
+        // slurmstepd leaves its own cgroup, finds it in use, and only then starts to watch it. So it
+        // can miss the change, and complain. If a process did stay there, so does the job's cgroup,
+        // and the mkdir below fails.
+        node.run("sed -i '\\,Timeout waiting for .*/step_batch/slurm/cgroup.events to become empty,d' /tmp/short.*");
         // A hook that fails shows as a line of slurmstepd's in the job's output.
         assert_eq!(node.run("grep -H slurmstepd /tmp/short.* || true"), "");
         assert_eq!(

@@ -90,8 +90,8 @@ mod long {
         let state = "/var/lib/gpu-gate";
         let _disk = node.change(
             &format!(
-                "cp -a {state} /tmp/state; mount -t tmpfs -o size=8m,mode=755 none {state}
-                 mv /tmp/state/* {state}; rmdir /tmp/state; systemctl restart gpu-gate"
+                "cp -aT {state} /tmp/state; mount -t tmpfs -o size=8m,mode=755 none {state}
+                 cp -aT /tmp/state {state}; rm -r /tmp/state; systemctl restart gpu-gate"
             ),
             &format!("umount -l {state}; systemctl restart gpu-gate"),
         );
