@@ -161,6 +161,7 @@ pub fn decide(before: &World, command: Command) -> Result<Decision> {
         happened.push(job_end(&job, JobEndCause::Ended, &world));
     }
     happened.extend(apply(&mut world, command)?);
+    hours::charge_newly_found(before, &mut world);
     hours::restart_clock(&mut world);
     world
         .jobs

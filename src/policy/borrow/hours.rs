@@ -3,6 +3,7 @@
 //! Every decision first charges the time since the one before, so a reboot or a dead daemon loses
 //! little. Nothing is counted on a host with no `hours_per_week`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -65,6 +66,9 @@ impl Hours {
     }
 
     fn add(&mut self, user: &Account, time: Duration, now: &Now) {
+        if time.is_zero() {
+            return;
+        }
         if !self.users.iter().any(|entry| entry.user == *user) {
             self.users.push(UsersHours {
                 user: user.clone(),
@@ -108,9 +112,7 @@ pub fn charge(world: &mut World) {
     let mut hours = std::mem::take(&mut world.hours);
     let mut add = |user: &Account, gpus: usize, to: Duration| {
         let time = to.saturating_sub(from) * gpus as u32;
-        if !time.is_zero() {
-            hours.add(user, time, now);
-        }
+        hours.add(user, time, now);
     };
     for hold in Hold::all(world).filter(|hold| hold.is_current(world)) {
         let end = hold.end();
@@ -122,23 +124,42 @@ pub fn charge(world: &mut World) {
         add(hold.user(), hold.gpus().len(), to);
     }
     for left in leftovers::all(world) {
-        // These steps have yet to find a process, and wait for as long as the daemon is slow or down.
-        if !matches!(left.cleanup.step, Step::Report | Step::Terminate) {
-            add(&left.grant.user, left.units.len(), now.since_boot);
-        }
+        add(&left.grant.user, left.count_kept(world), now.since_boot);
     }
     hours.forget_other_weeks(now);
     world.hours = hours;
 }
 
+/// Call this after the decision. A clean-up costs nothing until it has looked, so the processes that
+/// it has just found are charged for the time that it took.
+pub fn charge_newly_found(before: &World, world: &mut World) {
+    if !is_limited(world) {
+        return;
+    }
+    let unexamined: BTreeMap<u64, Duration> = leftovers::all(before)
+        .iter()
+        .filter(|left| matches!(left.cleanup.step, Step::Report | Step::Terminate))
+        .map(|left| (left.cleanup.id, left.cleanup.due.since_boot))
+        .collect();
+    let mut hours = std::mem::take(&mut world.hours);
+    for left in leftovers::all(world) {
+        if let Some(&due) = unexamined.get(&left.cleanup.id) {
+            let time = world.now.since_boot.saturating_sub(due) * left.count_kept(world) as u32;
+            hours.add(&left.grant.user, time, &world.now);
+        }
+    }
+    world.hours = hours;
+}
+
+fn is_limited(world: &World) -> bool {
+    let mut rules = world.config.borrow.iter();
+    rules.any(|rule| rule.time_per_week.is_some())
+}
+
 /// Call this after the decision.
 pub fn restart_clock(world: &mut World) {
-    let is_limited = world
-        .config
-        .borrow
-        .iter()
-        .any(|rule| rule.time_per_week.is_some());
-    if is_limited && (Hold::all(world).next().is_some() || !leftovers::all(world).is_empty()) {
+    let is_held = || Hold::all(world).next().is_some() || !leftovers::all(world).is_empty();
+    if is_limited(world) && is_held() {
         world.hours.charged_until = Some(Deadline::after(Duration::ZERO, &world.now));
     }
 }

@@ -13,6 +13,18 @@ pub struct Leftover<'a> {
     pub units: BTreeSet<GpuUnit>,
 }
 
+impl Leftover<'_> {
+    /// How many of the GPUs a process was seen to have open.
+    pub fn count_kept(&self, world: &World) -> usize {
+        let processes = self.cleanup.awaited().iter();
+        let gpus = processes.flat_map(|process| &process.gpus);
+        let ids: Vec<_> = gpus.map(|gpu| gpu.id.clone()).collect();
+        let open = world.inventory.resolve_all(&ids);
+        let is_open = |unit: &&GpuUnit| open.iter().any(|other| other.overlaps(**unit));
+        self.units.iter().filter(is_open).count()
+    }
+}
+
 /// Until a clean-up has looked, all the GPUs of its grant count.
 pub fn all(world: &World) -> Vec<Leftover<'_>> {
     let mut all = Vec::new();

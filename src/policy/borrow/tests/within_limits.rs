@@ -1,6 +1,7 @@
 //! The limits of a `[[borrow]]` rule.
 
 use super::*;
+use crate::policy::cleanup::Step;
 use crate::policy::config::OnExpiry;
 
 #[test]
@@ -118,6 +119,49 @@ fn a_gpu_that_is_kept_open_after_its_grant_costs_hours_until_it_is_closed() {
     lab.wait(HOUR);
     let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
     assert_eq!(used, 6 * HOUR);
+}
+
+#[test]
+fn a_program_that_is_found_late_costs_hours_from_the_end_of_its_grant() {
+    for on_expiry in [OnExpiry::Report, OnExpiry::Terminate] {
+        let mut lab = Lab::new("hours_per_week = 10");
+        lab.world.config.on_expiry = on_expiry;
+        lab.borrow(ALICE, 4, HOUR).unwrap();
+        lab.processes = vec![fixtures::process(ALICE, &[1])];
+        lab.world.now.since_boot += HOUR;
+        lab.run(Command::Expire).unwrap();
+        lab.wait(5 * HOUR);
+        let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
+        assert_eq!(used, 4 * HOUR + 5 * HOUR, "{on_expiry:?}");
+    }
+}
+
+#[test]
+fn a_program_that_will_not_die_costs_only_the_gpu_that_it_has_open() {
+    let mut lab = Lab::new("hours_per_week = 10");
+    lab.world.config.on_expiry = OnExpiry::Terminate;
+    lab.borrow(ALICE, 4, HOUR).unwrap();
+    lab.processes = vec![fixtures::process(ALICE, &[1])];
+    for _ in 0..3 {
+        lab.wait(HOUR);
+    }
+    assert_eq!(lab.signals(), [Signal::Term, Signal::Kill]);
+    let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
+    assert_eq!(used, 4 * HOUR + 2 * HOUR);
+}
+
+#[test]
+fn a_program_costs_hours_without_a_gap_when_someone_else_needs_its_gpu() {
+    let mut lab = Lab::new("hours_per_week = 10");
+    lab.borrow(ALICE, 1, HOUR).unwrap();
+    lab.processes = vec![fixtures::process(ALICE, &[0])];
+    lab.wait(HOUR);
+    lab.wait(HOUR);
+    lab.borrow(BOB, 4, HOUR).unwrap();
+    assert_eq!(lab.world.cleanups[0].step, Step::Terminate);
+    lab.wait(HOUR);
+    let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
+    assert_eq!(used, 3 * HOUR);
 }
 
 #[test]
