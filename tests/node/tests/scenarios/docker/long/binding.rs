@@ -106,12 +106,12 @@ fn a_container_follows_each_new_starter_and_two_at_once_get_their_own_gpus() {
     job.run("docker restart dev");
     assert_eq!(opens_in(&node, "dev"), [0]);
 
-    let several = format!(
-        "for n in 1 2 3; do {} --summary & done 2>&1; wait",
-        probe("")
-    );
-    alice.start(&several);
-    bob.start(&several);
+    // Docker's client refuses `--device` if its ping takes two seconds, as it can among so many.
+    let several = "for n in 1 2 3; do
+        docker run --rm --network=none --privileged probe /gpu-probe --summary &
+        done 2>&1; wait";
+    alice.start(several);
+    bob.start(several);
     for (shell, device) in [(&mut alice, "/dev/nvidia5"), (&mut bob, "/dev/nvidia6")] {
         let printed = shell.finish().text();
         assert_eq!(
