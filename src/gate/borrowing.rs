@@ -80,9 +80,11 @@ impl Gate {
         let survey = round.survey.clone();
         let decision = self.transact(Command::Lend(round))?;
         let mut world = decision.world;
-        if world.cleanups.iter().any(|cleanup| {
-            cleanup.is_borrowed() && matches!(cleanup.step, Step::Terminate | Step::Report)
-        }) {
+        if world
+            .cleanups
+            .iter()
+            .any(|cleanup| cleanup.is_borrowed() && !cleanup.has_looked())
+        {
             // The daemon's upkeep tries again if this fails.
             world = self
                 .advance_due_cleanups(world.clone())

@@ -68,6 +68,11 @@ impl Cleanup {
         }
     }
 
+    /// Whether its step follows from a search for processes.
+    pub fn has_looked(&self) -> bool {
+        !matches!(self.step, Step::Report | Step::Terminate)
+    }
+
     pub fn is_borrowed(&self) -> bool {
         self.grant
             .as_ref()

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 pub use self::granting::WhichGrants;
 use super::borrow::round::{self, Round};
-use super::borrow::{Waiter, hours, slurm};
+use super::borrow::{Waiter, hours, leftovers, slurm};
 use super::cleanup::{self, Observation, Step};
 use super::config::Config;
 use super::containers::start::{self, Start};
@@ -162,6 +162,7 @@ pub fn decide(before: &World, command: Command) -> Result<Decision> {
     }
     happened.extend(apply(&mut world, command)?);
     hours::charge_newly_found(before, &mut world);
+    leftovers::drop_repeats(&mut world);
     hours::restart_clock(&mut world);
     world
         .jobs

@@ -3,14 +3,14 @@
 //! Every decision first charges the time since the one before, so a reboot or a dead daemon loses
 //! little. Nothing is counted on a host with no `hours_per_week`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Hold, leftovers};
-use crate::policy::cleanup::Step;
 use crate::policy::deadline::Deadline;
+use crate::policy::inventory::GpuUnit;
 use crate::policy::records::Account;
 use crate::policy::time::Now;
 use crate::policy::world::World;
@@ -110,10 +110,9 @@ pub fn charge(world: &mut World) {
         Duration::ZERO
     };
     let mut hours = std::mem::take(&mut world.hours);
-    let mut add = |user: &Account, gpus: usize, to: Duration| {
-        let time = to.saturating_sub(from) * gpus as u32;
-        hours.add(user, time, now);
-    };
+    // A GPU that its user both holds and has left open is charged once.
+    let open = seen_open(world).into_iter();
+    let mut kept_from: BTreeMap<_, Duration> = open.map(|gpu| (gpu, from)).collect();
     for hold in Hold::all(world).filter(|hold| hold.is_current(world)) {
         let end = hold.end();
         let to = if end.is_from_this_boot(now) {
@@ -121,31 +120,54 @@ pub fn charge(world: &mut World) {
         } else {
             now.since_boot
         };
-        add(hold.user(), hold.gpus().len(), to);
+        let time = to.saturating_sub(from) * hold.gpus().len() as u32;
+        hours.add(hold.user(), time, now);
+        for unit in hold.units(world) {
+            if let Some(start) = kept_from.get_mut(&(hold.user(), unit)) {
+                *start = to.max(*start);
+            }
+        }
     }
-    for left in leftovers::all(world) {
-        add(&left.grant.user, left.count_kept(world), now.since_boot);
+    for ((user, _), start) in kept_from {
+        hours.add(user, now.since_boot.saturating_sub(start), now);
     }
     hours.forget_other_weeks(now);
     world.hours = hours;
 }
 
+/// Each GPU that a user has given back and was seen to have open.
+fn seen_open(world: &World) -> BTreeSet<(&Account, GpuUnit)> {
+    let mut open = BTreeSet::new();
+    for left in leftovers::all(world) {
+        if left.cleanup.has_looked() {
+            open.extend(left.units.iter().map(|&unit| (&left.grant.user, unit)));
+        }
+    }
+    open
+}
+
 /// Call this after the decision. A clean-up costs nothing until it has looked, so the processes that
 /// it has just found are charged for the time that it took.
 pub fn charge_newly_found(before: &World, world: &mut World) {
-    if !is_limited(world) {
+    let cleanups = before.cleanups.iter();
+    let unexamined: BTreeMap<u64, Duration> = cleanups
+        .filter(|cleanup| !cleanup.has_looked())
+        .map(|cleanup| (cleanup.id, cleanup.due.since_boot))
+        .collect();
+    if unexamined.is_empty() || !is_limited(world) {
         return;
     }
-    let unexamined: BTreeMap<u64, Duration> = leftovers::all(before)
-        .iter()
-        .filter(|left| matches!(left.cleanup.step, Step::Report | Step::Terminate))
-        .map(|left| (left.cleanup.id, left.cleanup.due.since_boot))
-        .collect();
+    let mut charged = seen_open(before);
     let mut hours = std::mem::take(&mut world.hours);
     for left in leftovers::all(world) {
-        if let Some(&due) = unexamined.get(&left.cleanup.id) {
-            let time = world.now.since_boot.saturating_sub(due) * left.count_kept(world) as u32;
-            hours.add(&left.grant.user, time, &world.now);
+        let Some(&due) = unexamined.get(&left.cleanup.id) else {
+            continue;
+        };
+        let user = &left.grant.user;
+        for &unit in &left.units {
+            if left.cleanup.has_looked() && charged.insert((user, unit)) {
+                hours.add(user, world.now.since_boot.saturating_sub(due), &world.now);
+            }
         }
     }
     world.hours = hours;

@@ -3,29 +3,18 @@
 use std::collections::BTreeSet;
 
 use crate::policy::cleanup::{Cleanup, Step};
-use crate::policy::inventory::GpuUnit;
+use crate::policy::inventory::{GpuId, GpuUnit};
 use crate::policy::records::Grant;
 use crate::policy::world::World;
 
 pub struct Leftover<'a> {
     pub cleanup: &'a Cleanup,
     pub grant: &'a Grant,
+    /// The GPUs of the grant that a process was seen to have open. Until the clean-up has looked,
+    /// all of them.
     pub units: BTreeSet<GpuUnit>,
 }
 
-impl Leftover<'_> {
-    /// How many of the GPUs a process was seen to have open.
-    pub fn count_kept(&self, world: &World) -> usize {
-        let processes = self.cleanup.awaited().iter();
-        let gpus = processes.flat_map(|process| &process.gpus);
-        let ids: Vec<_> = gpus.map(|gpu| gpu.id.clone()).collect();
-        let open = world.inventory.resolve_all(&ids);
-        let is_open = |unit: &&GpuUnit| open.iter().any(|other| other.overlaps(**unit));
-        self.units.iter().filter(is_open).count()
-    }
-}
-
-/// Until a clean-up has looked, all the GPUs of its grant count.
 pub fn all(world: &World) -> Vec<Leftover<'_>> {
     let mut all = Vec::new();
     for cleanup in &world.cleanups {
@@ -36,23 +25,47 @@ pub fn all(world: &World) -> Vec<Leftover<'_>> {
         else {
             continue;
         };
-        if !cleanup.due.is_from_this_boot(&world.now) {
+        if !cleanup.due.is_from_this_boot(&world.now) || cleanup.step == Step::CancelPlaceholder {
             continue;
         }
-        let ids = match &cleanup.step {
-            Step::CancelPlaceholder => continue,
-            Step::Linger { processes, .. } => {
-                let gpus = processes.iter().flat_map(|process| &process.gpus);
-                gpus.map(|gpu| gpu.id.clone()).collect()
-            }
-            _ => grant.gpus.clone(),
-        };
-        let units = world.inventory.resolve_all(&ids).into_iter();
+        let mut units = whole_gpus(&grant.gpus, world);
+        if cleanup.has_looked() {
+            let gpus = cleanup.awaited().iter().flat_map(|process| &process.gpus);
+            let ids: Vec<GpuId> = gpus.map(|gpu| gpu.id.clone()).collect();
+            let open = whole_gpus(&ids, world);
+            units.retain(|unit| open.contains(unit));
+        }
         all.push(Leftover {
             cleanup,
             grant,
-            units: units.map(|unit| GpuUnit::whole(unit.gpu)).collect(),
+            units,
         });
     }
     all
+}
+
+fn whole_gpus(ids: &[GpuId], world: &World) -> BTreeSet<GpuUnit> {
+    let units = world.inventory.resolve_all(ids).into_iter();
+    units.map(|unit| GpuUnit::whole(unit.gpu)).collect()
+}
+
+/// A program that stays on a GPU is found again after each of its owner's later holds on that GPU.
+/// This drops the clean-ups that only watch what newer ones watch, so that they do not pile up.
+pub fn drop_repeats(world: &mut World) {
+    let mut watched = BTreeSet::new();
+    let mut repeats = BTreeSet::new();
+    for left in all(world).iter().rev() {
+        // Without the driver no GPU is known, and so no repeat is.
+        if !matches!(left.cleanup.step, Step::Linger { .. }) || left.units.is_empty() {
+            continue;
+        }
+        let count_before = watched.len();
+        watched.extend(left.units.iter().map(|&unit| (&left.grant.user, unit)));
+        if watched.len() == count_before {
+            repeats.insert(left.cleanup.id);
+        }
+    }
+    world
+        .cleanups
+        .retain(|cleanup| !repeats.contains(&cleanup.id));
 }

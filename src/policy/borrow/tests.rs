@@ -1,6 +1,7 @@
 //! The made-up host that the tests of borrowing share.
 
 mod choice;
+mod hours;
 mod idleness;
 mod properties;
 mod waiting;

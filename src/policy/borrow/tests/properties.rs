@@ -39,6 +39,35 @@ proptest! {
         }
         prop_assert_eq!(lab.world.waiting.waiters, []);
     }
+
+    #[test]
+    fn no_history_makes_one_gpu_cost_more_than_an_hour_an_hour(
+        steps in prop::collection::vec((0..12, 1..90u32), 30)
+    ) {
+        let mut lab = Lab::new("gpus = '0'\nhours_per_week = 1000");
+        let started = lab.world.now.since_boot;
+        for (step, minutes) in steps {
+            let length = minutes * MINUTE;
+            let own = lab.world.grants.iter().find(|grant| grant.user.uid == ALICE).map(|grant| grant.id);
+            if own.is_some() {
+                lab.processes = vec![fixtures::process(ALICE, &[0])];
+            }
+            let _ = match step {
+                0..3 => lab.ask(wish(ALICE, Kind::Borrow, 1, Some(length)), false).map(drop),
+                3 => lab.ask(wish(ALICE, Kind::Run, 1, Some(length)), false).map(drop),
+                4 => lab.ask(wish(BOB, Kind::Run, 1, Some(length)), true).map(drop),
+                5..7 => lab.release(ALICE, own.unwrap_or(0)),
+                7 => {
+                    // The daemon has yet to look for what is left.
+                    lab.world.now.since_boot += length;
+                    lab.run(Command::Expire)
+                }
+                _ => pass(&mut lab, length),
+            };
+            let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
+            prop_assert!(used <= lab.world.now.since_boot - started);
+        }
+    }
 }
 
 /// Lets time pass, and ends the runs whose time is up, as systemd would.

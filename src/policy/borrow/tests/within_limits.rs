@@ -1,7 +1,6 @@
 //! The limits of a `[[borrow]]` rule.
 
 use super::*;
-use crate::policy::cleanup::Step;
 use crate::policy::config::OnExpiry;
 
 #[test]
@@ -91,80 +90,6 @@ fn the_weeks_hours_count_what_was_held_and_come_back_a_week_later() {
 }
 
 #[test]
-fn an_ended_grant_costs_nothing_while_it_waits_for_its_cleanup() {
-    for on_expiry in [OnExpiry::Report, OnExpiry::Terminate] {
-        let mut lab = Lab::new("hours_per_week = 10");
-        lab.world.config.on_expiry = on_expiry;
-        lab.borrow(ALICE, 4, HOUR).unwrap();
-        // Any transaction can end a grant, but it takes the daemon to look for what is left.
-        lab.world.now.since_boot += HOUR;
-        lab.run(Command::Expire).unwrap();
-        assert_eq!(leftovers::all(&lab.world).len(), 1);
-        lab.wait(5 * HOUR);
-        let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
-        assert_eq!(used, 4 * HOUR);
-    }
-}
-
-#[test]
-fn a_gpu_that_is_kept_open_after_its_grant_costs_hours_until_it_is_closed() {
-    let mut lab = Lab::new("hours_per_week = 10");
-    let ticket = lab.borrow(ALICE, 4, HOUR).unwrap();
-    assert_eq!(lab.gpus(ticket), [0, 1, 2, 3]);
-    lab.processes = vec![fixtures::process(ALICE, &[1])];
-    lab.wait(HOUR);
-    lab.wait(2 * HOUR);
-    lab.processes.clear();
-    lab.settle();
-    lab.wait(HOUR);
-    let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
-    assert_eq!(used, 6 * HOUR);
-}
-
-#[test]
-fn a_program_that_is_found_late_costs_hours_from_the_end_of_its_grant() {
-    for on_expiry in [OnExpiry::Report, OnExpiry::Terminate] {
-        let mut lab = Lab::new("hours_per_week = 10");
-        lab.world.config.on_expiry = on_expiry;
-        lab.borrow(ALICE, 4, HOUR).unwrap();
-        lab.processes = vec![fixtures::process(ALICE, &[1])];
-        lab.world.now.since_boot += HOUR;
-        lab.run(Command::Expire).unwrap();
-        lab.wait(5 * HOUR);
-        let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
-        assert_eq!(used, 4 * HOUR + 5 * HOUR, "{on_expiry:?}");
-    }
-}
-
-#[test]
-fn a_program_that_will_not_die_costs_only_the_gpu_that_it_has_open() {
-    let mut lab = Lab::new("hours_per_week = 10");
-    lab.world.config.on_expiry = OnExpiry::Terminate;
-    lab.borrow(ALICE, 4, HOUR).unwrap();
-    lab.processes = vec![fixtures::process(ALICE, &[1])];
-    for _ in 0..3 {
-        lab.wait(HOUR);
-    }
-    assert_eq!(lab.signals(), [Signal::Term, Signal::Kill]);
-    let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
-    assert_eq!(used, 4 * HOUR + 2 * HOUR);
-}
-
-#[test]
-fn a_program_costs_hours_without_a_gap_when_someone_else_needs_its_gpu() {
-    let mut lab = Lab::new("hours_per_week = 10");
-    lab.borrow(ALICE, 1, HOUR).unwrap();
-    lab.processes = vec![fixtures::process(ALICE, &[0])];
-    lab.wait(HOUR);
-    lab.wait(HOUR);
-    lab.borrow(BOB, 4, HOUR).unwrap();
-    assert_eq!(lab.world.cleanups[0].step, Step::Terminate);
-    lab.wait(HOUR);
-    let used = lab.world.hours.used_by(&account(ALICE), &lab.world.now);
-    assert_eq!(used, 3 * HOUR);
-}
-
-#[test]
 fn a_request_must_fit_one_rule_whole() {
     let mut lab = Lab::new(
         "gpus = '0'\nmax_duration = '8h'\n[[borrow]]\ngroups = 'lab'\ngpus = '1-3'\nmax_duration = '1h'",
@@ -213,4 +138,22 @@ fn a_run_waits_for_its_users_bookings_rather_than_start_with_scraps() {
         (run.ticket(), run.end().left(&lab.world.now)),
         (second, 8 * HOUR)
     );
+}
+
+#[test]
+fn a_program_that_will_not_die_counts_only_the_gpu_that_it_has_open() {
+    let mut lab = Lab::new("max_gpus = 2");
+    lab.world.config.on_expiry = OnExpiry::Terminate;
+    lab.borrow(ALICE, 2, HOUR).unwrap();
+    lab.processes = vec![fixtures::process(ALICE, &[1])];
+    for _ in 0..2 {
+        lab.wait(HOUR);
+    }
+    assert_eq!(lab.signals(), [Signal::Term, Signal::Kill]);
+    assert_refused(
+        lab.borrow(ALICE, 2, HOUR),
+        &["you have 1 GPU already", "you still have GPU 1 open"],
+    );
+    let ticket = lab.borrow(ALICE, 1, HOUR).unwrap();
+    assert_eq!(lab.gpus(ticket), [2]);
 }

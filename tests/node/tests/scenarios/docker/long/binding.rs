@@ -107,6 +107,7 @@ fn a_container_follows_each_new_starter_and_two_at_once_get_their_own_gpus() {
     assert_eq!(opens_in(&node, "dev"), [0]);
 
     // Docker's client refuses `--device` if its ping takes two seconds, as it can among so many.
+    // `--privileged` supplies the device files too, and needs no answer.
     let several = "for n in 1 2 3; do
         docker run --rm --network=none --privileged probe /gpu-probe --summary &
         done 2>&1; wait";
