@@ -35,16 +35,21 @@ fn hour_of(now: &Now) -> i64 {
     now.utc.as_second().div_euclid(3600)
 }
 
+/// One far in the future does not, or a clock that was once ahead would block someone for years.
+fn still_counts(hour: i64, current: i64) -> bool {
+    (current - hour).abs() < HOURS_IN_A_WEEK
+}
+
 impl Hours {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
     }
 
     fn of(&self, user: &Account, now: &Now) -> impl Iterator<Item = (i64, Duration)> {
-        let first = hour_of(now) - HOURS_IN_A_WEEK;
+        let current = hour_of(now);
         let own = self.users.iter().filter(move |entry| entry.user == *user);
         own.flat_map(|entry| &entry.by_hour)
-            .filter(move |(hour, _)| *hour > first)
+            .filter(move |(hour, _)| still_counts(*hour, current))
             .map(|&(hour, milliseconds)| (hour, Duration::from_millis(milliseconds)))
     }
 
@@ -85,13 +90,12 @@ impl Hours {
         }
     }
 
-    /// Hours in the future go too, or a clock that was once far ahead would block someone for years.
     fn forget_other_weeks(&mut self, now: &Now) {
-        let hour = hour_of(now);
+        let current = hour_of(now);
         for entry in &mut self.users {
             entry
                 .by_hour
-                .retain(|(other, _)| (hour - other).abs() < HOURS_IN_A_WEEK);
+                .retain(|(hour, _)| still_counts(*hour, current));
         }
         self.users.retain(|entry| !entry.by_hour.is_empty());
     }
@@ -158,6 +162,10 @@ pub fn charge_newly_found(before: &World, world: &mut World) {
         return;
     }
     let mut charged = seen_open(before);
+    for hold in Hold::all(before) {
+        let units = hold.units(before).into_iter();
+        charged.extend(units.map(|unit| (hold.user(), unit)));
+    }
     let mut hours = std::mem::take(&mut world.hours);
     for left in leftovers::all(world) {
         let Some(&due) = unexamined.get(&left.cleanup.id) else {

@@ -55,12 +55,11 @@ pub fn drop_repeats(world: &mut World) {
     let mut watched = BTreeSet::new();
     let mut repeats = BTreeSet::new();
     for left in all(world).iter().rev() {
-        // Without the driver no GPU is known, and so no repeat is.
-        if !matches!(left.cleanup.step, Step::Linger { .. }) || left.units.is_empty() {
+        if !matches!(left.cleanup.step, Step::Linger { .. }) {
             continue;
         }
         let count_before = watched.len();
-        watched.extend(left.units.iter().map(|&unit| (&left.grant.user, unit)));
+        watched.extend(left.grant.gpus.iter().map(|id| (&left.grant.user, &id.gpu)));
         if watched.len() == count_before {
             repeats.insert(left.cleanup.id);
         }

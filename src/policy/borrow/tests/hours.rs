@@ -77,16 +77,21 @@ fn a_program_costs_hours_without_a_gap_when_someone_else_needs_its_gpu() {
     assert_eq!(used_by_alice(&lab), 3 * HOUR);
 }
 
+/// It also has GPU 0 open.
+fn working_on_gpu_1() -> SeenProcess {
+    let mut process = fixtures::process(ALICE, &[0, 1]);
+    let contexts = [Context::Absent, Context::Compute];
+    process.contexts = process.devices.iter().copied().zip(contexts).collect();
+    process
+}
+
 /// Alice holds GPU 1, and her program there also has GPU 0 open, which she has given back.
 fn with_spared_program() -> Lab {
     let mut lab = Lab::new("hours_per_week = 100");
     for _ in 0..2 {
         lab.borrow(ALICE, 1, 10 * HOUR).unwrap();
     }
-    let mut notebook = fixtures::process(ALICE, &[0, 1]);
-    let contexts = [Context::Absent, Context::Compute];
-    notebook.contexts = notebook.devices.iter().copied().zip(contexts).collect();
-    lab.processes = vec![notebook];
+    lab.processes = vec![working_on_gpu_1()];
     lab.release(ALICE, 1).unwrap();
     lab
 }
@@ -135,4 +140,48 @@ fn a_gpu_that_is_borrowed_again_and_given_back_is_charged_once() {
         (used_by_alice(&lab), lab.world.cleanups.len()),
         (4 * HOUR, 1)
     );
+}
+
+#[test]
+fn hours_that_were_charged_by_a_clock_far_ahead_block_nobody_once_it_is_put_right() {
+    let mut lab = Lab::new("hours_per_week = 1");
+    let year = 365 * 24 * HOUR;
+    lab.world.now.utc += year;
+    lab.borrow(ALICE, 1, HOUR).unwrap();
+    lab.wait(HOUR);
+    assert_refused(lab.borrow(ALICE, 1, HOUR), &["you have used 1h"]);
+    lab.world.now.utc -= year;
+    lab.borrow(ALICE, 1, HOUR).unwrap();
+}
+
+#[test]
+fn a_run_on_one_gpu_of_an_ended_grant_does_not_end_the_watch_on_its_others() {
+    let mut lab = Lab::new("hours_per_week = 100");
+    lab.borrow(ALICE, 2, HOUR).unwrap();
+    lab.processes = vec![working_on_gpu_1()];
+    lab.wait(HOUR);
+    fixtures::lend(&mut lab.world, ALICE, "1");
+    lab.settle();
+    let run = lab.start(ALICE, 1);
+    assert_eq!(lab.gpus(run), [0]);
+    lab.finish(run);
+    lab.world.grants.clear();
+    lab.settle();
+    lab.wait(HOUR);
+    assert_eq!(used_by_alice(&lab), 2 * HOUR + 2 * HOUR);
+}
+
+#[test]
+fn a_search_does_not_charge_for_a_gpu_that_a_run_has_paid_for_meanwhile() {
+    let mut lab = Lab::new("gpus = '0'\nhours_per_week = 100");
+    lab.borrow(ALICE, 1, HOUR).unwrap();
+    fixtures::lend(&mut lab.world, ALICE, "1");
+    lab.processes = vec![working_on_gpu_1()];
+    lab.release(ALICE, 1).unwrap();
+    lab.start(ALICE, 1);
+    // As when someone needs another GPU of the same grant.
+    lab.world.cleanups[0].step = Step::Terminate;
+    lab.world.cleanups[0].due = Deadline::after(Duration::ZERO, &lab.world.now);
+    lab.wait(HOUR / 2);
+    assert_eq!(used_by_alice(&lab), HOUR / 2);
 }
