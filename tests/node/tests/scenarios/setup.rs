@@ -204,11 +204,14 @@ mod long {
     fn removing_the_package_keeps_the_admins_later_edits_and_drains_no_node() {
         let node = installed_only();
         let _restart = node.restart_slurm_later();
-        // pam-auth-update manages a stack only while it matches its own record, so both go back.
-        let _files = [
+        let before = node.run(SNAPSHOT);
+        // pam-auth-update leaves its records alone once the stack is edited, and manages the stack
+        // only while the two match. So they go back together.
+        let files = [
             SLURM_CONF,
             "/etc/pam.d/common-session",
             "/var/lib/pam/session",
+            "/var/lib/pam/seen",
         ]
         .map(|path| node.preserve(path));
         let edit = format!(
@@ -242,6 +245,8 @@ mod long {
         );
         assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), ALL);
         node.wait_until("[[ $(sinfo -h -o %t) == idle ]]");
+        drop(files);
+        assert_eq!(node.run(SNAPSHOT), before);
     }
 
     #[test]
