@@ -2,6 +2,8 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread;
 use std::time::Duration;
 
 use rustix::process::Signal;
@@ -9,10 +11,12 @@ use rustix::process::Signal;
 use super::site::Site;
 use super::slurmd::Slurmd;
 use crate::error::{Cannot, Error, Result};
-use crate::host::{self, process::Handle, systemd};
+use crate::host::{self, process, process::Handle, systemd};
 
 const RECONFIGURE_TIMEOUT: Duration = Duration::from_secs(30);
 const SLURMD_RESTART_TIMEOUT: Duration = Duration::from_secs(90);
+/// It can stall twice in one reconfiguration, and by default scontrol gives up after 10 seconds.
+const WAKE_CONTROLLER_EVERY: Duration = Duration::from_secs(2);
 
 /// While a future node is claimed, a new slurmd reports no GPUs before it has learnt its name. The
 /// controller then rejects the node and ends its jobs.
@@ -104,8 +108,30 @@ pub fn reload(site: &Site) -> Result<()> {
     Ok(())
 }
 
+/// Slurm 24.11's controller can miss its own wake-up while it reconfigures, and then answers nobody
+/// until it gets a signal. So a slow one is sent SIGCHLD, which it otherwise ignores.
 fn reconfigure(site: &Site) -> bool {
-    site.controller_answers() && site.client("scontrol").args(["reconfigure"]).run().is_ok()
+    if !site.controller_answers() {
+        return false;
+    }
+    let controllers: Vec<Handle> = process::named(&["slurmctld", "slurmctld-wlm"])
+        .into_iter()
+        .filter_map(|controller| Handle::of(controller.id))
+        .collect();
+    let scontrol = site.client("scontrol").args(["reconfigure"]);
+    let (sender, answer) = mpsc::channel();
+    thread::spawn(move || sender.send(scontrol.run()));
+    loop {
+        match answer.recv_timeout(WAKE_CONTROLLER_EVERY) {
+            Ok(result) => return result.is_ok(),
+            Err(RecvTimeoutError::Disconnected) => return false,
+            Err(RecvTimeoutError::Timeout) => {
+                for controller in &controllers {
+                    let _ = controller.signal(Signal::CHILD);
+                }
+            }
+        }
+    }
 }
 
 fn hang_up(slurmd: &Slurmd) -> Result<()> {

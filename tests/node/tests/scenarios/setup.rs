@@ -93,6 +93,27 @@ mod long {
         assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), ALL);
     }
 
+    /// Slurm 24.11.5 now and then misses the call that wakes it for a reconfiguration. Here it
+    /// misses every one, until it has restarted itself. gdb comes with the node's Jupyter.
+    #[test]
+    fn a_controller_that_stalls_while_it_rereads_its_files_is_woken() {
+        let node = installed_only();
+        let main_pid = "systemctl show --value -p MainPID slurmctld";
+        let pid = node.run(main_pid);
+        let x86_return = "0xc3";
+        let _stalling = node.change(
+            &format!("gdb -batch -p {pid} -ex 'set {{char}} pollctl_interrupt = {x86_return}'"),
+            &format!(
+                "if [[ $({main_pid}) == {pid} ]]; then
+                     kill -KILL {pid}; systemctl restart slurmctld
+                 fi"
+            ),
+        );
+        let _setup = node.change("gpu-gate setup --yes", "gpu-gate setup --undo --yes");
+        assert_ne!(node.run(main_pid), pid);
+        assert_eq!(node.user("alice").srun("--gres=gpu:1").opens(), [0]);
+    }
+
     #[test]
     fn a_setup_that_is_killed_holds_up_no_job_and_can_be_undone() {
         let node = installed_only();
