@@ -100,6 +100,7 @@ mod long {
         let node = installed_only();
         let main_pid = "systemctl show --value -p MainPID slurmctld";
         let pid = node.run(main_pid);
+        assert_ne!(pid, "0", "slurmctld is not running");
         let x86_return = "0xc3";
         let _stalling = node.change(
             &format!("gdb -batch -p {pid} -ex 'set {{char}} pollctl_interrupt = {x86_return}'"),
