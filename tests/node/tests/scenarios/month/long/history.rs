@@ -154,7 +154,16 @@ fn a_month_of_a_lab_adds_up_in_every_form() {
         let command = format!("gpu-gate usage --since 31d --by {by}");
         let shown = alice.run(&command);
         assert_fits_80_columns(&shown);
-        assert_has(&shown, &["██", &format!("total {total:.1}")]);
+        assert_has(&shown, &["██"]);
+        // The total is in twelfths of an hour, so it can lie halfway between two tenths. Either of
+        // those is right, and which one a sum of floats gives depends on its order.
+        let rounded = [total - 1e-6, total + 1e-6].map(|hours| format!("{hours:.1}"));
+        let last_row = shown.lines().find(|line| line.starts_with("total "));
+        let held = last_row.and_then(|line| line.split_whitespace().nth(1));
+        assert!(
+            rounded.iter().any(|hours| held == Some(hours)),
+            "the total is not {total}:\n{shown}"
+        );
     }
     alice.run("gpu-gate usage --since 31d --html month.html");
     let page = node.get("/home/alice/month.html");
