@@ -23,7 +23,7 @@ case $release in
     trixie)
         packages+=(polkitd "${slurm[@]}" "${accounting[@]}" condor minicondor)
         packages+=(docker.io docker-cli docker-compose docker-buildx python3-docker busybox-static)
-        packages+=(jupyterhub jupyter-notebook python3-apt)
+        packages+=(jupyterhub jupyter-notebook python3-apt gdb)
         ;;
     forky) packages+=(mount polkitd "${slurm[@]}" condor minicondor) ;;
     # Debian 12 has RHEL 9's version of systemd.

@@ -94,7 +94,7 @@ mod long {
     }
 
     /// Slurm 24.11.5 now and then misses the call that wakes it for a reconfiguration. Here it
-    /// misses every one, until it has restarted itself. gdb comes with the node's Jupyter.
+    /// misses every one, until it has restarted itself.
     #[test]
     fn a_controller_that_stalls_while_it_rereads_its_files_is_woken() {
         let node = installed_only();
